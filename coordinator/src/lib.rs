@@ -1,0 +1,1 @@
+//! Schedules a brood run and keeps its folder.

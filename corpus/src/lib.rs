@@ -1,0 +1,1 @@
+//! Turns text files into one hashed, memory-mapped corpus for brood.

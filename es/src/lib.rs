@@ -1,0 +1,1 @@
+//! The recipe and the plain EGG model that define brood's results.

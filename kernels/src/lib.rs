@@ -1,0 +1,1 @@
+//! Devices and the fast CPU and CUDA code of brood.

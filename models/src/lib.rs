@@ -1,0 +1,1 @@
+//! Loads brood's models, scores text and generates it.

@@ -1,0 +1,1 @@
+//! The gRPC protocol of a brood fleet.

@@ -1,0 +1,1 @@
+//! One device's loop in a brood fleet.
