@@ -1,0 +1,28 @@
+//! Finds the model that a path names.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use brood_es::Model;
+
+use super::file;
+use crate::error::{Error, Result};
+
+/// The name of the newest model in a run folder.
+pub const MODEL_FILE: &str = "model.safetensors";
+
+/// Reads an EGG file, or a run folder's [`MODEL_FILE`]. A run replaces that by renaming, so it may be running.
+pub fn open(path: &Path) -> Result<Model> {
+    let is_folder = path.is_dir();
+    let file = if is_folder { path.join(MODEL_FILE) } else { path.to_owned() };
+    let named = |path: &Path, problem: String| Error::Input(format!("{}: {problem}", path.display()));
+    let reader = File::open(&file).map_err(|error| match error.kind() {
+        ErrorKind::NotFound if is_folder => {
+            named(path, format!("the folder has no {MODEL_FILE}; a run writes one with its first snapshot"))
+        }
+        ErrorKind::NotFound => named(path, "no such model; give an EGG .safetensors file or a run folder".into()),
+        _ => named(&file, format!("cannot be read: {error}")),
+    })?;
+    file::read(reader).map_err(|damage| named(&file, damage.to_string()))
+}

@@ -1,0 +1,25 @@
+//! What can go wrong with a model.
+
+/// A failure, in words for its user.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model, the prompt, the text or a setting cannot be used.
+    #[error("{0}")]
+    Input(String),
+    /// The device failed.
+    #[error("{0}")]
+    Device(String),
+}
+
+/// A model's result.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub(crate) fn from_device(error: brood_kernels::Error) -> Self {
+        match error {
+            brood_kernels::Error::Usage(message) => Self::Input(message),
+            brood_kernels::Error::Device(message) => Self::Device(message),
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Tests of model files, scores and generation. `tests/oracle` holds the numpy model that they are checked against.
+
+mod files;
+mod generation;
+
+const TRAINED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/oracle/books-2x64.safetensors");
+
+fn trained() -> brood_es::Model {
+    brood_models::internal::open(TRAINED.as_ref()).unwrap()
+}
