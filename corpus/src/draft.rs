@@ -1,0 +1,141 @@
+//! A prepared file while it is written, and how processes avoid writing the same one twice.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::error::{Error, Result};
+use crate::hash::Hash;
+use crate::prepared::{self, Corpus, HEADER_LEN};
+
+/// How long another process's draft may stand still before this one writes its own. The other may be frozen.
+const PATIENCE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(20);
+/// Syncing as the file grows keeps the last sync well within [`PATIENCE`].
+const SYNC_EVERY: u64 = 256 << 20;
+
+/// A prepared file under a temporary name. It is removed unless it is published.
+pub(crate) struct Draft {
+    file: File,
+    path: PathBuf,
+    hasher: blake3::Hasher,
+    /// Short writes gather here, since BLAKE3 is several times faster on long ones.
+    pending: Vec<u8>,
+    published: bool,
+}
+
+/// The end of a wait for the right to write.
+pub(crate) enum Claim {
+    /// Another process wrote the corpus.
+    Done(Corpus),
+    /// This one must.
+    Mine(Box<Draft>),
+}
+
+impl Draft {
+    /// Waits until `done` finds the corpus, or no other process is getting on with the draft at `path`. The lock is on
+    /// the draft itself, so a killed writer leaves nothing that the next does not reuse.
+    pub(crate) fn claim(path: &Path, done: impl Fn() -> Option<Corpus>) -> Result<Claim> {
+        let failed = |cause| Error::storage(path, cause);
+        let (mut size, mut since) = (0, Instant::now());
+        while since.elapsed() < PATIENCE {
+            if let Some(corpus) = done() {
+                return Ok(Claim::Done(corpus));
+            }
+            let Ok(file) = File::options().read(true).write(true).create(true).truncate(false).open(path) else {
+                break;
+            };
+            let opened = file.metadata().map_err(failed)?;
+            match file.try_lock() {
+                // The last holder may have renamed or removed the file since it was opened here.
+                Ok(()) if path.metadata().is_ok_and(|named| named.ino() == opened.ino()) => {
+                    let draft = Self::start(file, path.to_owned()).map_err(failed)?;
+                    return Ok(done().map_or_else(|| Claim::Mine(Box::new(draft)), Claim::Done));
+                }
+                Ok(()) | Err(TryLockError::WouldBlock) => std::thread::sleep(POLL),
+                // Some network file systems have no locks.
+                Err(TryLockError::Error(_)) => break,
+            }
+            if opened.len() != size {
+                (size, since) = (opened.len(), Instant::now());
+            }
+        }
+        Ok(Claim::Mine(Box::new(Self::unshared(path)?)))
+    }
+
+    /// A draft beside `path` that no other process knows of.
+    pub(crate) fn unshared(path: &Path) -> Result<Self> {
+        let nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let own = path.with_extension(format!("{}-{nanos}.part", std::process::id()));
+        File::create_new(&own).and_then(|file| Self::start(file, own)).map_err(|cause| Error::storage(path, cause))
+    }
+
+    fn start(mut file: File, path: PathBuf) -> io::Result<Self> {
+        file.set_len(0)?;
+        file.write_all(&[0; HEADER_LEN])?;
+        Ok(Self { file, path, hasher: blake3::Hasher::new(), pending: Vec::new(), published: false })
+    }
+
+    /// The bytes of text so far.
+    pub(crate) fn len(&self) -> u64 {
+        self.hasher.count() + self.pending.len() as u64
+    }
+
+    /// The folder that the draft lies in, which has room for large files.
+    pub(crate) fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    pub(crate) fn write(&mut self, mut text: &[u8]) -> Result<()> {
+        const BLOCK: usize = 1 << 18;
+        while !text.is_empty() {
+            let (now, later) = text.split_at(text.len().min(BLOCK - self.pending.len()));
+            self.pending.extend_from_slice(now);
+            if self.pending.len() == BLOCK {
+                self.flush()?;
+            }
+            text = later;
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.hasher.update(&self.pending);
+        let mut written = self.file.write_all(&self.pending);
+        self.pending.clear();
+        if self.hasher.count().is_multiple_of(SYNC_EVERY) {
+            written = written.and_then(|()| self.file.sync_data());
+        }
+        written.map_err(|cause| Error::storage(&self.path, cause))
+    }
+
+    /// The hash of the text so far.
+    pub(crate) fn hash(&mut self) -> Result<Hash> {
+        self.flush()?;
+        Ok(self.hasher.finalize().into())
+    }
+
+    /// Completes the file, and gives it its name in one step.
+    pub(crate) fn publish(mut self, target: &Path) -> Result<Corpus> {
+        let hash = self.hash()?;
+        let file = &self.file;
+        let header = prepared::map(file).map(|map| prepared::header(&map[HEADER_LEN..], hash));
+        header
+            .and_then(|header| file.write_all_at(&header, 0))
+            .and_then(|()| file.sync_all())
+            .and_then(|()| fs::rename(&self.path, target))
+            .map_err(|cause| Error::storage(target, cause))?;
+        self.published = true;
+        Corpus::open(target)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.published {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
