@@ -66,6 +66,18 @@ impl Wide {
     }
 }
 
+/// A small file's text, without its BOM and with plain line ends, whichever Unicode encoding it was saved in.
+pub fn clean_text(bytes: Vec<u8>) -> io::Result<String> {
+    let text = match Wide::detect(&bytes) {
+        Some(wide) => io::read_to_string(wide.open(Box::new(io::Cursor::new(bytes))))?,
+        None => String::from_utf8(bytes).map_err(|error| {
+            let line = 1 + memchr::memchr_iter(b'\n', &error.as_bytes()[..error.utf8_error().valid_up_to()]).count();
+            io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
 struct Decoder {
     stream: Stream,
     wide: Wide,
@@ -80,7 +92,7 @@ struct Decoder {
 impl Decoder {
     fn invalid(&self) -> io::Error {
         let (bits, line) = (8 * self.wide.width, self.line);
-        io::Error::other(format!("line {line} is not valid UTF-{bits}; save the file again, or pass --raw"))
+        io::Error::other(format!("line {line} is not valid UTF-{bits}; save the file as UTF-8"))
     }
 
     /// Decodes the stream's next bytes, and tells whether it had any.

@@ -32,8 +32,12 @@ pub(crate) fn open(path: &Path, sources: &Sources) -> io::Result<Content> {
     let mut in_place = file.metadata()?.is_file();
     let mut name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let (mut head, mut stream) = peek(buffered(file))?;
+    if head.starts_with(LFS_POINTER) && !sources.raw {
+        return Err(io::Error::other("a Git LFS pointer, not the data; run `git lfs pull`"));
+    }
     for layer in 0.. {
-        let by_name = extension(&name).and_then(Compression::from_extension);
+        // `.parquet.gzip` names the codec inside the file.
+        let by_name = extension(&name).and_then(Compression::from_extension).filter(|_| !head.starts_with(PARQUET));
         let by_head = Compression::from_head(&head).filter(|_| by_name.is_some() || !sources.raw);
         let Some(compression) = by_head.or(by_name) else { break };
         if layer == MOST_LAYERS {
@@ -49,10 +53,7 @@ pub(crate) fn open(path: &Path, sources: &Sources) -> io::Result<Content> {
     if head.starts_with(prepared::MAGIC) {
         return Ok(if in_place { Content::Prepared } else { Content::Foreign(PACKED_CORPUS) });
     }
-    if head.starts_with(LFS_POINTER) && !sources.raw {
-        return Err(io::Error::other("a Git LFS pointer, not the data; run `git lfs pull`"));
-    }
-    if matches!(extension, Some("parquet" | "pq")) || (head.starts_with(b"PAR1\x15") && !sources.raw) {
+    if matches!(extension, Some("parquet" | "pq")) || head.starts_with(PARQUET) {
         return Ok(Content::Parquet((!in_place).then_some(stream)));
     }
     let json_lines = matches!(extension, Some("jsonl" | "ndjson" | "jsonlines"));
@@ -77,6 +78,7 @@ pub(crate) fn open(path: &Path, sources: &Sources) -> io::Result<Content> {
     })
 }
 
+const PARQUET: &[u8] = b"PAR1\x15";
 const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
 const PACKED_CORPUS: &str = "a prepared corpus that is compressed or piped; unpack it to a file";
 

@@ -22,6 +22,7 @@ mod sources;
 mod split;
 
 pub use cache::{Cache, Incoming, Receive};
+pub use encoding::clean_text;
 pub use error::{Error, Result};
 pub use hash::Hash;
 pub use prepared::Corpus;
