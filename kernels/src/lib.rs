@@ -2,10 +2,19 @@
 //!
 //! This crate is internal to brood: its API may change in any release.
 
+mod cpu;
+mod cuda;
+mod device;
 mod error;
+mod group;
 mod scalar;
 mod trainer;
+#[cfg(test)]
+mod twin;
 
+pub use cuda::GpuVotes;
+pub use device::{Device, DeviceChoice, DeviceOptions};
 pub use error::{Error, Result};
+pub use group::Group;
 pub use scalar::ScalarTrainer;
 pub use trainer::{Text, Trainer, Votes};

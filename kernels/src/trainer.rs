@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use brood_es::{Applied, Evaluation, Shard, State, StepSeed, Update};
 
+use crate::cuda::GpuVotes;
 use crate::error::Result;
 
 /// Training text, usually a memory map. A device may keep a copy of it for as long as it is given the same `Arc`.
@@ -13,6 +14,8 @@ pub type Text = Arc<dyn AsRef<[u8]> + Send + Sync>;
 pub enum Votes<'a> {
     /// In this process's memory.
     Host(&'a mut [i64]),
+    /// In a GPU's memory.
+    Gpu(GpuVotes<'a>),
 }
 
 /// An EGG model in training on one device. Every back end gives the same bits.

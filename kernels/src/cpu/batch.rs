@@ -1,0 +1,165 @@
+//! Runs two vectors of members over their windows, from the embedding to the loss.
+
+use brood_es::loss::{EXP2, log_sum};
+use brood_es::{Shape, VOCABULARY};
+
+use super::layer::{Activations, norm, product};
+use super::perturbation::{Perturbation, signed, word};
+use super::simd::{Block, Both, Isa, Lanes, each};
+use super::weights::Weights;
+
+/// Tokens that pass one layer before the next layer starts, so that a deep model's weights are reused in the cache.
+const RUN: usize = 8;
+
+/// ⌊2^(17 − i/16)⌋ less 2¹⁶, or one less: what gives all of [`EXP2`] by a rounding shift.
+const OCTAVE: [u16; 16] = {
+    let mut table = [0; 16];
+    let mut i = 0;
+    while i < 16 {
+        let (mut doubled, mut octave) = (2 * EXP2[i] - 1, 0);
+        while octave < 16 {
+            if (doubled >> octave).div_ceil(2) != EXP2[16 * octave + i] {
+                assert!(doubled < 2 * EXP2[i]);
+                (doubled, octave) = (doubled + 1, 0);
+            } else {
+                octave += 1;
+            }
+        }
+        table[i] = (doubled - 65536) as u16;
+        i += 1;
+    }
+    table
+};
+
+/// One thread's room for a batch.
+pub struct Batch<I: Isa> {
+    pub perturbation: Perturbation<I>,
+    activations: Activations<I>,
+    /// The GRUs' states, [layers][hidden / 4].
+    states: Vec<Block<I::V>>,
+    /// The residual streams, [RUN][hidden / 4].
+    streams: Vec<Block<I::V>>,
+    /// Rows of the embedding, four channels to a lane, [hidden / 4].
+    rows: Vec<I::V>,
+    /// The head's input, [hidden / 4].
+    normed: Vec<Both<I::Quad>>,
+    /// [256 / 4].
+    logits: Vec<Block<I::V>>,
+}
+
+impl<I: Isa> Batch<I> {
+    pub fn new(shape: Shape) -> Self {
+        let (quads, zero) = (shape.hidden() / 4, I::V::splat(0));
+        let blocks = |len| vec![[[zero; 4]; 2]; len];
+        Self {
+            perturbation: Perturbation::new(shape),
+            activations: Activations::new(shape.hidden()),
+            states: blocks(shape.layers() * quads),
+            streams: blocks(RUN * quads),
+            rows: vec![zero; quads],
+            normed: vec![[I::pack([zero; 4]); 2]; quads],
+            logits: blocks(VOCABULARY / 4),
+        }
+    }
+
+    /// Each member's loss on its window. Windows may differ in length, and lanes past the last window stay idle.
+    pub fn losses(&mut self, weights: &Weights<I>, windows: Both<&[&[u8]]>) -> Both<Vec<u32>> {
+        let quads = self.rows.len();
+        let tokens = windows.iter().copied().flatten().map(|window| window.len() - 1).max().unwrap_or(0);
+        let mut losses = windows.map(|windows| vec![0; windows.len()]);
+        self.states.fill([[I::V::splat(0); 4]; 2]);
+        for start in (0..tokens).step_by(RUN) {
+            let run = RUN.min(tokens - start);
+            (0..run).for_each(|slot| self.embed(weights, windows, start + slot, slot));
+            let layers = weights.layers.iter().zip(&self.perturbation.layers);
+            for ((matrices, own), state) in layers.zip(self.states.chunks_exact_mut(quads)) {
+                self.activations.run(matrices, own, state, &mut self.streams[..run * quads]);
+            }
+            for slot in 0..run {
+                self.predict(weights, slot);
+                self.charge(windows, start + slot + 1, &mut losses);
+            }
+        }
+        losses
+    }
+
+    /// Sets a `slot` of the streams from byte `at` of each window.
+    fn embed(&mut self, weights: &Weights<I>, windows: Both<&[&[u8]]>, at: usize, slot: usize) {
+        let Perturbation { noise, embedding: b, .. } = &self.perturbation;
+        let (hidden, table) = (weights.shape.hidden(), weights.shape.embedding());
+        let (rows, x) = (&mut self.rows[..], &mut self.streams[slot * hidden / 4..]);
+        I::enter(
+            #[inline(always)]
+            || {
+                let mut scaled_a = I::V::splat(0);
+                for side in 0..2 {
+                    // In training both sides read the same windows.
+                    if side == 0 || !std::ptr::eq(windows[0], windows[1]) {
+                        for (lane, window) in windows[side].iter().enumerate().take(I::V::LEN) {
+                            let byte = usize::from(window.get(at).copied().unwrap_or(0));
+                            let row = weights.embedding[byte * hidden..][..hidden].as_chunks::<4>().0;
+                            rows.iter_mut().zip(row).for_each(|(rows, quad)| rows.lanes_mut()[lane] = word(quad));
+                            scaled_a.lanes_mut()[lane] = i32::from(noise.values[lane * noise.len + table.a + byte]) * noise.scale.0 as i32;
+                        }
+                    }
+                    for ((x, row), b) in x.iter_mut().zip(&*rows).zip(b) {
+                        // `embedding_offset`, on vectors.
+                        let offsets = each!(i < 4 => scaled_a.mul(b[i]).add(I::V::splat(1 << 22)).shr(23));
+                        let row = row.unpack();
+                        x[side] = each!(i < 4 => signed(side, row[i], offsets[i]).sat());
+                    }
+                }
+            },
+        );
+    }
+
+    /// Sets the logits from a `slot` of the streams.
+    fn predict(&mut self, weights: &Weights<I>, slot: usize) {
+        let quads = self.rows.len();
+        norm::<I>(&self.streams[slot * quads..][..quads], &self.perturbation.head_norm, &mut self.normed);
+        let logits = &mut self.logits[..];
+        product(
+            &weights.head,
+            &self.perturbation.head,
+            &self.normed,
+            #[inline(always)]
+            move |block, y| logits[block] = each!(side < 2 => each!(i < 4 => y[side][i].sat())),
+        );
+    }
+
+    /// Adds the cost of byte `at` of each window that has one.
+    fn charge(&self, windows: Both<&[&[u8]]>, at: usize, losses: &mut Both<Vec<u32>>) {
+        I::enter(
+            #[inline(always)]
+            || {
+                for side in 0..2 {
+                    let (top, sum) = softmax_sum(&self.logits, side);
+                    for (lane, (window, loss)) in windows[side].iter().zip(&mut losses[side]).enumerate() {
+                        let Some(&byte) = window.get(at) else { continue };
+                        let logit = self.logits[usize::from(byte) / 4][side][usize::from(byte) % 4].lanes()[lane];
+                        *loss += log_sum(sum.lanes()[lane] as u32) + 256 * top.lanes()[lane].abs_diff(logit);
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// The top logit, and the sum of [`EXP2`] of each logit's distance below it.
+#[inline(always)]
+fn softmax_sum<V: Lanes>(logits: &[Block<V>], side: usize) -> (V, V) {
+    let mut top = V::splat(-128);
+    for block in logits {
+        let [a, b, c, d] = block[side];
+        top = top.max(a.max(b).max(c.max(d)));
+    }
+    let mut sum = V::splat(0);
+    for block in logits {
+        for logit in block[side] {
+            let below = top.sub(logit);
+            let doubled = below.look_up(&OCTAVE).add(V::splat(65536)).shr_each(below.shr(4));
+            sum = sum.add(doubled.add(V::splat(1)).shr(1));
+        }
+    }
+    (top, sum)
+}

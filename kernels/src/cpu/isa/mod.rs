@@ -1,0 +1,74 @@
+//! The instruction sets, and which of them this CPU has.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+#[cfg(test)]
+mod tests;
+
+use super::simd::Isa;
+
+/// Generic code, to be run on an instruction set that is chosen at run time.
+pub trait WithIsa {
+    type Output;
+
+    fn with<I: Isa>(&self) -> Self::Output;
+}
+
+fn offer<I: Isa, W: WithIsa>(work: &W, present: bool) -> (&'static str, Option<W::Output>) {
+    (I::NAME, present.then(|| work.with::<I>()))
+}
+
+/// Every instruction set of this architecture, the best first, with what `work` gives on it if this CPU has it.
+/// The last is always there.
+pub fn survey<W: WithIsa>(work: &W) -> Vec<(&'static str, Option<W::Output>)> {
+    vec![
+        #[cfg(target_arch = "x86_64")]
+        offer::<avx512::Avx512Vnni, W>(work, avx512::detected()),
+        #[cfg(target_arch = "x86_64")]
+        offer::<avx2::AvxVnni, W>(work, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("avxvnni")),
+        #[cfg(target_arch = "x86_64")]
+        offer::<avx2::Avx2, W>(work, is_x86_feature_detected!("avx2")),
+        #[cfg(target_arch = "aarch64")]
+        offer::<neon::Neon, W>(work, std::arch::is_aarch64_feature_detected!("dotprod")),
+        #[cfg(test)]
+        offer::<tests::EmulatedVnni, W>(work, true),
+        offer::<portable::Portable, W>(work, true),
+    ]
+}
+
+/// Implements methods of `Lanes` that are one intrinsic on two vectors.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! binary {
+    ($($method:ident = $intrinsic:ident),*) => {$(
+        #[inline(always)]
+        fn $method(self, other: Self) -> Self {
+            // SAFETY: the CPU has the instruction; see `Isa`.
+            Self(unsafe { $intrinsic(self.0, other.0) })
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use binary;
+
+/// Implements `Isa::enter`.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! enter {
+    ($features:literal) => {
+        #[inline(always)]
+        fn enter<T>(work: impl FnOnce() -> T) -> T {
+            #[target_feature(enable = $features)]
+            fn inside<T>(work: impl FnOnce() -> T) -> T {
+                work()
+            }
+            // SAFETY: the CPU has the features; see `Isa`.
+            unsafe { inside(work) }
+        }
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use enter;

@@ -1,0 +1,109 @@
+//! Each instruction set's operations against their definitions, so that a fault is found where it lies.
+
+use std::array::from_fn;
+
+use brood_es::noise::split_mix;
+
+use super::portable::Array;
+use super::{WithIsa, survey};
+use crate::cpu::simd::{Isa, Lanes};
+
+/// The shape of AVX-512 VNNI, with `vpdpbusd` in scalar code, so that any machine tests the algorithm at that shape.
+pub struct EmulatedVnni;
+
+impl Isa for EmulatedVnni {
+    type V = Array<16>;
+    type Quad = [[u8; 4]; 16];
+    type Weight = i8;
+
+    const NAME: &str = "emulated VNNI";
+    const OFFSET: i32 = 128;
+    const BLOCKS: usize = 2;
+
+    fn enter<T>(work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(never)]
+    fn pack(channels: [Self::V; 4]) -> Self::Quad {
+        from_fn(|lane| channels.map(|channel| (channel.0[lane].clamp(-128, 127) + 128) as u8))
+    }
+
+    fn dot(sum: Self::V, x: Self::Quad, weights: &[i8; 4]) -> Self::V {
+        Self::dot_lanes(sum, x, [weights.map(|weight| weight.cast_unsigned() ^ 128); 16])
+    }
+
+    #[inline(never)]
+    fn dot_lanes(sum: Self::V, x: Self::Quad, b: Self::Quad) -> Self::V {
+        sum.add(Array(from_fn(|lane| (0..4).map(|i| i32::from(x[lane][i]) * (i32::from(b[lane][i]) - 128)).sum())))
+    }
+
+    fn limit_dot(sum: Self::V, x: Self::V, weights: Self::V) -> Self::V {
+        sum.add(std::hint::black_box(x).mul(weights))
+    }
+}
+
+/// Random lanes of `bits` bits, with the sign.
+fn random<V: Lanes>(seed: &mut u64, bits: u32) -> V {
+    *seed += 1;
+    V::from_fn(|lane| split_mix(*seed, lane as u64) as i32 >> (32 - bits))
+}
+
+fn assert_lanes<I: Isa>(operation: &str, found: I::V, expected: impl Fn(usize) -> i32) {
+    assert_eq!(found.lanes(), Vec::from_iter((0..I::V::LEN).map(expected)), "{operation} on {}", I::NAME);
+}
+
+fn check_arithmetic<I: Isa>(seed: &mut u64) {
+    let [x, y, short_x, short_y, bits] = [32, 32, 16, 16, 5].map(|bits| random::<I::V>(seed, bits));
+    let (a, b, bits) = (x.lanes(), y.lanes(), bits.add(I::V::splat(16)));
+    let table = from_fn(|index| split_mix(*seed, index as u64) as u16);
+    assert_lanes::<I>("add", x.add(y), |lane| a[lane].wrapping_add(b[lane]));
+    assert_lanes::<I>("sub", x.sub(y), |lane| a[lane].wrapping_sub(b[lane]));
+    assert_lanes::<I>("mul", x.mul(y), |lane| a[lane].wrapping_mul(b[lane]));
+    assert_lanes::<I>("min", x.min(y), |lane| a[lane].min(b[lane]));
+    assert_lanes::<I>("max", x.max(y), |lane| a[lane].max(b[lane]));
+    assert_lanes::<I>("abs", x.abs(), |lane| a[lane].wrapping_abs());
+    assert_lanes::<I>("shl", x.shl(9), |lane| a[lane] << 9);
+    assert_lanes::<I>("shr", x.shr_each(bits), |lane| a[lane] >> bits.lanes()[lane]);
+    assert_lanes::<I>("look_up", x.look_up(&table), |lane| table[a[lane] as usize & 15].into());
+    assert_lanes::<I>("mul_short", short_x.mul_short(short_y.short()), |lane| short_x.lanes()[lane] * short_y.lanes()[lane]);
+}
+
+fn check_dots<I: Isa>(seed: &mut u64) {
+    let x = [8, 9, 10, 32].map(|bits| random::<I::V>(seed, bits));
+    let b = [6; 4].map(|bits| random::<I::V>(seed, bits));
+    let start = random::<I::V>(seed, 30);
+    let expected = |lane: usize, weights: [i32; 4]| {
+        start.lanes()[lane] + (0..4).map(|i| (x[i].lanes()[lane].clamp(-128, 127) + I::OFFSET) * weights[i]).sum::<i32>()
+    };
+    let found = I::dot_lanes(start, I::pack(x), I::pack(b));
+    assert_lanes::<I>("dot_lanes", found, |lane| expected(lane, b.map(|b| b.lanes()[lane])));
+
+    let rows: [[i8; 4]; 4] = [[127; 4], [-127; 4], [1, -2, 3, -4], [127, -127, 0, 64]];
+    let mut sums = [[start; 4]; 2];
+    I::dot_block(&mut sums, &[I::pack(b), I::pack(x)], &rows.map(|row| row.map(Into::into)));
+    for (found, row) in sums[1].into_iter().zip(rows) {
+        assert_lanes::<I>("dot_block", found, |lane| expected(lane, row.map(Into::into)));
+    }
+}
+
+struct Operations;
+
+impl WithIsa for Operations {
+    type Output = ();
+
+    fn with<I: Isa>(&self) {
+        let mut seed = 0;
+        for _ in 0..200 {
+            check_arithmetic::<I>(&mut seed);
+            check_dots::<I>(&mut seed);
+        }
+    }
+}
+
+#[test]
+fn operations_follow_their_definitions() {
+    for (name, outcome) in survey(&Operations) {
+        eprintln!("{name}: {}", outcome.map_or("SKIPPED, since this CPU lacks it", |()| "checked"));
+    }
+}

@@ -1,0 +1,36 @@
+//! Measures the most that the cores' int8 dot product can do.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use super::simd::{Isa, Lanes};
+
+/// Independent sums, enough to hide the latency of two dot-product units.
+const SUMS: usize = 10;
+/// Turns in one trial: well under a millisecond, so that some trials fit between a busy machine's interruptions.
+const TURNS: u32 = 50_000;
+const TRIALS: u32 = 300;
+
+/// One core's int8 operations per second, two to a multiply-add: the best of many short trials.
+pub fn one_core<I: Isa>() -> f64 {
+    let operations = f64::from(TURNS) * (SUMS * I::V::LEN * 4 * 2) as f64;
+    (0..TRIALS).map(|_| operations / seconds::<I>()).fold(0.0, f64::max)
+}
+
+fn seconds<I: Isa>() -> f64 {
+    let start = Instant::now();
+    I::enter(
+        #[inline(always)]
+        || {
+            let (x, weights) = black_box((I::V::splat(1), I::V::splat(1)));
+            let mut sums = [I::V::splat(0); SUMS];
+            for _ in 0..TURNS {
+                for sum in &mut sums {
+                    *sum = I::limit_dot(*sum, x, weights);
+                }
+            }
+            black_box(sums);
+        },
+    );
+    start.elapsed().as_secs_f64()
+}

@@ -1,0 +1,178 @@
+//! A batch's noise, turned so that each pair has a lane.
+
+use brood_es::noise::{product_gain, vector_offset};
+use brood_es::{Matrix, Q16, Shape, Vector, round_master};
+
+use super::simd::{Block, Both, Isa, Lanes, each};
+use super::weights::products;
+
+/// Each lane's noise as the recipe gives it.
+pub struct Noise {
+    /// [lanes][`Shape::noise_len`]. Zeros perturb nothing.
+    pub values: Vec<i8>,
+    pub len: usize,
+    pub scale: Q16,
+}
+
+impl Noise {
+    /// Four values of each lane, from place `at` on.
+    #[inline(always)]
+    fn quad<V: Lanes>(&self, at: usize) -> [V; 4] {
+        V::from_fn(|lane| word(&self.values[lane * self.len + at..])).unpack()
+    }
+}
+
+/// The first four of some bytes, as [`Lanes::unpack`] takes them.
+#[inline(always)]
+pub fn word(bytes: &[i8]) -> i32 {
+    let bytes = &bytes[..4];
+    i32::from_le_bytes(each!(index < 4 => bytes[index].cast_unsigned()))
+}
+
+/// `base` + `offset` for the + members, and `base` − `offset` for the − members.
+#[inline(always)]
+pub fn signed<V: Lanes>(side: usize, base: V, offset: V) -> V {
+    if side == 0 { base.add(offset) } else { base.sub(offset) }
+}
+
+/// A product's rank-1 perturbation.
+pub struct Factors<I: Isa> {
+    /// [rows / 4].
+    a: Vec<[I::V; 4]>,
+    /// [columns / 4].
+    b: Vec<I::Quad>,
+    /// −OFFSET·Σb.
+    start: I::V,
+    scale: Q16,
+    shift: u32,
+}
+
+impl<I: Isa> Factors<I> {
+    fn new() -> Self {
+        Self { a: Vec::new(), b: Vec::new(), start: I::V::splat(0), scale: Q16(0), shift: 0 }
+    }
+
+    fn load(&mut self, matrices: &[Matrix], noise: &Noise) {
+        let first = matrices[0];
+        (self.scale, self.shift) = (noise.scale, first.shift());
+        self.a.clear();
+        self.b.clear();
+        I::enter(
+            #[inline(always)]
+            || {
+                for row in (0..first.rows).step_by(4) {
+                    self.a.push(noise.quad(first.a + row));
+                }
+                let mut sum = I::V::splat(0);
+                for at in matrices.iter().flat_map(|matrix| (matrix.b..matrix.b + matrix.columns).step_by(4)) {
+                    let b = noise.quad(at);
+                    sum = sum.add(b[0]).add(b[1]).add(b[2]).add(b[3]);
+                    self.b.push(I::pack(b));
+                }
+                self.start = sum.mul(I::V::splat(-I::OFFSET));
+            },
+        );
+    }
+
+    /// What each member adds to its product with `x`, in units of `a`, as a [`Lanes::short`] factor.
+    #[inline(always)]
+    pub fn gains(&self, x: &[Both<I::Quad>]) -> Both<I::V> {
+        // Four sums a side, to hide the dot product's latency.
+        let zero = I::V::splat(0);
+        let mut sums = [[self.start, zero, zero, zero]; 2];
+        for (x, b) in x.as_chunks::<4>().0.iter().zip(self.b.as_chunks::<4>().0) {
+            sums = each!(side < 2 => each!(quad < 4 => I::dot_lanes(sums[side][quad], x[quad][side], b[quad])));
+        }
+        each!(side < 2 => {
+            let dots = sums[side][0].add(sums[side][1]).add(sums[side][2]).add(sums[side][3]);
+            signed(side, zero, I::V::from_fn(|lane| product_gain(dots.lanes()[lane], self.scale))).short()
+        })
+    }
+
+    /// A block of W·x, perturbed and shifted.
+    #[inline(always)]
+    pub fn finish(&self, block: usize, sums: Block<I::V>, gains: Both<I::V>) -> Block<I::V> {
+        let a = &self.a[block];
+        each!(side < 2 => each!(row < 4 => sums[side][row].add(a[row].mul_short(gains[side])).shr(self.shift)))
+    }
+}
+
+/// A gain or a bias as each member has it, [hidden / 4].
+pub type Perturbed<V> = Vec<Block<V>>;
+
+pub struct LayerPerturbation<I: Isa> {
+    pub gru_norm: Perturbed<I::V>,
+    pub bf: Perturbed<I::V>,
+    pub bh: Perturbed<I::V>,
+    pub mlp_norm: Perturbed<I::V>,
+    /// In the order of [`products`].
+    pub factors: [Factors<I>; 4],
+}
+
+/// How the members of a batch differ from the model.
+pub struct Perturbation<I: Isa> {
+    pub noise: Noise,
+    /// The embedding's `b`, [hidden / 4]. Its `a` is looked up in `noise`, byte by byte.
+    pub embedding: Vec<[I::V; 4]>,
+    pub layers: Vec<LayerPerturbation<I>>,
+    pub head_norm: Perturbed<I::V>,
+    pub head: Factors<I>,
+}
+
+impl<I: Isa> Perturbation<I> {
+    /// Empty until it is [loaded](Self::load).
+    pub fn new(shape: Shape) -> Self {
+        let layer = |_| {
+            let [gru_norm, bf, bh, mlp_norm] = Default::default();
+            LayerPerturbation { gru_norm, bf, bh, mlp_norm, factors: std::array::from_fn(|_| Factors::new()) }
+        };
+        Self {
+            noise: Noise { values: vec![0; I::V::LEN * shape.noise_len()], len: shape.noise_len(), scale: Q16(0) },
+            embedding: Vec::new(),
+            layers: (0..shape.layers()).map(layer).collect(),
+            head_norm: Vec::new(),
+            head: Factors::new(),
+        }
+    }
+
+    /// Makes all else from `self.noise`.
+    pub fn load(&mut self, shape: Shape, master: &[i32]) {
+        let noise = &self.noise;
+        let places = (shape.embedding().b..).step_by(4).take(shape.hidden() / 4);
+        self.embedding.clear();
+        I::enter(
+            #[inline(always)]
+            || {
+                for at in places {
+                    self.embedding.push(noise.quad(at));
+                }
+            },
+        );
+        let load = |perturbed: &mut Perturbed<I::V>, vector| perturb::<I>(perturbed, vector, master, noise);
+        for (index, own) in self.layers.iter_mut().enumerate() {
+            let layer = shape.layer(index);
+            load(&mut own.gru_norm, layer.gru_norm);
+            load(&mut own.bf, layer.bf);
+            load(&mut own.bh, layer.bh);
+            load(&mut own.mlp_norm, layer.mlp_norm);
+            own.factors.iter_mut().zip(products(&layer)).for_each(|(factors, matrices)| factors.load(&matrices, noise));
+        }
+        load(&mut self.head_norm, shape.head_norm());
+        self.head.load(&[shape.head()], noise);
+    }
+}
+
+fn perturb<I: Isa>(perturbed: &mut Perturbed<I::V>, vector: Vector, master: &[i32], noise: &Noise) {
+    perturbed.clear();
+    I::enter(
+        #[inline(always)]
+        || {
+            for (quad, master) in master[vector.range()].as_chunks::<4>().0.iter().enumerate() {
+                let e: [I::V; 4] = noise.quad(vector.e + 4 * quad);
+                let offsets = each!(i < 4 => I::V::from_fn(|lane| vector_offset(e[i].lanes()[lane] as i8, noise.scale)));
+                let base = each!(i < 4 => I::V::splat(round_master(master[i]).into()));
+                perturbed.push(each!(side < 2 => each!(i < 4 => signed(side, base[i], offsets[i]).sat())));
+            }
+        },
+    );
+}

@@ -1,0 +1,70 @@
+// Adds one layer's GRU to the residual stream. A block keeps its pairs' states and walks their windows in order.
+#include "tape.cuh"
+
+constexpr int SHIFT = product_shift(HIDDEN);
+constexpr int GATE_BYTES = 2 * HIDDEN * HIDDEN;
+
+// Where the gate's or the candidate's tensors lie. Its matrices over input and state are one on the tape.
+struct GateTensors {
+    Matrix input, state;
+    Vector biases;
+};
+
+struct Gate {
+    Common a[GROUPS], input_b[GROUPS], state_b[GROUPS];
+    Fragment biases[GROUPS];
+
+    DEVICE Gate(const Batch& batch, const GateTensors& tensors) {
+        make_factor(a, batch, tensors.input.a);
+        make_factor(input_b, batch, tensors.input.b);
+        make_factor(state_b, batch, tensors.state.b);
+        make_vector(biases, batch, tensors.biases);
+    }
+
+    // Calls finish(group, fragment) with sat(((W·u + U·h) >> SHIFT) + biases).
+    template <class Weights, class Finish>
+    DEVICE void run(const Batch& batch, Weights& tape, int offset, const Fragment (&u)[GROUPS],
+                    const Fragment (&h)[GROUPS], Finish finish) const {
+        const Both gain = product_gain(batch, dot(h, state_b, dot(u, input_b)));
+        product<GROUPS, 2 * GROUPS>(
+            tape, offset, [&](int group) { return group < GROUPS ? u[group] : h[group - GROUPS]; },
+            [&](int group, int word, int byte) {
+                return add_scaled_byte(perturbation(gain, a[group], word, byte), 1 << SHIFT, biases[group].word[word], byte);
+            },
+            [&](int group, auto sums) { finish(group, each_word([&](int word) { return narrow<SHIFT>(sums(word)); })); });
+    }
+};
+
+// (f·h) >> 8, for unsigned f.
+DEVICE u32 gated(u32 f, u32 h) {
+    return second_bytes(each_byte([&](int byte) { return dot4_unsigned(only_byte(f, byte), h, 0); }));
+}
+
+// h + ((f·(n − h)) >> 8), taken as ((256 − f)·h + f·n) >> 8 so that it is one dot product.
+DEVICE u32 blended(u32 f, u32 h, u32 n) {
+    return second_bytes(each_byte([&](int byte) {
+        const u32 shares = dot2_unsigned(0xffffu << 16 * (byte % 2), f, byte / 2, 256);  // 65535f + 256 = [256 − f, f]
+        return dot2(shares, __byte_perm(h, n, byte < 2 ? 0x5140 : 0x7362), byte % 2, 0);
+    }));
+}
+
+KERNEL(THREADS) gru(Batch batch, Vector norm_gains, GateTensors gate_tensors, GateTensors candidate_tensors) {
+    Tape<2 * GATE_BYTES, RESIDENT> tape(batch.weights + gate_tensors.input.at);
+    const Gate gate(batch, gate_tensors), candidate(batch, candidate_tensors);
+    Fragment gains[GROUPS], h[GROUPS] = {};
+    make_vector(gains, batch, norm_gains);
+
+    for_each_time(batch, [&](u32, Residual residual) {
+        Fragment x[GROUPS], u[GROUPS], f[GROUPS], gated_h[GROUPS];
+        residual.load(x);
+        norm(u, x, gains);
+        gate.run(batch, tape, 0, u, h, [&](int group, Fragment signed_f) {
+            f[group] = each_word([&](int word) { return signed_f.word[word] ^ 0x80808080; });
+            gated_h[group] = each_word([&](int word) { return gated(f[group].word[word], h[group].word[word]); });
+        });
+        candidate.run(batch, tape, GATE_BYTES, u, gated_h, [&](int group, Fragment n) {
+            h[group] = each_word([&](int word) { return blended(f[group].word[word], h[group].word[word], n.word[word]); });
+            residual.store(group, each_word([&](int word) { return __vaddss4(x[group].word[word], h[group].word[word]); }));
+        });
+    });
+}

@@ -1,0 +1,68 @@
+// Multiplies a warp's 16 rows by weights in shared memory.
+//
+// The weights lie in slabs of one group of inputs by CHUNK groups of outputs. A slab is a run of 128-byte matrices of
+// 8 outputs by 16 inputs: [CHUNK][4 eights of outputs][2 sides of inputs]. Both ldmatrix and wgmma read that without
+// bank conflicts.
+#pragma once
+#include "rows.cuh"
+
+constexpr int SLAB_BYTES = CHUNK * 32 * 32;
+
+// A thread's accumulators for CHUNK groups of outputs.
+struct Sums {
+    int value[16 * CHUNK];
+
+    DEVICE int& at(int group, int word, int byte) {
+        return value[16 * group + 8 * side_of(word) + 4 * (byte / 2) + 2 * member_of(word) + byte % 2];
+    }
+};
+
+#if WARPGROUPS
+
+DEVICE void pin_all(Sums& sums) {
+#pragma unroll
+    for (int& value : sums.value) pin(value);
+}
+
+// Starts sums += x·Wᵀ over DEPTH consecutive slabs.
+template <int DEPTH>
+DEVICE void start_multiply(Sums& sums, Fragment (&x)[DEPTH], u32 slabs) {
+    pin_all(sums);
+#pragma unroll
+    for (Fragment& fragment : x) {
+#pragma unroll
+        for (u32& word : fragment.word) pin(word);
+    }
+    warpgroup_begin();
+#pragma unroll
+    for (int slab = 0; slab < DEPTH; ++slab) warpgroup_mma(sums.value, x[slab].word, describe_slab(slabs) + slab * SLAB_BYTES / 16);
+    warpgroup_commit();
+}
+
+// Waits for `sums`, with PENDING later multiplies still running.
+template <int PENDING>
+DEVICE void finish_multiply(Sums& sums) {
+    warpgroup_wait<PENDING>();
+    pin_all(sums);
+}
+
+#else
+
+template <int DEPTH>
+DEVICE void start_multiply(Sums& sums, Fragment (&x)[DEPTH], u32 slabs) {
+#pragma unroll
+    for (int slab = 0; slab < DEPTH; ++slab) {
+#pragma unroll
+        for (int sixteen = 0; sixteen < 2 * CHUNK; ++sixteen) {
+            u32 b[4];
+            load_matrices(b, slabs + slab * SLAB_BYTES + 512 * sixteen + 16 * lane());
+            warp_mma(sums.value + 8 * sixteen, x[slab].word, b[0], b[1]);
+            warp_mma(sums.value + 8 * sixteen + 4, x[slab].word, b[2], b[3]);
+        }
+    }
+}
+
+template <int PENDING>
+DEVICE void finish_multiply(Sums&) {}
+
+#endif

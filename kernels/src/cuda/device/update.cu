@@ -1,0 +1,59 @@
+// Moves the master weights by their votes as `brood_es::Update` does, and takes digests.
+#include "noise.cuh"
+
+constexpr int THREADS = 256;
+constexpr int MASTER_LIMIT = 127 << 16;
+
+// Set in a run's place if its weights are gains or biases.
+constexpr u32 IN_VECTOR = 1u << 31;
+
+struct Update {
+    i64 matrix, vector;  // master units per vote in Q24, or thresholds
+    i64 decay;           // Q24
+    i64 by_threshold;
+};
+
+struct Applied {
+    u64 up, down, digest;
+};
+
+DEVICE int moved(const Update& update, int master, i64 votes, bool in_matrix) {
+    const i64 setting = in_matrix ? update.matrix : update.vector;
+    const i64 decay = in_matrix ? (master * update.decay) >> 24 : 0;
+    const i64 change = update.by_threshold ? 65536 * (int(votes > setting) - int(votes < -setting))
+                                           : (i64(u64(votes) * u64(setting)) >> 24) - decay;
+    return int(max(i64(-MASTER_LIMIT), min(i64(MASTER_LIMIT), master + change)));
+}
+
+DEVICE int rounded(int master) { return (master + 32768) >> 16; }
+
+DEVICE u64 mixed(i64 value, u32 index) { return u64(value) * (split_mix(0, index) | 1); }
+
+DEVICE void add_from_warp(u64* total, u64 value) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    if (lane() == 0) atomicAdd(total, value);
+}
+
+// Also writes each rounded weight where the forward pass reads it: `places` gives that for each run of 16.
+KERNEL(THREADS) apply(int* master, i8* weights, Applied* applied, const i64* votes, const u32* places, Update update, u32 count) {
+    Applied own = {};
+    for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) {
+        const u32 place = places[i / 16];
+        const int before = master[i], after = moved(update, before, votes[i], !(place & IN_VECTOR));
+        master[i] = after;
+        weights[(place & ~IN_VECTOR) + i % 16] = rounded(after);
+        own.up += rounded(after) > rounded(before);
+        own.down += rounded(after) < rounded(before);
+        own.digest += mixed(after, i);
+    }
+    add_from_warp(&applied->up, own.up);
+    add_from_warp(&applied->down, own.down);
+    add_from_warp(&applied->digest, own.digest);
+}
+
+KERNEL(THREADS) checksum(u64* total, const i64* votes, u32 count) {
+    u64 own = 0;
+    for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) own += mixed(votes[i], i);
+    add_from_warp(total, own);
+}

@@ -1,0 +1,37 @@
+//! Measures what the tensor cores can do when they do nothing else.
+
+use std::time::Instant;
+
+use brood_es::noise::split_mix;
+
+use super::launch::{Kernel, launch};
+use super::{Gpu, compile};
+use crate::error::Result;
+
+const THREADS: usize = 512;
+const OPERAND_BYTES: usize = 4096;
+const ROUNDS: u32 = 20_000;
+
+/// A warp's operations in a round of `limit.cu`.
+const ROUND_OPERATIONS: usize = 2 * 4 * 16 * 128 * 32;
+
+impl Gpu {
+    /// The median of five launches, which last about 20 ms each on an H100.
+    pub(crate) fn int8_limit(&self) -> Result<f64> {
+        let [module] = self.load([compile::LIMIT.into()])?;
+        let (kernel, stream) = (Kernel::new(&module, "multiply", THREADS, OPERAND_BYTES)?, self.context.new_stream()?);
+        let operands: Vec<u8> = (0..OPERAND_BYTES as u64).map(|index| split_mix(0, index) as u8).collect();
+        let (operands, mut result) = (stream.clone_htod(&operands)?, stream.alloc_zeros::<i32>(1)?);
+        let blocks = self.limits.multiprocessors;
+        let mut seconds = [0.0; 5];
+        for seconds in &mut seconds {
+            let start = Instant::now();
+            // SAFETY: the arguments are the kernel's own, and the operands have the size that it reads.
+            unsafe { launch!(stream, kernel, [blocks, 1], &mut result, &operands, &ROUNDS) }?;
+            stream.synchronize()?;
+            *seconds = start.elapsed().as_secs_f64();
+        }
+        seconds.sort_by(f64::total_cmp);
+        Ok((blocks * THREADS / 32 * ROUND_OPERATIONS) as f64 * f64::from(ROUNDS) / seconds[2])
+    }
+}

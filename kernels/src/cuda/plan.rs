@@ -1,0 +1,108 @@
+//! How the forward kernels are cut to fit a width and a GPU.
+
+use brood_es::VOCABULARY;
+
+use super::compile::{self, Program, Source};
+
+/// Pairs in a block of a forward kernel: eight warps of eight. At 255 registers a thread, that fills a multiprocessor.
+pub(super) const BLOCK_PAIRS: usize = 64;
+
+/// Tiles in the ring through which weights stream if they do not fit in shared memory.
+const RING_TILES: usize = 4;
+
+/// The head's table of powers of two, with a copy for each lane.
+const HEAD_TABLE_BYTES: usize = VOCABULARY * 32 * 4;
+
+/// What a GPU offers.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    /// Whether it has Hopper's `wgmma`.
+    pub(super) warpgroups: bool,
+    pub(super) multiprocessors: usize,
+    /// The most shared memory that a block can have.
+    pub(super) shared_bytes: usize,
+    /// The most memory to plan with, however much is free.
+    pub(super) memory_bytes: usize,
+}
+
+/// One forward kernel's cut. Channels count in groups of 32.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cut {
+    source: Source,
+    hidden: usize,
+    /// Groups of outputs that are accumulated at once.
+    pub(super) chunk: usize,
+    /// Slabs, of one group of inputs by a chunk of outputs, in a tile of the ring.
+    tile_slabs: usize,
+    /// Whether all of the kernel's weights stay in shared memory.
+    resident: bool,
+    /// The launch's dynamic shared memory.
+    pub(super) shared_bytes: usize,
+}
+
+/// Beyond this width a thread's activations live in local memory, and loops stay rolled.
+const WIDEST_IN_REGISTERS: usize = 256;
+
+impl Cut {
+    fn new(source: Source, hidden: usize, tape_bytes: usize, room: usize) -> Self {
+        let groups = hidden / 32;
+        // From local memory, inputs are read again for every chunk, so wide chunks pay.
+        let widest = if hidden <= WIDEST_IN_REGISTERS { 2 } else { 4 };
+        let chunk = [4, 2].into_iter().find(|&chunk| chunk <= widest && groups.is_multiple_of(chunk)).unwrap_or(1);
+        let ring_bytes = |slabs: usize| RING_TILES * slabs * chunk * 32 * 32;
+        let fits = |&slabs: &usize| groups.is_multiple_of(slabs) && ring_bytes(slabs) <= room;
+        let tile_slabs = (1..=8).rev().find(fits).unwrap_or(1);
+        let resident = tape_bytes <= room;
+        let shared_bytes = if resident { tape_bytes } else { ring_bytes(tile_slabs) };
+        Self { source, hidden, chunk, tile_slabs, resident, shared_bytes }
+    }
+
+    pub(super) fn program(&self) -> Program {
+        let constants = vec![
+            ("HIDDEN", self.hidden),
+            ("BLOCK_PAIRS", BLOCK_PAIRS),
+            ("IN_REGISTERS", (self.hidden <= WIDEST_IN_REGISTERS).into()),
+            ("CHUNK", self.chunk),
+            ("TILE_SLABS", self.tile_slabs),
+            ("RING_TILES", RING_TILES),
+            ("RESIDENT", self.resident.into()),
+            ("OVERLAP", 0),
+        ];
+        Program { source: self.source, constants }
+    }
+}
+
+/// The cuts of all forward kernels.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plan {
+    pub(super) embed: Cut,
+    pub(super) gru: Cut,
+    pub(super) mlp: Cut,
+    pub(super) head: Cut,
+}
+
+impl Plan {
+    pub(super) fn new(hidden: usize, limits: &Limits) -> Self {
+        let room = limits.shared_bytes;
+        Self {
+            embed: Cut::new(compile::EMBED, hidden, 0, room),
+            gru: Cut::new(compile::GRU, hidden, 4 * hidden * hidden, room),
+            mlp: Cut::new(compile::MLP, hidden, 8 * hidden * hidden, room),
+            head: Cut::new(compile::HEAD, hidden, VOCABULARY * hidden, room - HEAD_TABLE_BYTES),
+        }
+    }
+
+    pub(super) fn cuts(&self) -> [Cut; 4] {
+        [self.embed, self.gru, self.mlp, self.head]
+    }
+}
+
+/// How many pairs to run at once when each needs `pair_bytes` and `room` is there. It is whole waves of blocks if one
+/// fits, and no more of them than 2 GiB holds, since more gain nothing.
+pub(super) fn part_pairs(pair_bytes: usize, room: usize, limits: &Limits) -> usize {
+    let wave = limits.multiprocessors * BLOCK_PAIRS;
+    match room / pair_bytes {
+        fit if fit < wave => (fit / BLOCK_PAIRS).max(1) * BLOCK_PAIRS,
+        fit => (fit.min((2 << 30) / pair_bytes) / wave).max(1) * wave,
+    }
+}

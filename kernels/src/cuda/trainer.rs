@@ -1,0 +1,208 @@
+//! A training state on a GPU.
+
+use std::sync::Arc;
+
+use brood_es::loss::SCORE_WINDOW;
+use brood_es::{Applied, Evaluation, PairRange, Q16, Shape, Shard, State, StepSeed, Update};
+use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr};
+
+use super::forward::{Forward, Windows};
+use super::launch::{Kernel, Scratch, download, launch};
+use super::layout::{self, Patch};
+use super::plan::Plan;
+use super::{Gpu, compile};
+use crate::error::{Error, Result};
+use crate::trainer::{Text, Trainer, Votes};
+
+/// A longer corpus stays on the host, which then sends each step's windows.
+const MOST_RESIDENT_TEXT: usize = 1 << 30;
+
+/// The pairs that one block of `sum_votes` can add up in 32 bits.
+const MOST_PAIRS_PER_BLOCK: usize = 1 << 19;
+
+const VOTES_THREADS: usize = 128;
+const UPDATE_THREADS: usize = 256;
+
+/// A trainer's votes in its GPU's memory.
+pub struct GpuVotes<'a>(pub(super) &'a mut CudaSlice<i64>);
+
+/// `Update` of `update.cu`.
+#[repr(C)]
+struct DeviceUpdate {
+    matrix: i64,
+    vector: i64,
+    decay: i64,
+    by_threshold: i64,
+}
+
+// SAFETY: plain integers in C's layout.
+unsafe impl DeviceRepr for DeviceUpdate {}
+
+impl From<Update> for DeviceUpdate {
+    fn from(update: Update) -> Self {
+        match update {
+            Update::Accumulate { matrix, vector, decay } => Self { matrix, vector, decay, by_threshold: 0 },
+            Update::Threshold { matrix, vector } => Self { matrix, vector, decay: 0, by_threshold: 1 },
+        }
+    }
+}
+
+pub(super) struct GpuTrainer {
+    stream: Arc<CudaStream>,
+    shape: Shape,
+    multiprocessors: usize,
+    forward: Forward,
+    sum_votes: Kernel,
+    apply: Kernel,
+    checksum: Kernel,
+    master: CudaSlice<i32>,
+    /// The rounded master weights, at their `places`.
+    weights: CudaSlice<i8>,
+    places: CudaSlice<u32>,
+    votes: CudaSlice<i64>,
+    patches: CudaSlice<Patch>,
+    /// What `apply` and `checksum` add up.
+    totals: CudaSlice<u64>,
+    fitness: Scratch<i8>,
+    text_room: usize,
+    /// The training text that was last given, with its copy.
+    resident: Option<(Text, CudaSlice<u8>)>,
+    /// Text that is sent for one launch.
+    passing: Scratch<u8>,
+}
+
+impl GpuTrainer {
+    pub(super) fn new(gpu: &Gpu, state: &State) -> Result<Self> {
+        let (shape, stream) = (state.shape(), gpu.context.new_stream()?);
+        let plan = Plan::new(shape.hidden(), &gpu.limits);
+        let [embed, gru, mlp, head] = plan.cuts().map(|cut| cut.program());
+        let [votes_module, update, forward @ ..] =
+            gpu.load([compile::VOTES.into(), compile::UPDATE.into(), embed, gru, mlp, head])?;
+        let master = stream.alloc_zeros(shape.parameters())?;
+        let weights = stream.alloc_zeros(shape.parameters())?;
+        let votes = stream.alloc_zeros(shape.parameters())?;
+        let free = gpu.free_bytes()?;
+        let mut trainer = Self {
+            shape,
+            multiprocessors: gpu.limits.multiprocessors,
+            forward: Forward::new(&stream, shape, gpu.limits, free / 2, &plan, &forward)?,
+            sum_votes: Kernel::new(&votes_module, "sum_votes", VOTES_THREADS, 0)?,
+            apply: Kernel::new(&update, "apply", UPDATE_THREADS, 0)?,
+            checksum: Kernel::new(&update, "checksum", UPDATE_THREADS, 0)?,
+            master,
+            weights,
+            places: stream.clone_htod(&layout::places(shape, &plan))?,
+            votes,
+            patches: stream.clone_htod(&layout::patches(shape))?,
+            totals: stream.alloc_zeros(3)?,
+            fitness: Scratch::default(),
+            text_room: MOST_RESIDENT_TEXT.min(free / 8),
+            resident: None,
+            passing: Scratch::default(),
+            stream,
+        };
+        trainer.restore(state)?;
+        Ok(trainer)
+    }
+
+    /// Losses of no more pairs than the forward pass takes at once.
+    fn part_losses(&mut self, part: &Shard, text: &[u8]) -> Result<Vec<[u32; 2]>> {
+        let windows = match &self.resident {
+            Some((_, copy)) => {
+                let start = |pair| part.seed.window_start(pair, text.len(), part.seq_len) as u32;
+                Windows { text: copy, text_len: text.len(), starts: part.pairs.iter().map(start).collect() }
+            }
+            None => {
+                let gathered = part.pairs.iter().map(|pair| part.window(pair, text)).collect::<Vec<_>>().concat();
+                let starts = (0..gathered.len() as u32).step_by(part.seq_len + 1).collect();
+                Windows { text: self.passing.upload(&self.stream, &gathered)?, text_len: gathered.len(), starts }
+            }
+        };
+        self.forward.losses(&self.weights, part, windows)
+    }
+
+    fn elementwise_grid(&self) -> [usize; 2] {
+        [self.shape.parameters().div_ceil(UPDATE_THREADS).min(4 * self.multiprocessors), 1]
+    }
+}
+
+impl Trainer for GpuTrainer {
+    fn restore(&mut self, state: &State) -> Result<()> {
+        if state.shape() != self.shape {
+            return Err(Error::Usage(format!("a state of {} cannot replace one of {}", state.shape(), self.shape)));
+        }
+        self.stream.memcpy_htod(state.master(), &mut self.master)?;
+        self.apply(Update::Accumulate { matrix: 0, vector: 0, decay: 0 }).map(drop) // only rounds the weights
+    }
+
+    fn state(&mut self) -> Result<State> {
+        State::new(self.shape, download(&self.stream, &self.master)?)
+            .map_err(|error| Error::Device(format!("the GPU's memory is corrupt: {error}")))
+    }
+
+    fn evaluate(&mut self, shard: &Shard, text: &Text) -> Result<Evaluation> {
+        let bytes = (**text).as_ref();
+        self.resident.take_if(|(kept, _)| !Arc::ptr_eq(kept, text));
+        if self.resident.is_none() && bytes.len() <= self.text_room {
+            self.resident = Some((text.clone(), self.stream.clone_htod(bytes)?));
+        }
+        let mut losses = Vec::with_capacity(shard.pairs.len());
+        for pairs in shard.pairs.parts(self.forward.part_pairs(shard.seq_len)) {
+            losses.extend(self.part_losses(&Shard { pairs, ..*shard }, bytes)?);
+        }
+        Ok(Evaluation::from_losses(losses))
+    }
+
+    fn sum_votes(&mut self, seed: StepSeed, first: u32, fitness: &[i8]) -> Result<()> {
+        self.stream.memset_zeros(&mut self.votes)?;
+        let mut padded = fitness.to_vec();
+        padded.resize(fitness.len().next_multiple_of(32).max(32), 0);
+        // Enough blocks to fill the GPU a few times, but none with so few pairs that its adding up dominates.
+        let filling = (6 * self.multiprocessors / self.patches.len()).min(padded.len() / 1024);
+        let grid = [self.patches.len(), filling.max(padded.len().div_ceil(MOST_PAIRS_PER_BLOCK))];
+        let (fitness, pairs) = (self.fitness.upload(&self.stream, &padded)?, padded.len() as u32);
+        // SAFETY: the arguments are the kernel's own, the patches lie within the votes, and the fitness is padded.
+        unsafe {
+            launch!(self.stream, self.sum_votes, grid, &mut self.votes, &self.patches, fitness, &seed.0, &first, &pairs)
+        }?;
+        Ok(())
+    }
+
+    fn votes(&mut self) -> Votes<'_> {
+        Votes::Gpu(GpuVotes(&mut self.votes))
+    }
+
+    fn votes_checksum(&mut self) -> Result<u64> {
+        let (grid, count) = (self.elementwise_grid(), self.votes.len() as u32);
+        self.stream.memset_zeros(&mut self.totals)?;
+        // SAFETY: the arguments are the kernel's own.
+        unsafe { launch!(self.stream, self.checksum, grid, &mut self.totals, &self.votes, &count) }?;
+        Ok(download(&self.stream, &self.totals)?[0])
+    }
+
+    fn apply(&mut self, update: Update) -> Result<Applied> {
+        let (grid, count, update) = (self.elementwise_grid(), self.master.len() as u32, DeviceUpdate::from(update));
+        self.stream.memset_zeros(&mut self.totals)?;
+        let Self { stream, apply, master, weights, totals, votes, places, .. } = self;
+        // SAFETY: the arguments are the kernel's own, each buffer covers every weight, and the places are among them.
+        unsafe { launch!(stream, apply, grid, master, weights, &mut *totals, &*votes, &*places, &update, &count) }?;
+        let totals = download(stream, totals)?;
+        Ok(Applied { up: totals[0], down: totals[1], digest: totals[2] })
+    }
+
+    fn score(&mut self, text: &[u8]) -> Result<u64> {
+        let stride = self.forward.part_pairs(SCORE_WINDOW) * SCORE_WINDOW;
+        let mut total = 0;
+        for start in (0..text.len().saturating_sub(1)).step_by(stride) {
+            let part = &text[start..text.len().min(start + stride + 1)];
+            let starts: Vec<u32> = (0..part.len() as u32 - 1).step_by(SCORE_WINDOW).collect();
+            let pairs = PairRange::new(0, starts.len() as u32);
+            let unperturbed =
+                Shard { seed: StepSeed(0), pairs, seq_len: SCORE_WINDOW.min(part.len() - 1), noise: Q16(0) };
+            let windows = Windows { text: self.passing.upload(&self.stream, part)?, text_len: part.len(), starts };
+            let losses = self.forward.losses(&self.weights, &unperturbed, windows)?;
+            total += losses.iter().map(|&[loss, _]| u64::from(loss)).sum::<u64>();
+        }
+        Ok(total)
+    }
+}
