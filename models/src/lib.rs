@@ -24,5 +24,5 @@ pub use model::Model;
 /// For brood's own crates. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::egg::{Damage, MODEL_FILE, from_bytes, generate, open, to_bytes, weights_hash};
+    pub use crate::egg::{Damage, MODEL_FILE, Score, from_bytes, generate, open, score, to_bytes, weights_hash};
 }

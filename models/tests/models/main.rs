@@ -2,6 +2,7 @@
 
 mod files;
 mod generation;
+mod oracle;
 
 const TRAINED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/oracle/books-2x64.safetensors");
 
