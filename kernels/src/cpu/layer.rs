@@ -110,7 +110,13 @@ impl<I: Isa> Activations<I> {
         );
     }
 
-    fn update_state(&mut self, matrix: &Packed<I>, own: &LayerPerturbation<I>, state: &mut [Block<I::V>], x: &mut [Block<I::V>]) {
+    fn update_state(
+        &mut self,
+        matrix: &Packed<I>,
+        own: &LayerPerturbation<I>,
+        state: &mut [Block<I::V>],
+        x: &mut [Block<I::V>],
+    ) {
         let (packed_state, input) = self.inputs.split_at_mut(state.len());
         let (gate, biases) = (&self.gate[..], &own.bh[..]);
         product(

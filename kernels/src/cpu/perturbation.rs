@@ -169,7 +169,8 @@ fn perturb<I: Isa>(perturbed: &mut Perturbed<I::V>, vector: Vector, master: &[i3
         || {
             for (quad, master) in master[vector.range()].as_chunks::<4>().0.iter().enumerate() {
                 let e: [I::V; 4] = noise.quad(vector.e + 4 * quad);
-                let offsets = each!(i < 4 => I::V::from_fn(|lane| vector_offset(e[i].lanes()[lane] as i8, noise.scale)));
+                let offsets =
+                    each!(i < 4 => I::V::from_fn(|lane| vector_offset(e[i].lanes()[lane] as i8, noise.scale)));
                 let base = each!(i < 4 => I::V::splat(round_master(master[i]).into()));
                 perturbed.push(each!(side < 2 => each!(i < 4 => signed(side, base[i], offsets[i]).sat())));
             }

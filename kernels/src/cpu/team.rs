@@ -14,7 +14,8 @@ pub struct Team {
 
 impl Team {
     pub fn new(threads: NonZeroUsize) -> Result<Self> {
-        let pool = ThreadPoolBuilder::new().num_threads(threads.get() - 1).thread_name(|index| format!("brood-cpu-{index}"));
+        let pool =
+            ThreadPoolBuilder::new().num_threads(threads.get() - 1).thread_name(|index| format!("brood-cpu-{index}"));
         let helpers = (threads.get() > 1).then(|| pool.build()).transpose();
         let refused = |error| Error::Usage(format!("cannot start {threads} threads ({error}); lower --threads"));
         Ok(Self { helpers: helpers.map_err(refused)? })

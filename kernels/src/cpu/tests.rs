@@ -51,7 +51,6 @@ fn assert_evaluates(state: &State, threads: usize, pairs: PairRange, seq_len: us
 }
 
 fn votes(trainer: &mut dyn Trainer) -> Vec<i64> {
-    #[allow(irrefutable_let_patterns)]
     let Votes::Host(votes) = trainer.votes() else { panic!("a CPU's votes are on the host") };
     votes.to_vec()
 }

@@ -62,7 +62,11 @@ impl<I: Isa> CpuTrainer<I> {
 impl<I: Isa> Trainer for CpuTrainer<I> {
     fn restore(&mut self, state: &State) -> Result<()> {
         if state.shape() != self.weights.shape {
-            return Err(Error::Usage(format!("the state is {}, but the model is {}", state.shape(), self.weights.shape)));
+            return Err(Error::Usage(format!(
+                "the state is {}, but the model is {}",
+                state.shape(),
+                self.weights.shape
+            )));
         }
         self.master.copy_from_slice(state.master());
         self.stale = true;

@@ -47,7 +47,8 @@ fn apply_part(update: Update, in_matrix: bool, at: usize, master: &mut [i32], vo
 pub fn checksum(team: &Team, votes: &[i64]) -> u64 {
     let mut totals = vec![0_u64; team.len()];
     team.share(&mut totals, votes.chunks(PART).enumerate(), |total, (part, votes)| {
-        let terms = votes.iter().zip(part * PART..).map(|(&vote, index)| (vote as u64).wrapping_mul(digest_weight(index)));
+        let terms =
+            votes.iter().zip(part * PART..).map(|(&vote, index)| (vote as u64).wrapping_mul(digest_weight(index)));
         *total = terms.fold(*total, u64::wrapping_add);
     });
     totals.into_iter().fold(0, u64::wrapping_add)

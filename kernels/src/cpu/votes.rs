@@ -78,14 +78,26 @@ pub fn add_matrix<I: Isa>(matrix: Matrix, seed: StepSeed, voters: &[Voter], vote
             let width = SIDE.min(matrix.columns - start);
             interleave::<I>(&mut noise, seed, voters, matrix.b + start..matrix.b + start + width, |_| 1);
             for column in (0..width).step_by(2 * I::V::LEN) {
-                add_strip(&weighted_a, noise[column..].chunks(width), &mut b, &mut votes[start + column..], matrix.columns);
+                add_strip(
+                    &weighted_a,
+                    noise[column..].chunks(width),
+                    &mut b,
+                    &mut votes[start + column..],
+                    matrix.columns,
+                );
             }
         }
     }
 }
 
 /// Sets `out` to some `places` of the voters' noise times a factor each, as [voters / 4][places][4].
-fn interleave<I: Isa>(out: &mut Vec<[i8; 4]>, seed: StepSeed, voters: &[Voter], places: Range<usize>, factor: fn(i8) -> i8) {
+fn interleave<I: Isa>(
+    out: &mut Vec<[i8; 4]>,
+    seed: StepSeed,
+    voters: &[Voter],
+    places: Range<usize>,
+    factor: fn(i8) -> i8,
+) {
     out.resize(voters.len() / 4 * places.len(), [0; 4]);
     I::enter(
         #[inline(always)]

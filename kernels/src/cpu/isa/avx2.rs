@@ -60,7 +60,8 @@ unsafe impl Lanes for Ymm {
         // SAFETY: as above.
         unsafe {
             // A shuffle gives 0 for an index with its top bit set.
-            let index = _mm256_or_si256(_mm256_and_si256(self.0, Self::splat(15).0), Self::splat(0x8080_8000_u32 as i32).0);
+            let index =
+                _mm256_or_si256(_mm256_and_si256(self.0, Self::splat(15).0), Self::splat(0x8080_8000_u32 as i32).0);
             Self(_mm256_shuffle_epi8(twice(low), index)).add(Self(_mm256_shuffle_epi8(twice(high), index)).shl(8))
         }
     }
@@ -110,7 +111,9 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn dot_lanes(sum: Ymm, x: [Ymm; 2], b: [Ymm; 2]) -> Ymm {
         // SAFETY: the CPU has AVX2; see `Isa`.
-        let b = unsafe { [_mm256_sub_epi16(b[0].0, _mm256_set1_epi16(128)), _mm256_sub_epi16(b[1].0, _mm256_set1_epi16(128))] };
+        let b = unsafe {
+            [_mm256_sub_epi16(b[0].0, _mm256_set1_epi16(128)), _mm256_sub_epi16(b[1].0, _mm256_set1_epi16(128))]
+        };
         sum.add(x[0].mul_short(Ymm(b[0]))).add(x[1].mul_short(Ymm(b[1])))
     }
 

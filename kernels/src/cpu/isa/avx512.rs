@@ -54,7 +54,9 @@ unsafe impl Lanes for Zmm {
     #[inline(always)]
     fn look_up(self, table: &[u16; 16]) -> Self {
         // SAFETY: as above, and any 32 bytes are a vector.
-        Self(unsafe { _mm512_permutexvar_epi32(self.0, _mm512_cvtepu16_epi32(transmute::<[u16; 16], __m256i>(*table))) })
+        Self(unsafe {
+            _mm512_permutexvar_epi32(self.0, _mm512_cvtepu16_epi32(transmute::<[u16; 16], __m256i>(*table)))
+        })
     }
 }
 

@@ -11,7 +11,7 @@ pub struct Array<const N: usize>(pub [i32; N]);
 
 macro_rules! lane_by_lane {
     ($($method:ident = $scalar:expr),*) => {$(
-        #[inline(always)]
+        #[inline]
         fn $method(self, other: Self) -> Self {
             Self(from_fn(|lane| $scalar(self.0[lane], other.0[lane])))
         }
@@ -25,28 +25,28 @@ unsafe impl<const N: usize> Lanes for Array<N> {
     lane_by_lane!(add = i32::wrapping_add, sub = i32::wrapping_sub, mul = i32::wrapping_mul);
     lane_by_lane!(min = i32::min, max = i32::max, shr_each = std::ops::Shr::shr);
 
-    #[inline(always)]
+    #[inline]
     fn splat(value: i32) -> Self {
         Self([value; N])
     }
 
-    #[inline(always)]
+    #[inline]
     fn abs(self) -> Self {
         Self(self.0.map(i32::wrapping_abs))
     }
 
-    #[inline(always)]
+    #[inline]
     fn shl(self, bits: u32) -> Self {
         Self(self.0.map(|value| value << bits))
     }
 
-    #[inline(always)]
+    #[inline]
     fn look_up(self, table: &[u16; 16]) -> Self {
         Self(self.0.map(|index| table[index as usize & 15].into()))
     }
 }
 
-const LANES: usize = 8;
+const LANES: usize = 4;
 
 pub struct Portable;
 
@@ -64,24 +64,25 @@ impl Isa for Portable {
         work()
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn pack(channels: [Self::V; 4]) -> Self::Quad {
         each!(channel < 4 => channels[channel].sat().0.map(|value| value as i16))
     }
 
-    #[inline(always)]
+    #[inline]
     fn dot(sum: Self::V, x: Self::Quad, weights: &[i16; 4]) -> Self::V {
         Self::dot_lanes(sum, x, each!(channel < 4 => [weights[channel]; LANES]))
     }
 
-    #[inline(always)]
+    #[inline]
     fn dot_lanes(sum: Self::V, x: Self::Quad, b: Self::Quad) -> Self::V {
         // Two products fit i16, since weights stop at ±127.
-        let two = |at: usize| Array(from_fn(|lane| (x[at][lane] * b[at][lane] + x[at + 1][lane] * b[at + 1][lane]).into()));
+        let two =
+            |at: usize| Array(from_fn(|lane| (x[at][lane] * b[at][lane] + x[at + 1][lane] * b[at + 1][lane]).into()));
         sum.add(two(0)).add(two(2))
     }
 
-    #[inline(always)]
+    #[inline]
     fn limit_dot(sum: Self::V, x: Self::V, weights: Self::V) -> Self::V {
         let quad = |vector: Self::V| [vector.0.map(|value| value as i16); 4];
         Self::dot_lanes(sum, *black_box(&quad(x)), quad(weights))

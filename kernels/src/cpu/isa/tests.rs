@@ -66,7 +66,9 @@ fn check_arithmetic<I: Isa>(seed: &mut u64) {
     assert_lanes::<I>("shl", x.shl(9), |lane| a[lane] << 9);
     assert_lanes::<I>("shr", x.shr_each(bits), |lane| a[lane] >> bits.lanes()[lane]);
     assert_lanes::<I>("look_up", x.look_up(&table), |lane| table[a[lane] as usize & 15].into());
-    assert_lanes::<I>("mul_short", short_x.mul_short(short_y.short()), |lane| short_x.lanes()[lane] * short_y.lanes()[lane]);
+    assert_lanes::<I>("mul_short", short_x.mul_short(short_y.short()), |lane| {
+        short_x.lanes()[lane] * short_y.lanes()[lane]
+    });
 }
 
 fn check_dots<I: Isa>(seed: &mut u64) {
@@ -74,7 +76,8 @@ fn check_dots<I: Isa>(seed: &mut u64) {
     let b = [6; 4].map(|bits| random::<I::V>(seed, bits));
     let start = random::<I::V>(seed, 30);
     let expected = |lane: usize, weights: [i32; 4]| {
-        start.lanes()[lane] + (0..4).map(|i| (x[i].lanes()[lane].clamp(-128, 127) + I::OFFSET) * weights[i]).sum::<i32>()
+        start.lanes()[lane]
+            + (0..4).map(|i| (x[i].lanes()[lane].clamp(-128, 127) + I::OFFSET) * weights[i]).sum::<i32>()
     };
     let found = I::dot_lanes(start, I::pack(x), I::pack(b));
     assert_lanes::<I>("dot_lanes", found, |lane| expected(lane, b.map(|b| b.lanes()[lane])));
