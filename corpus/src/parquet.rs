@@ -1,10 +1,12 @@
 //! Parquet: a document a row, in one column, read a page at a time.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufRead, Write};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
+use std::sync::Once;
 
 use parquet::basic::Type;
 use parquet::column::reader::get_typed_column_reader;
@@ -63,10 +65,22 @@ fn find_column(schema: &SchemaDescriptor, field: &str) -> std::result::Result<us
     })
 }
 
-/// The parquet crate panics on some damaged files.
+/// The parquet crate panics on some damaged files. That is bad input, so the panic's own report is kept from the user.
 fn guarded<T>(path: &Path, read: impl FnOnce() -> std::result::Result<T, ParquetError>) -> Result<T> {
-    let result = catch_unwind(AssertUnwindSafe(read)).map_err(|_| broken(path, "a page does not decode"))?;
-    result.map_err(|cause| broken(path, cause))
+    thread_local!(static READING: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !READING.get() {
+                report(info);
+            }
+        }));
+    });
+    READING.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(read));
+    READING.set(false);
+    result.map_err(|_| broken(path, "a page does not decode"))?.map_err(|cause| broken(path, cause))
 }
 
 fn broken(path: &Path, cause: impl Display) -> Error {

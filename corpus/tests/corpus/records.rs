@@ -99,3 +99,13 @@ fn bad_parquet_is_named() {
     assert_refused("a.parquet", &file, r#"a.parquet: no "text" column (found "body"); pass --text-field body"#);
     assert_refused("a.parquet", &file[..file.len() - 9], "a.parquet: broken Parquet file");
 }
+
+#[test]
+fn no_damaged_byte_of_parquet_causes_a_panic() {
+    let (desk, file) = (Desk::new(), parquet("text", Compression::UNCOMPRESSED));
+    let refusals = (0..file.len()).filter(|&at| {
+        desk.write("a.parquet", [&file[..at], &[0x7f], &file[at + 1..]].concat());
+        matches!(desk.sources(&["a.parquet"]).prepare(&desk.path("out")), Err(Error::Input(_)))
+    });
+    assert!(refusals.count() > file.len() / 4);
+}

@@ -62,7 +62,7 @@ fn broken_utf16_is_refused_with_its_line() {
 
 #[test]
 fn compressed_files_are_read_to_their_last_member() {
-    let packers: [(&str, fn(&'static str) -> Vec<u8>); 3] = [("gz", gzip), ("zst", zstd), ("xz", xz)];
+    let packers = [("gz", gzip as fn(_) -> _), ("zst", zstd), ("xz", xz)];
     for (extension, pack) in packers {
         let packed = [pack("one\r"), pack("\ntwo")].concat();
         for name in [format!("a.txt.{extension}"), format!("A.TXT.{}", extension.to_uppercase()), "a".into()] {
