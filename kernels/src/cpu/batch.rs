@@ -3,9 +3,9 @@
 use brood_es::loss::{EXP2, log_sum};
 use brood_es::{Shape, VOCABULARY};
 
-use super::layer::{Activations, norm, product};
-use super::perturbation::{Perturbation, signed, word};
-use super::simd::{Block, Both, Isa, Lanes, each};
+use super::layer::{Activations, product};
+use super::perturbation::{Perturbation, signed};
+use super::simd::{Block, Both, Isa, Lanes, each, word};
 use super::weights::Weights;
 
 /// Tokens that pass one layer before the next layer starts, so that a deep model's weights are reused in the cache.
@@ -63,7 +63,7 @@ impl<I: Isa> Batch<I> {
     }
 
     /// Each member's loss on its window. Windows may differ in length, and lanes past the last window stay idle.
-    pub fn losses(&mut self, weights: &Weights<I>, windows: Both<&[&[u8]]>) -> Both<Vec<u32>> {
+    pub fn losses(&mut self, weights: &Weights, windows: Both<&[&[u8]]>) -> Both<Vec<u32>> {
         let quads = self.rows.len();
         let tokens = windows.iter().copied().flatten().map(|window| window.len() - 1).max().unwrap_or(0);
         let mut losses = windows.map(|windows| vec![0; windows.len()]);
@@ -73,7 +73,7 @@ impl<I: Isa> Batch<I> {
             (0..run).for_each(|slot| self.embed(weights, windows, start + slot, slot));
             let layers = weights.layers.iter().zip(&self.perturbation.layers);
             for ((matrices, own), state) in layers.zip(self.states.chunks_exact_mut(quads)) {
-                self.activations.run(matrices, own, state, &mut self.streams[..run * quads]);
+                self.activations.run(&weights.norm, matrices, own, state, &mut self.streams[..run * quads]);
             }
             for slot in 0..run {
                 self.predict(weights, slot);
@@ -84,7 +84,7 @@ impl<I: Isa> Batch<I> {
     }
 
     /// Sets a `slot` of the streams from byte `at` of each window.
-    fn embed(&mut self, weights: &Weights<I>, windows: Both<&[&[u8]]>, at: usize, slot: usize) {
+    fn embed(&mut self, weights: &Weights, windows: Both<&[&[u8]]>, at: usize, slot: usize) {
         let Perturbation { noise, embedding: b, .. } = &self.perturbation;
         let (hidden, table) = (weights.shape.hidden(), weights.shape.embedding());
         let (rows, x) = (&mut self.rows[..], &mut self.streams[slot * hidden / 4..]);
@@ -98,7 +98,7 @@ impl<I: Isa> Batch<I> {
                         for (lane, window) in windows[side].iter().enumerate().take(I::V::LEN) {
                             let byte = usize::from(window.get(at).copied().unwrap_or(0));
                             let row = weights.embedding[byte * hidden..][..hidden].as_chunks::<4>().0;
-                            rows.iter_mut().zip(row).for_each(|(rows, quad)| rows.lanes_mut()[lane] = word(quad));
+                            rows.iter_mut().zip(row).for_each(|(rows, quad)| rows.lanes_mut()[lane] = word(*quad));
                             scaled_a.lanes_mut()[lane] =
                                 i32::from(noise.values[lane * noise.len + table.a + byte]) * noise.scale.0 as i32;
                         }
@@ -115,9 +115,9 @@ impl<I: Isa> Batch<I> {
     }
 
     /// Sets the logits from a `slot` of the streams.
-    fn predict(&mut self, weights: &Weights<I>, slot: usize) {
+    fn predict(&mut self, weights: &Weights, slot: usize) {
         let quads = self.rows.len();
-        norm::<I>(&self.streams[slot * quads..][..quads], &self.perturbation.head_norm, &mut self.normed);
+        weights.norm.run::<I>(&self.streams[slot * quads..][..quads], &self.perturbation.head_norm, &mut self.normed);
         let logits = &mut self.logits[..];
         product(
             &weights.head,

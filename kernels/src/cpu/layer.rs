@@ -1,6 +1,7 @@
 //! One token through one layer, for two vectors of members. `brood_es::member` has the same steps in plain words.
 
 use super::matrix::Packed;
+use super::norm::Norm;
 use super::perturbation::{Factors, LayerPerturbation};
 use super::simd::{Block, Both, Isa, Lanes, each};
 
@@ -14,35 +15,10 @@ pub struct Activations<I: Isa> {
     wide: Vec<Both<I::Quad>>,
 }
 
-/// Sets `out` to `x` over its mean magnitude, times `gains`.
-pub fn norm<I: Isa>(x: &[Block<I::V>], gains: &[Block<I::V>], out: &mut [Both<I::Quad>]) {
-    I::enter(
-        #[inline(always)]
-        || {
-            let mut totals = [I::V::splat(0); 2];
-            for x in x {
-                totals = each!(side < 2 => {
-                    let [a, b, c, d] = x[side];
-                    totals[side].add(a.abs().add(b.abs()).add(c.abs().add(d.abs())))
-                });
-            }
-            let hidden = 4 * x.len() as u32;
-            let scale = |total: i32| ((hidden << 16) / (total as u32).max(hidden).max(1)) as i32;
-            let scales = each!(side < 2 => I::V::from_fn(|lane| scale(totals[side].lanes()[lane])));
-            for ((out, x), gains) in out.iter_mut().zip(x).zip(gains) {
-                // A scale is at most 2¹⁶, so the product is within 2³⁰.
-                *out = each!(side < 2 => I::pack(each!(i < 4 => {
-                    x[side][i].mul_short(gains[side][i].short()).mul(scales[side]).add(I::V::splat(32768)).shr(16)
-                })));
-            }
-        },
-    );
-}
-
 /// Gives `finish`, which must be `#[inline(always)]`, each block of (W·x ± (x·b)·a) >> shift with its index.
 #[inline(always)]
 pub fn product<I: Isa>(
-    matrix: &Packed<I>,
+    matrix: &Packed,
     factors: &Factors<I>,
     x: &[Both<I::Quad>],
     mut finish: impl FnMut(usize, Block<I::V>),
@@ -51,7 +27,7 @@ pub fn product<I: Isa>(
         #[inline(always)]
         move || {
             let gains = factors.gains(x);
-            matrix.multiply(
+            matrix.multiply::<I>(
                 x,
                 #[inline(always)]
                 |block, sums| finish(block, factors.finish(block, sums, gains)),
@@ -70,7 +46,8 @@ impl<I: Isa> Activations<I> {
     /// Takes consecutive tokens' residual streams through a layer whose GRU has the given `state`.
     pub fn run(
         &mut self,
-        matrices: &[Packed<I>; 4],
+        norm: &Norm,
+        matrices: &[Packed; 4],
         own: &LayerPerturbation<I>,
         state: &mut [Block<I::V>],
         streams: &mut [Block<I::V>],
@@ -85,15 +62,15 @@ impl<I: Isa> Activations<I> {
             },
         );
         for x in streams.chunks_exact_mut(quads) {
-            norm::<I>(x, &own.gru_norm, &mut self.inputs[quads..]);
+            norm.run::<I>(x, &own.gru_norm, &mut self.inputs[quads..]);
             self.open_gate(&matrices[0], own, state);
             self.update_state(&matrices[1], own, state, x);
-            norm::<I>(x, &own.mlp_norm, &mut self.inputs[quads..]);
+            norm.run::<I>(x, &own.mlp_norm, &mut self.inputs[quads..]);
             self.mlp(matrices, own, x);
         }
     }
 
-    fn open_gate(&mut self, matrix: &Packed<I>, own: &LayerPerturbation<I>, state: &[Block<I::V>]) {
+    fn open_gate(&mut self, matrix: &Packed, own: &LayerPerturbation<I>, state: &[Block<I::V>]) {
         let (input, gated) = self.inputs.split_at_mut(2 * state.len());
         let (gate, biases) = (&mut self.gate[..], &own.bf[..]);
         product(
@@ -112,7 +89,7 @@ impl<I: Isa> Activations<I> {
 
     fn update_state(
         &mut self,
-        matrix: &Packed<I>,
+        matrix: &Packed,
         own: &LayerPerturbation<I>,
         state: &mut [Block<I::V>],
         x: &mut [Block<I::V>],
@@ -137,7 +114,7 @@ impl<I: Isa> Activations<I> {
         );
     }
 
-    fn mlp(&mut self, matrices: &[Packed<I>; 4], own: &LayerPerturbation<I>, x: &mut [Block<I::V>]) {
+    fn mlp(&mut self, matrices: &[Packed; 4], own: &LayerPerturbation<I>, x: &mut [Block<I::V>]) {
         let wide = &mut self.wide[..];
         product(
             &matrices[2],

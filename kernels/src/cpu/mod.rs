@@ -7,6 +7,7 @@ mod isa;
 mod layer;
 mod limit;
 mod matrix;
+mod norm;
 mod perturbation;
 mod simd;
 mod team;

@@ -3,7 +3,7 @@
 use brood_es::noise::{product_gain, vector_offset};
 use brood_es::{Matrix, Q16, Shape, Vector, round_master};
 
-use super::simd::{Block, Both, Isa, Lanes, each};
+use super::simd::{Block, Both, Isa, Lanes, each, word};
 use super::weights::products;
 
 /// Each lane's noise as the recipe gives it.
@@ -18,15 +18,9 @@ impl Noise {
     /// Four values of each lane, from place `at` on.
     #[inline(always)]
     fn quad<V: Lanes>(&self, at: usize) -> [V; 4] {
-        V::from_fn(|lane| word(&self.values[lane * self.len + at..])).unpack()
+        let quads = self.values.as_chunks::<4>().0;
+        V::from_fn(|lane| word(quads[(lane * self.len + at) / 4])).unpack()
     }
-}
-
-/// The first four of some bytes, as [`Lanes::unpack`] takes them.
-#[inline(always)]
-pub fn word(bytes: &[i8]) -> i32 {
-    let bytes = &bytes[..4];
-    i32::from_le_bytes(each!(index < 4 => bytes[index].cast_unsigned()))
 }
 
 /// `base` + `offset` for the + members, and `base` − `offset` for the − members.
@@ -44,17 +38,18 @@ pub struct Factors<I: Isa> {
     /// −OFFSET·Σb.
     start: I::V,
     scale: Q16,
-    shift: u32,
+    /// In every lane: a shift lane by lane is the cheaper one on x86.
+    shift: I::V,
 }
 
 impl<I: Isa> Factors<I> {
     fn new() -> Self {
-        Self { a: Vec::new(), b: Vec::new(), start: I::V::splat(0), scale: Q16(0), shift: 0 }
+        Self { a: Vec::new(), b: Vec::new(), start: I::V::splat(0), scale: Q16(0), shift: I::V::splat(0) }
     }
 
     fn load(&mut self, matrices: &[Matrix], noise: &Noise) {
         let first = matrices[0];
-        (self.scale, self.shift) = (noise.scale, first.shift());
+        (self.scale, self.shift) = (noise.scale, I::V::splat(first.shift() as i32));
         self.a.clear();
         self.b.clear();
         I::enter(
@@ -93,7 +88,7 @@ impl<I: Isa> Factors<I> {
     #[inline(always)]
     pub fn finish(&self, block: usize, sums: Block<I::V>, gains: Both<I::V>) -> Block<I::V> {
         let a = &self.a[block];
-        each!(side < 2 => each!(row < 4 => sums[side][row].add(a[row].mul_short(gains[side])).shr(self.shift)))
+        each!(side < 2 => each!(row < 4 => sums[side][row].add(a[row].mul_short(gains[side])).shr_each(self.shift)))
     }
 }
 

@@ -9,6 +9,9 @@ pub type Both<T> = [T; 2];
 /// Four consecutive channels of both vectors of members.
 pub type Block<V> = Both<[V; 4]>;
 
+/// Four rows of four columns of a matrix.
+pub type WeightBlock = [[i8; 4]; 4];
+
 /// `each!(i < N => value)` is `array::from_fn` without its closure, which would not inherit the target features.
 macro_rules! each {
     ($index:ident < 2 => $value:expr) => { each!(@ $index [0, 1] $value) };
@@ -16,6 +19,12 @@ macro_rules! each {
     (@ $index:ident [$($at:literal),*] $value:expr) => { [$({ let $index: usize = $at; $value }),*] };
 }
 pub(super) use each;
+
+/// Four bytes as a lane holds them, the first lowest.
+#[inline(always)]
+pub fn word(bytes: [i8; 4]) -> i32 {
+    i32::from_le_bytes(each!(index < 4 => bytes[index] as u8))
+}
 
 /// A vector of i32. Arithmetic wraps.
 ///
@@ -97,14 +106,14 @@ pub trait Isa: 'static {
     type V: Lanes;
     /// Four int8 activations in each lane, each plus [`Self::OFFSET`].
     type Quad: Copy + Send + Sync;
-    /// One weight as the dot product reads it.
-    type Weight: Copy + Default + From<i8> + Send + Sync;
 
     const NAME: &str;
     /// 128 where the instruction takes unsigned activations, else 0.
     const OFFSET: i32;
     /// Blocks of sums that fit in registers: 1 or 2.
     const BLOCKS: usize;
+    /// Whether the dot product is wrong once an even column's product plus the next column's leaves i16.
+    const SATURATES: bool = false;
 
     /// Runs `work` with the target features on. It must be `#[inline(always)]`, as must all that it calls on vectors.
     fn enter<T>(work: impl FnOnce() -> T) -> T;
@@ -113,17 +122,16 @@ pub trait Isa: 'static {
     fn pack(channels: [Self::V; 4]) -> Self::Quad;
 
     /// Adds Σ (x + `OFFSET`)·w to each lane, with the same weights for all.
-    fn dot(sum: Self::V, x: Self::Quad, weights: &[Self::Weight; 4]) -> Self::V;
+    fn dot(sum: Self::V, x: Self::Quad, weights: [i8; 4]) -> Self::V;
 
-    /// Adds Σ (x + `OFFSET`)·b to each lane, with that lane's `b`.
+    /// Adds Σ (x + `OFFSET`)·b to each lane, with that lane's `b`, which is noise and so within ±31.
     fn dot_lanes(sum: Self::V, x: Self::Quad, b: Self::Quad) -> Self::V;
 
     /// [`Self::dot`] of both vectors of members with four rows of weights.
     #[inline(always)]
-    fn dot_block(sums: &mut Block<Self::V>, x: &Both<Self::Quad>, rows: &[[Self::Weight; 4]; 4]) {
-        for (row, weights) in rows.iter().enumerate() {
-            [sums[0][row], sums[1][row]] = each!(side < 2 => Self::dot(sums[side][row], x[side], weights));
-        }
+    fn dot_block(sums: &mut Block<Self::V>, x: &Both<Self::Quad>, rows: &WeightBlock) {
+        let by_row = each!(row < 4 => each!(side < 2 => Self::dot(sums[side][row], x[side], rows[row])));
+        *sums = each!(side < 2 => each!(row < 4 => by_row[row][side]));
     }
 
     /// One turn of the loop that measures the limit: the best int8 dot product, four multiply-adds a lane, on

@@ -25,8 +25,8 @@ impl Team {
         1 + self.helpers.as_ref().map_or(0, ThreadPool::current_num_threads)
     }
 
-    pub fn for_each<J: Send>(&self, jobs: Vec<J>, work: impl Fn(J) + Sync) {
-        self.share(&mut vec![(); self.len()], jobs.into_iter(), |(), job| work(job));
+    pub fn for_each<J: Send>(&self, jobs: Vec<J>, work: &(dyn Fn(J) + Sync)) {
+        self.share(&mut vec![(); self.len()], jobs.into_iter(), &|(), job| work(job));
     }
 
     /// Does all `jobs`. Each thread that takes part has one of `rooms`, of which there must be [`Self::len`].
@@ -34,18 +34,27 @@ impl Team {
         &self,
         rooms: &mut [R],
         jobs: impl ExactSizeIterator<Item = J> + Send,
-        work: impl Fn(&mut R, J) + Sync,
+        work: &(dyn Fn(&mut R, J) + Sync),
     ) {
         let threads = rooms.len().min(jobs.len());
-        let jobs = Mutex::new(jobs);
-        let next = || jobs.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let drain = |room: &mut R| std::iter::from_fn(next).for_each(|job| work(room, job));
-        match (&self.helpers, &mut rooms[..threads]) {
-            (Some(pool), [own, others @ ..]) => pool.in_place_scope(|scope| {
-                others.iter_mut().for_each(|room| scope.spawn(|_| drain(room)));
-                drain(own);
-            }),
-            (_, rooms) => rooms.iter_mut().for_each(drain),
-        }
+        let (rooms, jobs) = (Mutex::new(rooms.iter_mut()), Mutex::new(jobs));
+        self.together(threads, &|| {
+            let Some(room) = next(&rooms) else { return };
+            while let Some(job) = next(&jobs) {
+                work(room, job);
+            }
+        });
     }
+
+    fn together(&self, threads: usize, work: &(dyn Fn() + Sync)) {
+        let Some(pool) = &self.helpers else { return work() };
+        pool.in_place_scope(|scope| {
+            (1..threads).for_each(|_| scope.spawn(|_| work()));
+            work();
+        });
+    }
+}
+
+fn next<T>(queue: &Mutex<impl Iterator<Item = T>>) -> Option<T> {
+    queue.lock().unwrap_or_else(PoisonError::into_inner).next()
 }

@@ -67,16 +67,17 @@ fn any_width_depth_and_size_of_weights() {
 #[test]
 fn any_shard_window_and_number_of_threads() {
     let state = State::initial(Shape::new(32, 2).unwrap(), 1);
-    for (threads, start, end, seq_len) in [(1, 0, 0, 4), (1, 0, 1, 1), (2, 3, 40, 8), (7, 9, 74, 17), (3, 0, 2, 4096)] {
+    for (threads, start, end, seq_len) in [(1, 0, 0, 4), (1, 0, 1, 1), (2, 3, 40, 8), (7, 9, 74, 17)] {
         assert_evaluates(&state, threads, PairRange::new(start, end), seq_len, Q16::ONE);
     }
+    assert_evaluates(&uniform(32, 1, 30), 3, PairRange::new(0, 1), 4096, Q16::ONE);
     assert_evaluates(&state, 2, PairRange::new((1 << 25) - 3, 1 << 25), 3, Q16::ONE);
 }
 
 #[test]
 fn saturating_weights_at_any_noise_scale() {
     let extreme = |bits: u64| if bits & 1 == 0 { 127 << 16 } else { -127 << 16 };
-    let alike = [127, -127, 0].map(|weight| state_of(64, 2, |_| weight << 16));
+    let alike = [127, -127, 65, -65, 64, 0].map(|weight| state_of(64, 2, |_| weight << 16));
     for state in alike.into_iter().chain([state_of(64, 2, extreme), uniform(64, 2, 20)]) {
         for noise in [Q16(19661), Q16(100_000), Q16(8 << 16)] {
             assert_evaluates(&state, 1, PairRange::new(0, 17), 3, noise);

@@ -17,7 +17,7 @@ pub struct CpuTrainer<I: Isa> {
     team: Team,
     master: Vec<i32>,
     votes: Vec<i64>,
-    weights: Weights<I>,
+    weights: Weights,
     /// Whether `weights` lag `master`. Replaying a journal never packs them.
     stale: bool,
     /// One for each thread, made when it first runs a batch.
@@ -27,7 +27,7 @@ pub struct CpuTrainer<I: Isa> {
 impl<I: Isa> CpuTrainer<I> {
     pub fn new(state: &State, threads: NonZeroUsize) -> Result<Self> {
         let shape = state.shape();
-        let bytes = shape.parameters().saturating_mul(size_of::<i32>() + size_of::<i64>() + size_of::<I::Weight>());
+        let bytes = shape.parameters().saturating_mul(size_of::<i32>() + size_of::<i64>() + size_of::<i8>());
         if std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes).is_err() {
             let needs = format!("a model of {shape} needs {} GiB of memory", bytes.div_ceil(1 << 30));
             return Err(Error::Usage(format!("{needs}, which this machine refuses; lower --hidden or --layers")));
@@ -47,13 +47,13 @@ impl<I: Isa> CpuTrainer<I> {
     fn run<J>(
         &mut self,
         jobs: impl ExactSizeIterator<Item = J> + Send,
-        work: impl Fn(&mut Batch<I>, &Weights<I>, &[i32], J) + Sync,
+        work: impl Fn(&mut Batch<I>, &Weights, &[i32], J) + Sync,
     ) {
         if std::mem::take(&mut self.stale) {
-            self.weights.load(&self.master, &self.team);
+            self.weights.load::<I>(&self.master, &self.team);
         }
         let (weights, master) = (&self.weights, &self.master);
-        self.team.share(&mut self.batches, jobs, |batch, job| {
+        self.team.share(&mut self.batches, jobs, &|batch, job| {
             work(batch.get_or_insert_with(|| Batch::new(weights.shape)), weights, master, job);
         });
     }

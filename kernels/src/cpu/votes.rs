@@ -5,7 +5,7 @@ use std::ops::Range;
 use brood_es::{Matrix, Shape, StepSeed, Tensor, Vector};
 
 use super::matrix::Packed;
-use super::simd::{Both, Isa, Lanes, each};
+use super::simd::{Both, Isa, Lanes, each, word};
 use super::team::Team;
 
 /// Pairs summed in 32 bits before the sum is widened; few enough for their noise to stay in the cache.
@@ -17,13 +17,29 @@ const SIDE: usize = 256;
 type Voter = (u32, i8);
 
 /// Sets `votes` to those of pairs `first..first + fitness.len()`.
-pub fn sum<I: Isa>(team: &Team, shape: Shape, seed: StepSeed, first: u32, fitness: &[i8], mut votes: &mut [i64]) {
+pub fn sum<I: Isa>(team: &Team, shape: Shape, seed: StepSeed, first: u32, fitness: &[i8], votes: &mut [i64]) {
+    let voters = voters(first, fitness);
+    team.for_each(jobs(shape, team.len(), votes), &|(tensor, votes)| {
+        votes.fill(0);
+        match tensor {
+            Tensor::Matrix(matrix) => add_matrix::<I>(matrix, seed, &voters, votes),
+            Tensor::Gain(vector) | Tensor::Bias(vector) => add_vector::<I>(vector, seed, &voters, votes),
+        }
+    });
+}
+
+/// The pairs that have a say, padded to a multiple of four.
+fn voters(first: u32, fitness: &[i8]) -> Vec<Voter> {
     let mut voters: Vec<Voter> = fitness.iter().zip(first..).map(|(&fitness, pair)| (pair, fitness)).collect();
     voters.retain(|&(_, fitness)| fitness != 0);
     voters.resize(voters.len().next_multiple_of(4), (0, 0));
+    voters
+}
 
-    // Each job makes its own noise, so jobs are as tall as they can be while every thread still gets a few.
-    let job_size = shape.parameters() / (4 * team.len());
+/// Cuts the tensors, with their votes, into jobs, the largest first. Each job makes its own noise, so jobs are as
+/// tall as they can be while every thread still gets a few.
+fn jobs(shape: Shape, threads: usize, mut votes: &mut [i64]) -> Vec<(Tensor, &mut [i64])> {
+    let job_size = shape.parameters() / (4 * threads);
     let mut jobs = Vec::new();
     for (_, tensor) in shape.tensors() {
         let own = votes.split_off_mut(..tensor.range().len()).expect("there is a vote for each weight");
@@ -38,14 +54,7 @@ pub fn sum<I: Isa>(team: &Team, shape: Shape, seed: StepSeed, first: u32, fitnes
         }));
     }
     jobs.sort_by_key(|(_, votes)| std::cmp::Reverse(votes.len()));
-
-    team.for_each(jobs, |(tensor, votes)| {
-        votes.fill(0);
-        match tensor {
-            Tensor::Matrix(matrix) => add_matrix::<I>(matrix, seed, &voters, votes),
-            Tensor::Gain(vector) | Tensor::Bias(vector) => add_vector::<I>(vector, seed, &voters, votes),
-        }
-    });
+    jobs
 }
 
 fn add_vector<I: Isa>(vector: Vector, seed: StepSeed, voters: &[Voter], votes: &mut [i64]) {
@@ -66,19 +75,19 @@ fn add_vector<I: Isa>(vector: Vector, seed: StepSeed, voters: &[Voter], votes: &
 }
 
 pub fn add_matrix<I: Isa>(matrix: Matrix, seed: StepSeed, voters: &[Voter], votes: &mut [i64]) {
-    let (mut noise, mut weighted_a, mut b) = (Vec::new(), Packed::<I>::default(), Vec::new());
+    let (mut noise, mut weighted_a, mut b) = (Vec::new(), Packed::default(), Vec::new());
     for voters in voters.chunks(PAIRS) {
-        interleave::<I>(&mut noise, seed, voters, matrix.a..matrix.a + matrix.rows, |fitness| fitness);
+        interleave::<I>(&mut noise, seed, voters, matrix.a..matrix.a + matrix.rows, true);
         let blocks = noise.as_chunks::<4>().0;
         I::enter(
             #[inline(always)]
-            || weighted_a.fill(matrix.rows, voters.len(), |block, quad| blocks[quad * matrix.rows / 4 + block]),
+            || weighted_a.fill::<I>(matrix.rows, voters.len(), |block, quad| blocks[quad * matrix.rows / 4 + block]),
         );
         for start in (0..matrix.columns).step_by(SIDE) {
             let width = SIDE.min(matrix.columns - start);
-            interleave::<I>(&mut noise, seed, voters, matrix.b + start..matrix.b + start + width, |_| 1);
+            interleave::<I>(&mut noise, seed, voters, matrix.b + start..matrix.b + start + width, false);
             for column in (0..width).step_by(2 * I::V::LEN) {
-                add_strip(
+                add_strip::<I>(
                     &weighted_a,
                     noise[column..].chunks(width),
                     &mut b,
@@ -90,14 +99,8 @@ pub fn add_matrix<I: Isa>(matrix: Matrix, seed: StepSeed, voters: &[Voter], vote
     }
 }
 
-/// Sets `out` to some `places` of the voters' noise times a factor each, as [voters / 4][places][4].
-fn interleave<I: Isa>(
-    out: &mut Vec<[i8; 4]>,
-    seed: StepSeed,
-    voters: &[Voter],
-    places: Range<usize>,
-    factor: fn(i8) -> i8,
-) {
+/// Sets `out` to some `places` of the voters' noise, times their fitness if `weighted`, as [voters / 4][places][4].
+fn interleave<I: Isa>(out: &mut Vec<[i8; 4]>, seed: StepSeed, voters: &[Voter], places: Range<usize>, weighted: bool) {
     out.resize(voters.len() / 4 * places.len(), [0; 4]);
     I::enter(
         #[inline(always)]
@@ -107,7 +110,7 @@ fn interleave<I: Isa>(
                 for (noise, &(pair, _)) in noise.iter_mut().zip(voters) {
                     seed.fill(pair, places.start, &mut noise[..places.len()]);
                 }
-                let factors = voters.map(|(_, fitness)| factor(fitness));
+                let factors = each!(voter < 4 => if weighted { voters[voter].1 } else { 1 });
                 for (place, out) in out.iter_mut().enumerate().take(SIDE) {
                     *out = each!(voter < 4 => factors[voter] * noise[voter][place]);
                 }
@@ -118,7 +121,7 @@ fn interleave<I: Isa>(
 
 /// Adds the votes of two vectors of columns, whose `b` starts each item of `noise`, to rows that lie `stride` apart.
 fn add_strip<'a, I: Isa>(
-    weighted_a: &Packed<I>,
+    weighted_a: &Packed,
     noise: impl Iterator<Item = &'a [[i8; 4]]>,
     b: &mut Vec<Both<I::Quad>>,
     votes: &mut [i64],
@@ -131,10 +134,10 @@ fn add_strip<'a, I: Isa>(
             for columns in noise {
                 b.push(each!(side < 2 => {
                     let columns = &columns[side * I::V::LEN..][..I::V::LEN];
-                    I::pack(I::V::from_fn(|lane| super::perturbation::word(&columns[lane])).unpack())
+                    I::pack(I::V::from_fn(|lane| word(columns[lane])).unpack())
                 }));
             }
-            weighted_a.multiply(
+            weighted_a.multiply::<I>(
                 b,
                 #[inline(always)]
                 |block, sums| {

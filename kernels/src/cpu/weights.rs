@@ -3,6 +3,7 @@
 use brood_es::{Layer, Matrix, Shape, round_master};
 
 use super::matrix::Packed;
+use super::norm::Norm;
 use super::simd::{Isa, each};
 use super::team::Team;
 
@@ -12,42 +13,47 @@ pub fn products(layer: &Layer) -> [Vec<Matrix>; 4] {
     [vec![layer.uf, layer.wf], vec![layer.wh, layer.uh], vec![layer.up], vec![layer.down]]
 }
 
-pub struct Weights<I: Isa> {
+pub struct Weights {
     pub shape: Shape,
     /// [256][hidden].
     pub embedding: Vec<i8>,
     /// In the order of [`products`].
-    pub layers: Vec<[Packed<I>; 4]>,
-    pub head: Packed<I>,
+    pub layers: Vec<[Packed; 4]>,
+    pub head: Packed,
+    pub norm: Norm,
 }
 
-impl<I: Isa> Weights<I> {
+impl Weights {
     /// Empty until it is [loaded](Self::load).
     pub fn new(shape: Shape) -> Self {
         let layers = (0..shape.layers()).map(|_| Default::default()).collect();
-        Self { shape, embedding: Vec::new(), layers, head: Packed::default() }
+        Self { shape, embedding: Vec::new(), layers, head: Packed::default(), norm: Norm::new(shape.hidden()) }
     }
 
     /// Rounds and packs the master weights.
-    pub fn load(&mut self, master: &[i32], team: &Team) {
+    pub fn load<I: Isa>(&mut self, master: &[i32], team: &Team) {
+        self.load_by(pack::<I>, master, team);
+    }
+
+    fn load_by(&mut self, pack: fn(&mut Packed, &[Matrix], &[i32]), master: &[i32], team: &Team) {
         let shape = self.shape;
         self.embedding.clear();
         self.embedding.extend(master[shape.embedding().range()].iter().map(|&master| round_master(master)));
         let layers = self.layers.iter_mut().enumerate();
         let layers = layers.flat_map(|(index, packed)| packed.iter_mut().zip(products(&shape.layer(index))));
         let jobs = layers.chain([(&mut self.head, vec![shape.head()])]);
-        team.for_each(jobs.collect(), |(packed, matrices)| pack(packed, &matrices, master));
+        team.for_each(jobs.collect(), &|(packed, matrices)| pack(packed, &matrices, master));
     }
 }
 
-fn pack<I: Isa>(packed: &mut Packed<I>, matrices: &[Matrix], master: &[i32]) {
+fn pack<I: Isa>(packed: &mut Packed, matrices: &[Matrix], master: &[i32]) {
     let Matrix { rows, columns, .. } = matrices[0];
     let [left, right] = [0, matrices.len() - 1].map(|index| master[matrices[index].range()].as_chunks::<4>().0);
     let quads = columns / 4;
     I::enter(
         #[inline(always)]
         || {
-            packed.fill(
+            packed.fill::<I>(
                 rows,
                 columns * matrices.len(),
                 #[inline(always)]

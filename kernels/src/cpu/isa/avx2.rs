@@ -4,15 +4,12 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{binary, enter};
-use crate::cpu::simd::{Isa, Lanes};
+use super::{TRANSPOSE, binary, enter};
+use crate::cpu::simd::{Isa, Lanes, word};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Ymm(pub __m256i);
-
-/// The byte shuffle that turns four channels of four lanes into four lanes of four channels.
-pub const TRANSPOSE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
 
 #[inline(always)]
 fn twice(bytes: [u8; 16]) -> __m256i {
@@ -67,54 +64,56 @@ unsafe impl Lanes for Ymm {
     }
 }
 
-/// Saturates to int8 and adds 128. Each half holds four lanes of the first channel, then of the second, and so on.
+/// The same weights in every lane.
 #[inline(always)]
-fn narrow([a, b, c, d]: [Ymm; 4]) -> __m256i {
-    // SAFETY: the CPU has AVX2; see `Isa`.
-    unsafe {
-        let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a.0, b.0), _mm256_packs_epi32(c.0, d.0));
-        _mm256_xor_si256(bytes, _mm256_set1_epi8(-128))
-    }
+fn broadcast(weights: [i8; 4]) -> __m256i {
+    Ymm::splat(word(weights)).0
 }
 
-/// Multiplies 16-bit values: `vpmaddubsw` on unsigned activations would saturate.
+/// Adds or takes away the offset of 128.
+#[inline(always)]
+fn flip(bytes: __m256i) -> __m256i {
+    // SAFETY: the CPU has AVX2; see `Isa`.
+    unsafe { _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)) }
+}
+
+/// `vpdpbusd` in three instructions, of which the first saturates.
+#[inline(always)]
+fn dot_bytes(sum: Ymm, unsigned: Ymm, signed: __m256i) -> Ymm {
+    // SAFETY: the CPU has AVX2; see `Isa`.
+    sum.add(Ymm(unsafe { _mm256_madd_epi16(_mm256_maddubs_epi16(unsigned.0, signed), _mm256_set1_epi16(1)) }))
+}
+
 pub struct Avx2;
 
 impl Isa for Avx2 {
     type V = Ymm;
-    type Quad = [Ymm; 2];
-    type Weight = i16;
+    type Quad = Ymm;
 
     const NAME: &str = "AVX2";
     const OFFSET: i32 = 128;
     const BLOCKS: usize = 1;
+    const SATURATES: bool = true;
 
     enter!("avx2");
 
     #[inline(always)]
-    fn pack(channels: [Ymm; 4]) -> [Ymm; 2] {
-        const ZERO: u8 = 0x80;
-        let first = twice([0, ZERO, 4, ZERO, 1, ZERO, 5, ZERO, 2, ZERO, 6, ZERO, 3, ZERO, 7, ZERO]);
-        let second = twice([8, ZERO, 12, ZERO, 9, ZERO, 13, ZERO, 10, ZERO, 14, ZERO, 11, ZERO, 15, ZERO]);
-        let bytes = narrow(channels);
+    fn pack([a, b, c, d]: [Ymm; 4]) -> Ymm {
         // SAFETY: the CPU has AVX2; see `Isa`.
-        unsafe { [Ymm(_mm256_shuffle_epi8(bytes, first)), Ymm(_mm256_shuffle_epi8(bytes, second))] }
+        unsafe {
+            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a.0, b.0), _mm256_packs_epi32(c.0, d.0));
+            Ymm(flip(_mm256_shuffle_epi8(bytes, twice(TRANSPOSE))))
+        }
     }
 
     #[inline(always)]
-    fn dot(sum: Ymm, x: [Ymm; 2], weights: &[i16; 4]) -> Ymm {
-        // SAFETY: both are eight bytes of integers.
-        let weights: [i32; 2] = unsafe { transmute(*weights) };
-        sum.add(x[0].mul_short(Ymm::splat(weights[0]))).add(x[1].mul_short(Ymm::splat(weights[1])))
+    fn dot(sum: Ymm, x: Ymm, weights: [i8; 4]) -> Ymm {
+        dot_bytes(sum, x, broadcast(weights))
     }
 
     #[inline(always)]
-    fn dot_lanes(sum: Ymm, x: [Ymm; 2], b: [Ymm; 2]) -> Ymm {
-        // SAFETY: the CPU has AVX2; see `Isa`.
-        let b = unsafe {
-            [_mm256_sub_epi16(b[0].0, _mm256_set1_epi16(128)), _mm256_sub_epi16(b[1].0, _mm256_set1_epi16(128))]
-        };
-        sum.add(x[0].mul_short(Ymm(b[0]))).add(x[1].mul_short(Ymm(b[1])))
+    fn dot_lanes(sum: Ymm, x: Ymm, b: Ymm) -> Ymm {
+        dot_bytes(sum, x, flip(b.0))
     }
 
     #[inline(always)]
@@ -145,7 +144,6 @@ pub struct AvxVnni;
 impl Isa for AvxVnni {
     type V = Ymm;
     type Quad = Ymm;
-    type Weight = i8;
 
     const NAME: &str = "AVX-VNNI";
     const OFFSET: i32 = 128;
@@ -155,20 +153,19 @@ impl Isa for AvxVnni {
 
     #[inline(always)]
     fn pack(channels: [Ymm; 4]) -> Ymm {
-        // SAFETY: the CPU has AVX2; see `Isa`.
-        Ymm(unsafe { _mm256_shuffle_epi8(narrow(channels), twice(TRANSPOSE)) })
+        Avx2::pack(channels)
     }
 
     #[inline(always)]
-    fn dot(sum: Ymm, x: Ymm, weights: &[i8; 4]) -> Ymm {
-        // SAFETY: the CPU has AVX-VNNI, and four bytes are an i32.
-        Ymm(unsafe { _mm256_dpbusd_avx_epi32(sum.0, x.0, _mm256_set1_epi32(transmute::<[i8; 4], i32>(*weights))) })
+    fn dot(sum: Ymm, x: Ymm, weights: [i8; 4]) -> Ymm {
+        // SAFETY: the CPU has AVX-VNNI; see `Isa`.
+        Ymm(unsafe { _mm256_dpbusd_avx_epi32(sum.0, x.0, broadcast(weights)) })
     }
 
     #[inline(always)]
     fn dot_lanes(sum: Ymm, x: Ymm, b: Ymm) -> Ymm {
         // SAFETY: the CPU has AVX-VNNI; see `Isa`.
-        Ymm(unsafe { _mm256_dpbusd_avx_epi32(sum.0, x.0, _mm256_xor_si256(b.0, _mm256_set1_epi8(-128))) })
+        Ymm(unsafe { _mm256_dpbusd_avx_epi32(sum.0, x.0, flip(b.0)) })
     }
 
     #[inline(always)]

@@ -4,9 +4,8 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::avx2::TRANSPOSE;
-use super::{binary, enter};
-use crate::cpu::simd::{Isa, Lanes};
+use super::{TRANSPOSE, binary, enter};
+use crate::cpu::simd::{Isa, Lanes, word};
 
 pub fn detected() -> bool {
     is_x86_feature_detected!("avx512f")
@@ -65,7 +64,6 @@ pub struct Avx512Vnni;
 impl Isa for Avx512Vnni {
     type V = Zmm;
     type Quad = Zmm;
-    type Weight = i8;
 
     const NAME: &str = "AVX-512 VNNI";
     const OFFSET: i32 = 128;
@@ -84,9 +82,9 @@ impl Isa for Avx512Vnni {
     }
 
     #[inline(always)]
-    fn dot(sum: Zmm, x: Zmm, weights: &[i8; 4]) -> Zmm {
-        // SAFETY: the CPU has AVX-512 VNNI, and four bytes are an i32.
-        Zmm(unsafe { _mm512_dpbusd_epi32(sum.0, x.0, _mm512_set1_epi32(transmute::<[i8; 4], i32>(*weights))) })
+    fn dot(sum: Zmm, x: Zmm, weights: [i8; 4]) -> Zmm {
+        // SAFETY: the CPU has AVX-512 VNNI; see `Isa`.
+        Zmm(unsafe { _mm512_dpbusd_epi32(sum.0, x.0, _mm512_set1_epi32(word(weights))) })
     }
 
     #[inline(always)]

@@ -41,6 +41,10 @@ pub fn survey<W: WithIsa>(work: &W) -> Vec<(&'static str, Option<W::Output>)> {
     ]
 }
 
+/// The byte shuffle that turns four channels of four lanes into four lanes of four channels.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+const TRANSPOSE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+
 /// Implements methods of `Lanes` that are one intrinsic on two vectors.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! binary {

@@ -4,8 +4,8 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 use std::mem::transmute;
 
-use super::{binary, enter};
-use crate::cpu::simd::{Block, Both, Isa, Lanes};
+use super::{TRANSPOSE, binary, enter};
+use crate::cpu::simd::{Block, Both, Isa, Lanes, WeightBlock, word};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -90,7 +90,6 @@ pub struct Neon;
 impl Isa for Neon {
     type V = Quadword;
     type Quad = Quadword;
-    type Weight = i8;
 
     const NAME: &str = "NEON dot product";
     const OFFSET: i32 = 0;
@@ -100,7 +99,6 @@ impl Isa for Neon {
 
     #[inline(always)]
     fn pack([a, b, c, d]: [Quadword; 4]) -> Quadword {
-        const TRANSPOSE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
         // SAFETY: the CPU has NEON, and any 16 bytes are a vector.
         unsafe {
             let (ab, cd) = (vqmovn_high_s32(vqmovn_s32(a.0), b.0), vqmovn_high_s32(vqmovn_s32(c.0), d.0));
@@ -110,8 +108,8 @@ impl Isa for Neon {
     }
 
     #[inline(always)]
-    fn dot(sum: Quadword, x: Quadword, weights: &[i8; 4]) -> Quadword {
-        Self::dot_lanes(sum, x, Quadword::splat(i32::from_le_bytes(weights.map(i8::cast_unsigned))))
+    fn dot(sum: Quadword, x: Quadword, weights: [i8; 4]) -> Quadword {
+        Self::dot_lanes(sum, x, Quadword::splat(word(weights)))
     }
 
     #[inline(always)]
@@ -121,10 +119,10 @@ impl Isa for Neon {
     }
 
     #[inline(always)]
-    fn dot_block(sums: &mut Block<Quadword>, x: &Both<Quadword>, rows: &[[i8; 4]; 4]) {
+    fn dot_block(sums: &mut Block<Quadword>, x: &Both<Quadword>, rows: &WeightBlock) {
         // SAFETY: the CPU has the dot product, and any 16 bytes are a vector.
         unsafe {
-            let rows = transmute::<[[i8; 4]; 4], int32x4_t>(*rows);
+            let rows = transmute::<WeightBlock, int32x4_t>(*rows);
             sdot_rows(&mut sums[0], x[0], rows);
             sdot_rows(&mut sums[1], x[1], rows);
         }

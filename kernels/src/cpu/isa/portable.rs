@@ -1,59 +1,56 @@
 //! Plain arrays, for any CPU. The compiler vectorises what it can.
 
-use std::array::from_fn;
 use std::hint::black_box;
 
 use crate::cpu::simd::{Isa, Lanes, each};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Array<const N: usize>(pub [i32; N]);
+pub struct Array([i32; 4]);
 
 macro_rules! lane_by_lane {
     ($($method:ident = $scalar:expr),*) => {$(
         #[inline]
         fn $method(self, other: Self) -> Self {
-            Self(from_fn(|lane| $scalar(self.0[lane], other.0[lane])))
+            Self(each!(lane < 4 => $scalar(self.0[lane], other.0[lane])))
         }
     )*};
 }
 
-// SAFETY: it is a transparent array of i32.
-unsafe impl<const N: usize> Lanes for Array<N> {
-    const LEN: usize = N;
+// SAFETY: it is a transparent array of four i32.
+unsafe impl Lanes for Array {
+    const LEN: usize = 4;
 
     lane_by_lane!(add = i32::wrapping_add, sub = i32::wrapping_sub, mul = i32::wrapping_mul);
     lane_by_lane!(min = i32::min, max = i32::max, shr_each = std::ops::Shr::shr);
 
     #[inline]
     fn splat(value: i32) -> Self {
-        Self([value; N])
+        Self([value; 4])
     }
 
     #[inline]
     fn abs(self) -> Self {
-        Self(self.0.map(i32::wrapping_abs))
+        Self(each!(lane < 4 => self.0[lane].wrapping_abs()))
     }
 
     #[inline]
     fn shl(self, bits: u32) -> Self {
-        Self(self.0.map(|value| value << bits))
+        Self(each!(lane < 4 => self.0[lane] << bits))
     }
 
     #[inline]
     fn look_up(self, table: &[u16; 16]) -> Self {
-        Self(self.0.map(|index| table[index as usize & 15].into()))
+        Self(each!(lane < 4 => table[self.0[lane] as usize & 15].into()))
     }
 }
-
-const LANES: usize = 4;
 
 pub struct Portable;
 
 impl Isa for Portable {
-    type V = Array<LANES>;
-    type Quad = [[i16; LANES]; 4];
-    type Weight = i16;
+    type V = Array;
+    /// [channel][lane].
+    type Quad = [[i16; 4]; 4];
 
     const NAME: &str = "portable";
     const OFFSET: i32 = 0;
@@ -65,26 +62,25 @@ impl Isa for Portable {
     }
 
     #[inline(never)]
-    fn pack(channels: [Self::V; 4]) -> Self::Quad {
-        each!(channel < 4 => channels[channel].sat().0.map(|value| value as i16))
+    fn pack(channels: [Array; 4]) -> Self::Quad {
+        channels.map(|channel| channel.sat().0.map(|value| value as i16))
     }
 
     #[inline]
-    fn dot(sum: Self::V, x: Self::Quad, weights: &[i16; 4]) -> Self::V {
-        Self::dot_lanes(sum, x, each!(channel < 4 => [weights[channel]; LANES]))
+    fn dot(sum: Array, x: Self::Quad, weights: [i8; 4]) -> Array {
+        Self::dot_lanes(sum, x, each!(channel < 4 => [weights[channel].into(); 4]))
     }
 
     #[inline]
-    fn dot_lanes(sum: Self::V, x: Self::Quad, b: Self::Quad) -> Self::V {
+    fn dot_lanes(sum: Array, x: Self::Quad, b: Self::Quad) -> Array {
         // Two products fit i16, since weights stop at ±127.
-        let two =
-            |at: usize| Array(from_fn(|lane| (x[at][lane] * b[at][lane] + x[at + 1][lane] * b[at + 1][lane]).into()));
-        sum.add(two(0)).add(two(2))
+        let two = |at: usize| Array(each!(i < 4 => (x[at][i] * b[at][i] + x[at + 2][i] * b[at + 2][i]).into()));
+        sum.add(two(0)).add(two(1))
     }
 
     #[inline]
-    fn limit_dot(sum: Self::V, x: Self::V, weights: Self::V) -> Self::V {
-        let quad = |vector: Self::V| [vector.0.map(|value| value as i16); 4];
+    fn limit_dot(sum: Array, x: Array, weights: Array) -> Array {
+        let quad = |vector: Array| [vector.0.map(|value| value as i16); 4];
         Self::dot_lanes(sum, *black_box(&quad(x)), quad(weights))
     }
 }

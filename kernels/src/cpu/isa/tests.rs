@@ -4,17 +4,62 @@ use std::array::from_fn;
 
 use brood_es::noise::split_mix;
 
-use super::portable::Array;
 use super::{WithIsa, survey};
+use crate::cpu::matrix::Packed;
 use crate::cpu::simd::{Isa, Lanes};
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Wide([i32; 16]);
+
+macro_rules! lane_by_lane {
+    ($($method:ident = $scalar:expr),*) => {$(
+        #[inline(never)]
+        fn $method(self, other: Self) -> Self {
+            Self(from_fn(|lane| $scalar(self.0[lane], other.0[lane])))
+        }
+    )*};
+}
+
+fn vpmaddwd(a: i32, b: i32) -> i32 {
+    (i32::from(a as i16) * i32::from(b as i16)).wrapping_add((a >> 16) * (b >> 16))
+}
+
+// SAFETY: it is a transparent array of sixteen i32.
+unsafe impl Lanes for Wide {
+    const LEN: usize = 16;
+
+    lane_by_lane!(add = i32::wrapping_add, sub = i32::wrapping_sub, mul = i32::wrapping_mul, mul_short = vpmaddwd);
+    lane_by_lane!(min = i32::min, max = i32::max, shr_each = std::ops::Shr::shr);
+
+    fn splat(value: i32) -> Self {
+        Self([value; 16])
+    }
+
+    fn abs(self) -> Self {
+        self.max(Self::splat(0).sub(self))
+    }
+
+    fn shl(self, bits: u32) -> Self {
+        self.mul(Self::splat(1 << bits))
+    }
+
+    fn short(self) -> Self {
+        Self(self.0.map(|value| value & 0xffff))
+    }
+
+    #[inline(never)]
+    fn look_up(self, table: &[u16; 16]) -> Self {
+        Self(self.0.map(|index| table[index as usize & 15].into()))
+    }
+}
 
 /// The shape of AVX-512 VNNI, with `vpdpbusd` in scalar code, so that any machine tests the algorithm at that shape.
 pub struct EmulatedVnni;
 
 impl Isa for EmulatedVnni {
-    type V = Array<16>;
+    type V = Wide;
     type Quad = [[u8; 4]; 16];
-    type Weight = i8;
 
     const NAME: &str = "emulated VNNI";
     const OFFSET: i32 = 128;
@@ -29,13 +74,14 @@ impl Isa for EmulatedVnni {
         from_fn(|lane| channels.map(|channel| (channel.0[lane].clamp(-128, 127) + 128) as u8))
     }
 
-    fn dot(sum: Self::V, x: Self::Quad, weights: &[i8; 4]) -> Self::V {
+    #[inline(never)]
+    fn dot(sum: Self::V, x: Self::Quad, weights: [i8; 4]) -> Self::V {
         Self::dot_lanes(sum, x, [weights.map(|weight| weight.cast_unsigned() ^ 128); 16])
     }
 
     #[inline(never)]
     fn dot_lanes(sum: Self::V, x: Self::Quad, b: Self::Quad) -> Self::V {
-        sum.add(Array(from_fn(|lane| (0..4).map(|i| i32::from(x[lane][i]) * (i32::from(b[lane][i]) - 128)).sum())))
+        sum.add(Wide(from_fn(|lane| (0..4).map(|i| i32::from(x[lane][i]) * (i32::from(b[lane][i]) - 128)).sum())))
     }
 
     fn limit_dot(sum: Self::V, x: Self::V, weights: Self::V) -> Self::V {
@@ -82,11 +128,28 @@ fn check_dots<I: Isa>(seed: &mut u64) {
     let found = I::dot_lanes(start, I::pack(x), I::pack(b));
     assert_lanes::<I>("dot_lanes", found, |lane| expected(lane, b.map(|b| b.lanes()[lane])));
 
-    let rows: [[i8; 4]; 4] = [[127; 4], [-127; 4], [1, -2, 3, -4], [127, -127, 0, 64]];
+    let most = if I::SATURATES { 64 } else { 127 };
+    let rows = [[most; 4], [-most; 4], [1, -2, 3, -4], [127, -127, 0, 64]];
     let mut sums = [[start; 4]; 2];
-    I::dot_block(&mut sums, &[I::pack(b), I::pack(x)], &rows.map(|row| row.map(Into::into)));
+    I::dot_block(&mut sums, &[I::pack(b), I::pack(x)], &rows);
     for (found, row) in sums[1].into_iter().zip(rows) {
         assert_lanes::<I>("dot_block", found, |lane| expected(lane, row.map(Into::into)));
+    }
+}
+
+/// The longest rows of the format, at the ends of int8.
+fn check_widest_product<I: Isa>() {
+    const COLUMNS: usize = 8192;
+    let rows: [i8; 8] = [127, -127, 65, -65, 64, -64, 1, 0];
+    let mut matrix = Packed::default();
+    matrix.fill::<I>(8, COLUMNS, |block, _| from_fn(|row| [rows[4 * block + row]; 4]));
+    let x = [127, -128];
+    let mut blocks = Vec::new();
+    matrix.multiply::<I>(&[x.map(|x| I::pack([I::V::splat(x); 4])); COLUMNS / 4], |_, sums| blocks.push(sums));
+    for (row, side) in (0..8).flat_map(|row| [(row, 0), (row, 1)]) {
+        assert_lanes::<I>("multiply", blocks[row / 4][side][row % 4], |_| {
+            COLUMNS as i32 * i32::from(rows[row]) * x[side]
+        });
     }
 }
 
@@ -96,6 +159,7 @@ impl WithIsa for Operations {
     type Output = ();
 
     fn with<I: Isa>(&self) {
+        check_widest_product::<I>();
         let mut seed = 0;
         for _ in 0..200 {
             check_arithmetic::<I>(&mut seed);
