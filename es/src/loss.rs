@@ -32,6 +32,7 @@ pub const LOG2: [u32; 257] = {
 };
 
 /// log2 of a Q16 `sum` from 1 to 256, in loss units, interpolated in [`LOG2`].
+#[inline]
 pub fn log_sum(sum: u32) -> u32 {
     let whole = sum.ilog2();
     let fraction = (sum >> (whole - 16)) & 0xffff;

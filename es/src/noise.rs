@@ -9,6 +9,7 @@ pub const VARIANCE: u64 = 341;
 pub const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Word `counter` of the SplitMix64 stream that starts at `seed`.
+#[inline]
 pub const fn split_mix(seed: u64, counter: u64) -> u64 {
     let mut z = seed.wrapping_add(counter.wrapping_mul(GOLDEN));
     z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -25,11 +26,13 @@ impl StepSeed {
     const WINDOW_WORD: u32 = u32::MAX;
 
     /// The random bits behind values `8 * index..8 * index + 8` of a pair's noise, a byte each, lowest first.
+    #[inline]
     pub const fn word(self, pair: u32, index: u32) -> u64 {
         split_mix(self.0, (pair as u64) << 32 | index as u64)
     }
 
     /// Fills `values` with a pair's noise from place `start` on. Both are multiples of 8.
+    #[inline]
     pub fn fill(self, pair: u32, start: usize, values: &mut [i8]) {
         for (index, eight) in ((start / 8) as u32..).zip(values.as_chunks_mut::<8>().0) {
             *eight = self.word(pair, index).to_le_bytes().map(|bits| (bits & 0x3e) as i8 - 31);
@@ -44,16 +47,19 @@ impl StepSeed {
 
 /// What the + member adds to a product's output, in units of `a`, given `dot` = x·b: `dot`/128 at a scale of 1.
 /// It stops at 16 bits so that devices can use their packed multiplies.
+#[inline]
 pub fn product_gain(dot: i32, scale: Q16) -> i32 {
     ((i64::from(dot) * i64::from(scale.0) + (1 << 22)) >> 23).clamp(-32767, 32767) as i32
 }
 
 /// What the + member adds to a gain or a bias: `e`/16 at a scale of 1, rounded.
+#[inline]
 pub fn vector_offset(e: i8, scale: Q16) -> i32 {
     (i32::from(e) * scale.0 as i32 + (1 << 19)) >> 20
 }
 
 /// What the + member adds to an element of the embedding: `a`·`b`/128 at a scale of 1, rounded.
+#[inline]
 pub fn embedding_offset(a: i8, b: i8, scale: Q16) -> i32 {
     (i32::from(a) * i32::from(b) * scale.0 as i32 + (1 << 22)) >> 23
 }

@@ -67,11 +67,13 @@ impl Model {
 }
 
 /// The int8 weight of a Q16 master weight.
+#[inline]
 pub const fn round_master(master: i32) -> i8 {
     ((master + 32768) >> 16) as i8
 }
 
 /// What the value at `index` is multiplied by in a digest. It is odd, so any one changed value changes the digest.
+#[inline]
 pub const fn digest_weight(index: usize) -> u64 {
     split_mix(0, index as u64) | 1
 }
