@@ -1,0 +1,102 @@
+// The calls of the CUDA driver that brood makes. Device memory is host memory, and all work is done at once.
+#include <dlfcn.h>
+#include <elf.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+namespace {
+
+constexpr int NOT_FOUND = 500, INVALID_IMAGE = 200, INVALID_VALUE = 1;
+constexpr size_t PAGE = 4096;
+constexpr unsigned SHARED_BYTES = 227 << 10;
+
+std::mutex mutex;
+std::map<char*, std::pair<char*, size_t>> mappings;  // by the address that was handed out
+char handle;                                         // stands for every context and stream
+
+template <class Value>
+int give(Value* out, Value value) {
+    *out = value;
+    return 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuInit(unsigned) { return 0; }
+int cuDriverGetVersion(int* version) { return give(version, 13000); }
+int cuDeviceGetCount(int* count) { return give(count, 1); }
+int cuDeviceGet(int* device, int ordinal) { return give(device, ordinal); }
+int cuDeviceGetName(char* name, int len, int) { return snprintf(name, len, "emulated H100") < 0; }
+int cuDevicePrimaryCtxRetain(char** context, int) { return give(context, &handle); }
+int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
+int cuCtxGetCurrent(char** context) { return give(context, &handle); }
+int cuCtxSetCurrent(char*) { return 0; }
+int cuCtxSynchronize() { return 0; }
+int cuStreamCreate(char** stream, unsigned) { return give(stream, &handle); }
+int cuStreamSynchronize(char*) { return 0; }
+int cuStreamDestroy_v2(char*) { return 0; }
+int cuMemGetInfo_v2(size_t* free, size_t* total) { return give(free, *total = size_t(1) << 30); }
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+    constexpr int MULTIPROCESSORS = 16, MAJOR = 75, MOST_SHARED_BYTES = 97;
+    const std::map<int, int> values = {{MULTIPROCESSORS, 3}, {MAJOR, 9}, {MOST_SHARED_BYTES, SHARED_BYTES}};
+    return give(value, values.count(attribute) ? values.at(attribute) : 0);
+}
+
+// New memory holds rubbish, and ends within 16 bytes of a page that faults.
+int cuMemAlloc_v2(char** address, size_t bytes) {
+    const size_t aligned = (bytes + 15) / 16 * 16, usable = (aligned + PAGE - 1) / PAGE * PAGE;
+    char* first = static_cast<char*>(mmap(nullptr, usable + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    mprotect(first + usable, PAGE, PROT_NONE);
+    memset(first, 0xa5, usable);
+    const std::lock_guard lock(mutex);
+    mappings[first + usable - aligned] = {first, usable + PAGE};
+    return give(address, first + usable - aligned);
+}
+
+int cuMemFree_v2(char* address) {
+    const std::lock_guard lock(mutex);
+    const auto [first, bytes] = mappings.extract(address).mapped();
+    return munmap(first, bytes);
+}
+
+int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, char*) { return !memset(to, value, bytes); }
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, char*) { return !memcpy(to, from, bytes); }
+int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, char*) { return !memcpy(to, from, bytes); }
+
+// A "cubin" is a shared library, which ends with its section headers. Its file stays open to keep its name unique.
+int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
+    const ssize_t bytes = image->e_shoff + image->e_shnum * image->e_shentsize;
+    const int file = memfd_create("module", MFD_CLOEXEC);
+    if (write(file, image, bytes) != bytes) return INVALID_IMAGE;
+    *module = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
+    return *module ? 0 : INVALID_IMAGE;
+}
+
+int cuModuleUnload(void*) { return 0; }
+
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+    *function = dlsym(module, (std::string("launch_") + name).c_str());
+    return *function ? 0 : NOT_FOUND;
+}
+
+int cuFuncSetAttribute(void*, int, unsigned shared_bytes) { return shared_bytes > SHARED_BYTES ? INVALID_VALUE : 0; }
+
+using Launch = void(unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared_bytes, void** arguments);
+
+int cuLaunchKernel(Launch* launch, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned,
+                   unsigned shared_bytes, char*, void** arguments, void**) {
+    if (x == 0 || y == 0 || y > 65535) return INVALID_VALUE;
+    const std::lock_guard lock(mutex);
+    launch(x, y, threads, shared_bytes, arguments);
+    return 0;
+}
+}

@@ -1,0 +1,123 @@
+// The kernels' ptx.cuh in plain C++, following the PTX manual.
+#pragma once
+#include "types.cuh"
+
+template <class Part>
+int part(u32 word, int index) {
+    return Part(word >> 8 * sizeof(Part) * index);
+}
+
+template <class A, class B>
+int add_products(u32 a, u32 b, int c) {
+    for (int i = 0; i < int(4 / sizeof(A)); ++i) c += part<A>(a, i) * part<B>(b, i);
+    return c;
+}
+
+inline int dot4(u32 a, u32 b, int c) { return add_products<i8, i8>(a, b, c); }
+inline int dot4_unsigned(u32 a, u32 b, int c) { return add_products<u8, i8>(a, b, c); }
+inline int dot2(u32 a, u32 b, int side, int c) { return add_products<short, i8>(a, b >> 16 * side, c); }
+inline u32 dot2_unsigned(u32 a, u32 b, int side, u32 c) { return add_products<unsigned short, u8>(a, b >> 16 * side, c); }
+
+inline u32 add_distances(u32 a, u32 b, u32 c) {
+    for (int i = 0; i < 4; ++i) c += __builtin_abs(part<u8>(a, i) - part<u8>(b, i));
+    return c;
+}
+
+inline u32 saturated(int value, int most) { return max(-most - 1, min(most, value)) & (2 * most + 1); }
+inline u32 saturate_to_bytes(int low, int high, u32 above) { return saturated(low, 127) | saturated(high, 127) << 8 | above << 16; }
+inline u32 saturate_to_halves(int low, int high) { return saturated(low, 32767) | saturated(high, 32767) << 16; }
+
+inline u32 shared_base() { return 0; }
+inline void prefetch(const void* global) { (void)*static_cast<const volatile u8*>(global); }
+
+// A copy spoils its target at once and lands as late as it may, so that a missing wait or barrier shows.
+struct Copies {
+    static constexpr u32 MOST = 128;
+    struct {
+        u8* to;
+        const void* from;
+        u32 group;
+    } ring[MOST];
+    u32 started, landed, committed;
+};
+
+static Copies copies[emulator::MOST_THREADS];
+
+inline void copy_async(u32 shared, const void* global) {
+    Copies& own = copies[threadIdx.x];
+    assert(own.started - own.landed < Copies::MOST && u64(global) % 16 == 0);
+    u8* to = static_cast<u8*>(memset(emulator::shared_at(shared, 16), 0xa5, 16));
+    own.ring[own.started++ % Copies::MOST] = {to, global, own.committed};
+}
+
+inline void commit_copies() { ++copies[threadIdx.x].committed; }
+
+template <int PENDING>
+void wait_for_copies() {
+    for (Copies& own = copies[threadIdx.x]; own.landed != own.started; ++own.landed) {
+        const auto& copy = own.ring[own.landed % Copies::MOST];
+        if (copy.group + PENDING >= own.committed) break;
+        memcpy(copy.to, copy.from, 16);
+    }
+}
+
+inline u32 shared_word(u32 address) { return *reinterpret_cast<const u32*>(emulator::shared_at(address, 4)); }
+
+inline void load_matrices(u32 (&b)[4], u32 shared) {
+    const u32* rows = emulator::gather(shared);
+    for (int matrix = 0; matrix < 4; ++matrix) b[matrix] = shared_word(rows[8 * matrix + lane() / 4] + 4 * (lane() % 4));
+}
+
+// Every lane's four words of `a` and two of `b`.
+struct Operands {
+    u32 words[6][32];
+};
+
+inline const Operands& share(const u32 (&own)[6]) {
+    return emulator::exchange<Operands>([&](Operands& all) {
+        for (int word = 0; word < 6; ++word) all.words[word][lane()] = own[word];
+    });
+}
+
+// Where a lane finds a row or a column of 32 inputs: two sides of 16 bytes.
+using Inputs = const void* [2];
+
+// A lane's four sums of a 16 × 8 product: its two rows of `a` by its two columns of `b`.
+__attribute__((noinline)) static void multiply_eight(int* d, const Operands& a, const Inputs (&b)[2]) {
+    for (int i = 0; i < 4; ++i) {
+        for (int side = 0; side < 2; ++side) {
+            const i8* row = reinterpret_cast<const i8*>(a.words[2 * side + i / 2] + threadIdx.x % 32 / 4 * 4);
+            const i8* column = static_cast<const i8*>(b[i % 2][side]);
+            int sum = 0;
+#pragma GCC unroll 1
+            for (int k = 0; k < 16; ++k) sum += row[k] * column[k];
+            d[i] += sum;
+        }
+    }
+}
+
+inline void warp_mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
+    const Operands& all = share({a[0], a[1], a[2], a[3], b0, b1});
+    const u32 *low = all.words[4] + 8 * (lane() % 4), *high = all.words[5] + 8 * (lane() % 4);
+    multiply_eight(d, all, {{low, high}, {low + 4, high + 4}});
+}
+
+template <class Word>
+void pin(Word&) {}
+
+inline void warpgroup_begin() {}
+inline void warpgroup_commit() {}
+
+template <int PENDING>
+void warpgroup_wait() {}
+
+template <int SUMS>
+void warpgroup_mma(int (&d)[SUMS], const u32 (&a)[4], u64 b) {
+    const auto field = [&](int bit) { return u32(b >> bit) % 16384 * 16; };
+    const Operands& all = share({a[0], a[1], a[2], a[3]});
+    for (int eight = 0; eight < SUMS / 4; ++eight) {
+        const u32 first = field(0) + eight * field(32) + 32 * (lane() % 4);
+        const u8 *low = emulator::shared_at(first, 32), *high = emulator::shared_at(first + field(16), 32);
+        multiply_eight(d + 4 * eight, all, {{low, high}, {low + 16, high + 16}});
+    }
+}

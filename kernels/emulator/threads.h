@@ -1,0 +1,174 @@
+// CUDA's threads and built-in functions on one host thread.
+//
+// Each CUDA thread is a coroutine. A warp's lanes take turns up to their next exchange, and a warp runs as far as the
+// next barrier before another starts, so a missing barrier gives a wrong result.
+#pragma once
+#include <assert.h>
+#include <setjmp.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <utility>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+
+static struct {
+    unsigned x, y;
+} threadIdx, blockIdx, gridDim;
+
+namespace emulator {
+
+enum class Stop { exchange, barrier, end };
+
+constexpr unsigned MOST_THREADS = 512, STACK_BYTES = 128 << 10;
+
+struct Thread {
+    jmp_buf resume;
+    bool started;
+    unsigned exchanges;
+};
+
+static Thread threads[MOST_THREADS];
+static char stacks[MOST_THREADS][STACK_BYTES];
+static jmp_buf scheduler;
+static Stop last_stop;
+static void (*kernel)(void**);
+static void** arguments;
+static unsigned char shared[227 << 10];
+static unsigned shared_bytes;
+
+static void stop(Stop why) {
+    last_stop = why;
+    if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+static void start() {
+    kernel(arguments);
+    stop(Stop::end);
+}
+
+static Stop run_thread(unsigned index) {
+    threadIdx.x = index;
+    if (_setjmp(scheduler)) return last_stop;
+    if (std::exchange(threads[index].started, true)) _longjmp(threads[index].resume, 1);
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stacks[index], 0, STACK_BYTES};
+    makecontext(&context, start, 0);
+    setcontext(&context);
+    __builtin_unreachable();
+}
+
+static Stop run_warp(unsigned first) {
+    for (;;) {
+        const Stop stop = run_thread(first);
+        for (unsigned lane = 1; lane < 32; ++lane) assert(run_thread(first + lane) == stop);
+        if (stop != Stop::exchange) return stop;
+    }
+}
+
+static void run_block(unsigned count) {
+    memset(threads, 0, sizeof threads);
+    memset(shared, 0xa5, shared_bytes);
+    for (Stop stop = Stop::barrier; stop != Stop::end;) {
+        stop = run_warp(0);
+        for (unsigned first = 32; first < count; first += 32) assert(run_warp(first) == stop);
+    }
+}
+
+// Each lane writes its part of a board, and then reads all of it. Two boards take turns, since lane 0 runs on to the
+// next exchange before lane 31 has read.
+template <class Board, class Write>
+const Board& exchange(Write write) {
+    static Board boards[2];
+    Board& board = boards[threads[threadIdx.x].exchanges++ % 2];
+    write(board);
+    stop(Stop::exchange);
+    return board;
+}
+
+// Every lane's value.
+template <class Value>
+const Value* gather(Value own) {
+    return exchange<Value[32]>([&](Value* values) { values[threadIdx.x % 32] = own; });
+}
+
+static unsigned char* shared_at(unsigned address, unsigned bytes) {
+    assert(address + bytes <= shared_bytes && address % bytes == 0);
+    return shared + address;
+}
+
+template <class... Parameter, size_t... INDEX>
+void call(void (*function)(Parameter...), void** values, std::index_sequence<INDEX...>) {
+    function(*static_cast<Parameter*>(values[INDEX])...);
+}
+
+template <class... Parameter>
+void call(void (*function)(Parameter...), void** values) {
+    call(function, values, std::index_sequence_for<Parameter...>());
+}
+
+static void run_grid(void (*body)(void**), unsigned x, unsigned y, unsigned count, unsigned bytes, void** values) {
+    assert(count <= MOST_THREADS && count % 32 == 0 && bytes <= sizeof shared);
+    kernel = body, arguments = values, shared_bytes = bytes, gridDim = {x, y};
+    for (blockIdx.y = 0; blockIdx.y < y; ++blockIdx.y) {
+        for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) run_block(count);
+    }
+}
+
+}  // namespace emulator
+
+#define LAUNCHER(name)                                                                                              \
+    extern "C" __attribute__((visibility("default"))) void launch_##name(unsigned x, unsigned y, unsigned threads,  \
+                                                                         unsigned bytes, void** values) {           \
+        emulator::run_grid([](void** values) { emulator::call(name, values); }, x, y, threads, bytes, values);      \
+    }
+
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+inline void __syncthreads() { emulator::stop(emulator::Stop::barrier); }
+inline uint4 __ldcg(const uint4* address) { return *address; }
+inline void __stcg(uint4* address, uint4 value) { *address = value; }
+inline int __clz(unsigned value) { return __builtin_clz(value); }
+
+template <class Value>
+Value min(Value a, Value b) {
+    return a < b ? a : b;
+}
+
+template <class Value>
+Value max(Value a, Value b) {
+    return a < b ? b : a;
+}
+
+template <class Value>
+void atomicAdd(Value* address, Value value) {
+    *address += value;
+}
+
+template <class Value>
+Value __shfl_xor_sync(unsigned, Value value, int distance) {
+    return emulator::gather(value)[threadIdx.x % 32 ^ distance];
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+    const unsigned long long both = static_cast<unsigned long long>(high) << 32 | low;
+    unsigned result = 0;
+    for (int i = 0; i < 4; ++i) result |= (both >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+    return result;
+}
+
+inline unsigned __vaddss4(unsigned a, unsigned b) {
+    unsigned result = 0;
+    for (int bit = 0; bit < 32; bit += 8) {
+        const int sum = static_cast<signed char>(a >> bit) + static_cast<signed char>(b >> bit);
+        result |= unsigned(max(-128, min(127, sum)) & 0xff) << bit;
+    }
+    return result;
+}
