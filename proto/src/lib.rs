@@ -1,1 +1,16 @@
-//! The gRPC protocol of a brood fleet.
+//! The gRPC protocol of a brood fleet, and how to connect to a coordinator.
+//!
+//! This crate is internal to brood: its API may change in any release.
+
+mod client;
+mod error;
+mod secret;
+mod server;
+pub mod wire;
+
+pub use client::{Client, Credentials, describe, status};
+pub use error::Error;
+pub use secret::Secret;
+pub use server::Server;
+pub use tokio_util::sync::CancellationToken as Stop;
+pub use wire::{Status, WorkerStatus};

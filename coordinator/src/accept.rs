@@ -1,0 +1,36 @@
+//! Turns a bound port into a stream of connections, with their TLS handshakes done.
+
+use std::io;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+const HANDSHAKES: usize = 1024;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+
+/// A worker takes a file descriptor, and the usual soft limit is 1,024.
+pub(crate) fn allow_many_connections() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
+pub(crate) fn plain(listener: TcpListener) -> impl Stream<Item = TcpStream> {
+    stream::unfold(listener, |listener| async {
+        loop {
+            match listener.accept().await.and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket)) {
+                Ok(socket) => return Some((socket, listener)),
+                // Most likely no descriptor is free until some connection closes.
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    })
+}
+
+pub(crate) fn encrypted(listener: TcpListener, tls: TlsAcceptor) -> impl Stream<Item = TlsStream<TcpStream>> {
+    let handshakes = plain(listener).map(move |socket| tokio::time::timeout(HANDSHAKE_TIME, tls.accept(socket)));
+    handshakes.buffer_unordered(HANDSHAKES).filter_map(|done| async { done.ok().and_then(io::Result::ok) })
+}

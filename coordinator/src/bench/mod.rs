@@ -1,0 +1,172 @@
+//! Times the real coordinator, with its gRPC and its run folder, against workers that compute nothing.
+
+mod stand_in;
+
+use std::cell::Cell;
+use std::fmt;
+use std::num::NonZeroU64;
+use std::time::{Duration, Instant};
+
+use brood_corpus::Cache;
+use brood_es::Request;
+use brood_proto::{Credentials, Error, Server, Stop};
+use futures_util::future::try_join_all;
+use rustix::time::{ClockId, clock_gettime};
+use serde::Serialize;
+
+use crate::{FleetOptions, ListenOptions, Listener, Run, RunOptions, UpdateMode, coordinate};
+
+/// Steps that are not timed: they take the first snapshot, form the group and grow the buffers.
+const WARM_UP: u64 = 5;
+
+/// What [`bench_fleet`] runs.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct FleetBench {
+    /// Stand-in workers, each with a connection of its own.
+    pub workers: u32,
+    /// Members in a step.
+    pub population: u64,
+    /// The steps to time.
+    pub steps: u64,
+    /// How fitness is sent.
+    pub update: UpdateMode,
+}
+
+/// What [`bench_fleet`] measured.
+#[derive(Clone, Debug, Serialize)]
+pub struct FleetReport {
+    /// What was run.
+    #[serde(flatten)]
+    pub bench: FleetBench,
+    /// Says that no device took part.
+    pub device: &'static str,
+    /// The wall time of a step, with the stand-ins' own share of the wire.
+    pub step_seconds: f64,
+    /// The most that this coordinator could serve, with the default window.
+    pub tokens_per_second: f64,
+    /// The coordinator's processor time in a step, over all its threads.
+    pub coordinator_seconds: f64,
+    /// The part of that which remains with two pairs a worker, for each worker.
+    pub seconds_per_worker: f64,
+    /// The rest, for each pair.
+    pub seconds_per_pair: f64,
+    /// The most memory that the process has had, with the stand-ins', where the system says.
+    pub peak_memory_bytes: Option<u64>,
+}
+
+/// The clocks at one moment, read on the stand-ins' thread.
+#[derive(Clone, Copy)]
+struct Reading {
+    wall: Instant,
+    /// The processor time of every other thread.
+    coordinator: f64,
+}
+
+impl Reading {
+    fn now() -> Self {
+        let [process, own] = [ClockId::ProcessCPUTime, ClockId::ThreadCPUTime].map(clock_gettime);
+        let coordinator = (process.tv_sec - own.tv_sec) as f64 + (process.tv_nsec - own.tv_nsec) as f64 / 1e9;
+        Self { wall: Instant::now(), coordinator }
+    }
+}
+
+/// The mean of the timed steps.
+struct Timing {
+    tokens: u64,
+    wall: f64,
+    coordinator: f64,
+}
+
+/// Runs `bench`, and then the same fleet with almost no pairs, to tell the cost of a pair from that of a worker.
+pub fn bench_fleet(bench: &FleetBench) -> Result<FleetReport, Error> {
+    let few = 4 * u64::from(bench.workers);
+    if bench.population <= few || bench.steps == 0 {
+        return Err(Error::Usage(format!("{} workers need a population over {few}, and a step", bench.workers)));
+    }
+    let whole = time(bench)?;
+    let peak_memory_bytes = peak_memory();
+    let bare = time(&FleetBench { population: few, ..*bench })?;
+    Ok(FleetReport {
+        bench: *bench,
+        device: "stand-in workers",
+        step_seconds: whole.wall,
+        tokens_per_second: whole.tokens as f64 / whole.wall,
+        coordinator_seconds: whole.coordinator,
+        seconds_per_worker: bare.coordinator / f64::from(bench.workers),
+        seconds_per_pair: (whole.coordinator - bare.coordinator).max(0.0) * 2.0 / (bench.population - few) as f64,
+        peak_memory_bytes,
+    })
+}
+
+fn failure(error: impl fmt::Display) -> Error {
+    Error::Failure(format!("cannot run the benchmark: {error}"))
+}
+
+fn time(bench: &FleetBench) -> Result<Timing, Error> {
+    let scratch = tempfile::tempdir().map_err(failure)?;
+    let steps = Some(bench.steps.saturating_add(WARM_UP + 1));
+    let run = Run::open(RunOptions {
+        out: scratch.path().join("run"),
+        request: Request { population: Some(bench.population), steps, ..Request::default() },
+        workers: bench.workers,
+        corpus: Cache::new(scratch.path()).store(&[b' '; 1 << 16]).map_err(failure)?,
+        valid: None,
+        init_from: None,
+        eval_every: Some(NonZeroU64::MAX),
+        keep_every: None,
+    })?;
+    let tokens = run.settings().tokens_per_step();
+    let listener = Listener::bind(ListenOptions { listen: Some("127.0.0.1:0".into()), ..ListenOptions::default() })?;
+    // Stand-ins send no heartbeats.
+    let options =
+        FleetOptions { update: bench.update, worker_timeout: Duration::from_secs(600), ..FleetOptions::default() };
+    let (local, stop) = (listener.local(), Stop::new());
+    let [first, last] = std::thread::scope(|scope| {
+        let fleet = scope.spawn(|| stand_ins(bench, &local).inspect_err(|_| stop.cancel()));
+        let outcome = coordinate(run, listener, &options, &stop, drop);
+        outcome.and(fleet.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })?;
+    let steps = bench.steps as f64;
+    let (wall, coordinator) = ((last.wall - first.wall).as_secs_f64(), last.coordinator - first.coordinator);
+    Ok(Timing { tokens, wall: wall / steps, coordinator: coordinator / steps })
+}
+
+/// Runs the whole fleet on this thread. Returns the clocks when the timed steps began and ended.
+fn stand_ins(bench: &FleetBench, local: &(Server, Credentials)) -> Result<[Reading; 2], Error> {
+    let advantages = stand_in::advantages(bench.population / 2);
+    let readings = [WARM_UP, WARM_UP + bench.steps].map(|step| (step, Cell::new(None)));
+    let on_step = |step| {
+        let due = readings.iter().filter(|(at, reading)| *at == step && reading.get().is_none());
+        due.for_each(|(_, reading)| reading.set(Some(Reading::now())));
+    };
+    let fleet = (0..bench.workers).map(|number| stand_in::stand_in(local, number, &advantages, on_step));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failure)?;
+    runtime.block_on(try_join_all(fleet))?;
+    match readings.map(|(_, reading)| reading.get()) {
+        [Some(first), Some(last)] => Ok([first, last]),
+        _ => Err(failure("the run ended early")),
+    }
+}
+
+fn peak_memory() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
+    kib.parse::<u64>().ok().map(|kib| kib << 10)
+}
+
+impl fmt::Display for FleetReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let FleetBench { workers, population, steps, update } = self.bench;
+        writeln!(f, "{workers} stand-in workers, population {population}, {update} update, {steps} steps")?;
+        writeln!(f, "step         {:.2} ms", self.step_seconds * 1e3)?;
+        writeln!(f, "coordinator  {:.2} ms of processor time a step", self.coordinator_seconds * 1e3)?;
+        write!(
+            f,
+            "             {:.1} ns a pair, {:.1} µs a worker",
+            self.seconds_per_pair * 1e9,
+            self.seconds_per_worker * 1e6
+        )?;
+        self.peak_memory_bytes
+            .map_or(Ok(()), |bytes| write!(f, "\nmemory       {} MB at most, with the stand-ins", bytes / 1_000_000))
+    }
+}

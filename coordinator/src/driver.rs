@@ -1,0 +1,199 @@
+//! Runs the state machine against real workers, a real clock and a real folder.
+//!
+//! The sockets and the machine share one thread, so a step's last answer becomes the next step's orders without a
+//! thread hop. A second thread writes the folder, and the caller's own gets the events.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+
+use brood_proto::{Error, Stop};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::MissedTickBehavior;
+
+use crate::event::{Event, Summary};
+use crate::listener::Listener;
+use crate::machine::{Command, Input, Machine, TICK, WorkerId};
+use crate::options::FleetOptions;
+use crate::recorder::{self, Item, Queue, Recorder};
+use crate::run::{Brief, Run};
+use crate::service::{self, Arrival, Outgoing, Session};
+
+const ARRIVALS: usize = 256;
+const EVENTS: usize = 4096;
+
+/// After the run, workers that were reconnecting get this long to hear of it, and all get as long to hang up.
+const LINGER: Duration = Duration::from_millis(1500);
+
+/// How [`coordinate`] ended.
+#[derive(Clone, Debug)]
+pub enum Outcome {
+    /// The run is finished.
+    Finished(Summary),
+    /// It was stopped, with this many steps saved.
+    #[allow(missing_docs)]
+    Stopped { step: u64 },
+}
+
+/// Trains until the run is finished or `stop` is cancelled. `on_event` is called on this thread.
+pub fn coordinate(
+    run: Run,
+    listener: Listener,
+    options: &FleetOptions,
+    stop: &Stop,
+    on_event: impl FnMut(Event),
+) -> Result<Outcome, Error> {
+    options.check()?;
+    let Run { folder, writer, brief, plan, history, warnings } = run;
+    folder.write_address(listener.address())?;
+    let (events, told) = std::sync::mpsc::sync_channel(EVENTS);
+    let ((finished, recorded), (queue, items)) = (oneshot::channel(), recorder::queue());
+    let recorder = Recorder { folder, writer, brief: brief.clone(), events, finished: Some(finished) };
+    let earlier = plan.finished.clone();
+    let driver = Driver {
+        finished: earlier.is_some().then(Instant::now),
+        expected: plan.workers,
+        released: 0,
+        machine: Machine::new(plan, history, options.clone(), RandomState::new().hash_one(())),
+        sessions: HashMap::new(),
+        began: Instant::now(),
+        queue,
+        brief,
+    };
+    let (step, summary) = std::thread::scope(|scope| {
+        let recording = scope.spawn(|| recorder.run(items));
+        let driving = scope.spawn(|| driver.serve(listener, options, stop, recorded));
+        warnings.into_iter().map(Event::Warning).chain(told).for_each(on_event);
+        let rethrow = |panic| std::panic::resume_unwind(panic);
+        (
+            driving.join().unwrap_or_else(rethrow),
+            recording.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        )
+    });
+    let (summary, step) = (summary?, step?);
+    Ok(summary.or(earlier).map_or(Outcome::Stopped { step }, Outcome::Finished))
+}
+
+struct Driver {
+    machine: Machine,
+    sessions: HashMap<WorkerId, Session>,
+    queue: Queue,
+    brief: Brief,
+    began: Instant,
+    finished: Option<Instant>,
+    /// The most workers that were asked for or seen at once, and how many have been told that the run is over.
+    expected: usize,
+    released: usize,
+}
+
+impl Driver {
+    /// Returns the steps journaled.
+    fn serve(
+        mut self,
+        listener: Listener,
+        options: &FleetOptions,
+        stop: &Stop,
+        recorded: oneshot::Receiver<()>,
+    ) -> Result<u64, Error> {
+        let broken = |error: std::io::Error| Error::Failure(format!("cannot serve: {error}"));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(broken)?;
+        let result = runtime.block_on(async {
+            let ((sender, arrivals), closing) = (mpsc::channel(ARRIVALS), Stop::new());
+            let texts = [self.brief.corpus.clone()].into_iter().chain(self.brief.valid.clone()).collect();
+            let servers = service::serve(listener, texts, sender, options.worker_timeout, &closing).map_err(broken)?;
+            let result = self.drive(arrivals, recorded, options.keep_serving, stop).await;
+            // A scheduler signals the workers too, so a stopped coordinator does not wait for them.
+            if !stop.is_cancelled() {
+                self.sessions.clear();
+                closing.cancel();
+                let _ = tokio::time::timeout(LINGER, servers.join_all()).await;
+            }
+            result.map(|()| self.machine.step())
+        });
+        runtime.shutdown_background();
+        result
+    }
+
+    async fn drive(
+        &mut self,
+        mut arrivals: mpsc::Receiver<Arrival>,
+        mut recorded: oneshot::Receiver<()>,
+        keep_serving: bool,
+        stop: &Stop,
+    ) -> Result<(), Error> {
+        let mut ticks = tokio::time::interval(Duration::from_secs_f64(TICK));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut stopped = std::pin::pin!(stop.cancelled());
+        while keep_serving || !self.is_done() {
+            tokio::select! {
+                biased;
+                () = &mut stopped => break,
+                written = &mut recorded, if self.finished.is_none() => {
+                    // If writing has failed, the recorder's result says why.
+                    let Ok(()) = written else { break };
+                    (self.finished, self.released) = (Some(Instant::now()), self.sessions.len());
+                    self.handle(Input::Recorded);
+                }
+                _ = ticks.tick() => self.handle(Input::Tick),
+                Some(arrival) = arrivals.recv() => self.receive(arrival).await,
+            }
+            self.obey().await?;
+        }
+        Ok(())
+    }
+
+    fn is_done(&self) -> bool {
+        self.finished.is_some_and(|finished| self.released >= self.expected || finished.elapsed() > LINGER)
+    }
+
+    fn handle(&mut self, input: Input) {
+        self.machine.handle(self.began.elapsed().as_secs_f64(), input);
+    }
+
+    async fn receive(&mut self, arrival: Arrival) {
+        match arrival {
+            Arrival::Input(input) => self.handle(input),
+            Arrival::Session(id, hello, session) => {
+                self.sessions.insert(id, session);
+                self.expected = self.expected.max(self.sessions.len());
+                self.released += usize::from(self.finished.is_some());
+                self.handle(Input::Joined(id, hello));
+            }
+            Arrival::Warning(warning) => self.queue.push(Item::Event(Event::Warning(warning))).await,
+            Arrival::Status(ask) => drop(ask.send(self.machine.status())),
+        }
+    }
+
+    async fn obey(&mut self) -> Result<(), Error> {
+        while let commands = self.machine.commands()
+            && !commands.is_empty()
+        {
+            for command in commands {
+                match command {
+                    Command::Send(id, order) => self.send(id, Outgoing::Order(order)),
+                    Command::Stream(id, bytes) => self.send(id, Outgoing::Chunks(bytes)),
+                    Command::Disconnect(id) => drop(self.sessions.remove(&id)),
+                    Command::Record(record) => self.queue.push(Item::Record(record)).await,
+                    Command::Tell(event) => self.queue.push(Item::Event(event)).await,
+                    Command::Fail(reason) => return Err(Error::Failure(reason)),
+                    Command::Measured(speed) => {
+                        let (plan, history) = self.brief.resolve(Some(speed))?;
+                        self.machine.replan(plan, history);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, id: WorkerId, item: Outgoing) {
+        let Some(session) = self.sessions.get(&id) else { return };
+        let reason = match session.orders.try_send(item) {
+            Ok(()) => return,
+            Err(mpsc::error::TrySendError::Full(_)) => "it has stopped reading its orders",
+            Err(mpsc::error::TrySendError::Closed(_)) => "its connection closed",
+        };
+        self.sessions.remove(&id);
+        self.handle(Input::Left(id, reason.into()));
+    }
+}

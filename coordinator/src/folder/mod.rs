@@ -1,0 +1,238 @@
+//! The run folder: its lock, and what is read from it and written to it.
+//!
+//! Writes come in an order that any stop leaves usable. A step's metrics precede the journal entry that starts from
+//! it; the journal is synced before a snapshot is written; and old files go only after that.
+
+mod files;
+mod journal;
+mod manifest;
+mod metrics;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use brood_es::{Fitness, Settings};
+use brood_proto::Error;
+
+use self::files::{Log, cannot_write};
+use self::journal::{End, JOURNALS};
+pub(crate) use self::manifest::{Manifest, VERSION};
+use self::metrics::MetricsLog;
+use self::snapshot::SNAPSHOTS;
+use crate::event::{Metrics, Summary};
+use crate::machine::{Entry, History, Mark, Snapshot};
+
+const MODEL: &str = "model.safetensors";
+const SUMMARY: &str = "summary.json";
+
+/// A run folder that this process has locked.
+pub(crate) struct Folder {
+    dir: PathBuf,
+    /// The kernel lets go of it when the process ends, however it ends.
+    _lock: File,
+}
+
+/// The files of a run that has started.
+pub(crate) struct Writer {
+    dir: PathBuf,
+    run: u64,
+    /// The state of the newest good snapshot.
+    base: Mark,
+    /// The step of the one before, which is kept in case that one gets damaged.
+    spare: u64,
+    journal: Log,
+    metrics: MetricsLog,
+}
+
+impl Folder {
+    pub fn lock(dir: &Path) -> Result<Self, Error> {
+        let open = |()| File::options().create(true).append(true).open(dir.join("lock"));
+        let unusable = |error| Error::Usage(format!("cannot use {} as a run folder: {error}", dir.display()));
+        let lock = fs::create_dir_all(dir).and_then(open).map_err(unusable)?;
+        // A coordinator that was just killed may take a moment to go.
+        for _ in 0..20 {
+            match lock.try_lock() {
+                Ok(()) => {}
+                Err(TryLockError::Error(error)) => {
+                    tracing::warn!("cannot lock {} ({error}); start no other coordinator on it", dir.display())
+                }
+                Err(TryLockError::WouldBlock) => {
+                    std::thread::sleep(Duration::from_millis(50));
+                    continue;
+                }
+            }
+            return Ok(Self { dir: dir.to_owned(), _lock: lock });
+        }
+        Err(Error::Usage(format!("another coordinator is using {}; stop it, or choose a new --out", dir.display())))
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Refuses a folder without a manifest if a new run would overwrite someone's results.
+    pub fn check_unused(&self) -> Result<(), Error> {
+        let Some(name) = [MODEL, SUMMARY, metrics::FILE].into_iter().find(|name| self.dir.join(name).exists()) else {
+            return Ok(());
+        };
+        let dir = self.dir.display();
+        Err(Error::Usage(format!("{dir} holds a {name} but no run.json, so it cannot resume; choose a new --out")))
+    }
+
+    /// The summary of a finished run. If it or the model is lost, the run's end is taken again.
+    pub fn summary(&self) -> Result<Option<Summary>, Error> {
+        let bytes = files::read(&self.dir.join(SUMMARY))?.filter(|_| self.dir.join(MODEL).exists());
+        Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    pub fn write_address(&self, address: &str) -> Result<(), Error> {
+        files::replace(&self.dir.join("address"), &[address.as_bytes(), b"\n"])
+    }
+
+    /// Stores a new run.
+    pub fn create(&self, manifest: &Manifest, first: &Snapshot) -> Result<Writer, Error> {
+        snapshot::write(&self.dir, manifest.id, first)?;
+        manifest.write(&self.dir)?;
+        Writer::open(&self.dir, manifest.id, first.mark, End::empty(0), 0)
+    }
+
+    /// Reads what a run has saved, and adds to `warnings` what of it was damaged.
+    pub fn resume(&self, manifest: &Manifest, warnings: &mut Vec<String>) -> Result<(History, Writer), Error> {
+        // If a power cut took metrics but not the journal, those steps are taken again to leave no gap.
+        let (last_line, _) = metrics::last_line(&self.dir, u64::MAX)?;
+        let (history, end) = read_history(&self.dir, manifest, last_line.saturating_add(1), warnings)?;
+        let writer = Writer::open(&self.dir, manifest.id, history.base().mark, end, history.head().step)?;
+        Ok((history, writer))
+    }
+}
+
+fn read_history(dir: &Path, run: &Manifest, limit: u64, warnings: &mut Vec<String>) -> Result<(History, End), Error> {
+    let mut read = |step| {
+        let found = snapshot::read(dir, run.id, step);
+        let path = SNAPSHOTS.path(dir, step);
+        warnings.extend(found.is_none().then(|| format!("{} is damaged; using an older state", path.display())));
+        found
+    };
+    let newest = SNAPSHOTS.steps(dir)?.into_iter().rev().find_map(&mut read);
+    let from_start = run.settings.origin.is_none() && JOURNALS.steps(dir)?.first().is_none_or(|&step| step == 0);
+    let first = from_start.then(|| Snapshot { mark: Mark { step: 0, chain: run.id }, ..Snapshot::default() });
+    let mut history = History::new(newest.or(first).ok_or_else(|| {
+        Error::Failure(format!(
+            "{} has no undamaged snapshot; restore one, or go on with --init-from {} and a new --out",
+            dir.display(),
+            dir.join(MODEL).display()
+        ))
+    })?);
+    let end = journal::read(dir, &mut history, limit)?;
+    if end.torn {
+        warnings
+            .push(format!("the journal is torn after step {}; what followed is computed again", history.head().step));
+    }
+    Ok((history, end))
+}
+
+impl Writer {
+    fn open(dir: &Path, run: u64, base: Mark, end: End, head: u64) -> Result<Self, Error> {
+        let spare = SNAPSHOTS.steps(dir)?.into_iter().rfind(|&step| step < base.step).unwrap_or(0);
+        Ok(Self {
+            dir: dir.to_owned(),
+            run,
+            base,
+            spare,
+            journal: end.open(dir)?,
+            metrics: MetricsLog::open(dir, head)?,
+        })
+    }
+
+    /// Returns whether the step was new.
+    pub fn add_metrics(&mut self, metrics: &Metrics) -> bool {
+        self.metrics.append(metrics)
+    }
+
+    pub fn add_entry(&mut self, entry: &Entry) {
+        journal::append(&mut self.journal, entry);
+    }
+
+    /// Hands what was added to the operating system, where it outlives this process.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.metrics.log.flush()?;
+        self.journal.flush()
+    }
+
+    pub fn sync(&mut self) -> Result<(), Error> {
+        self.metrics.log.sync()?;
+        self.journal.sync()
+    }
+
+    /// Stores a snapshot of the head and its model, and prunes.
+    pub fn save(&mut self, snapshot: &Snapshot, model: &[u8], keep: bool) -> Result<(), Error> {
+        let step = snapshot.mark.step;
+        self.sync()?;
+        if keep {
+            let kept = self.dir.join("kept");
+            fs::create_dir_all(&kept).map_err(cannot_write(&kept))?;
+            files::replace(&kept.join(format!("model-{step:08}.safetensors")), &[model])?;
+        }
+        files::replace(&self.dir.join(MODEL), &[model])?;
+        snapshot::write(&self.dir, self.run, snapshot)?;
+        self.journal = End::empty(step).open(&self.dir)?;
+        if step > self.base.step {
+            (self.spare, self.base) = (self.base.step, snapshot.mark);
+        }
+        SNAPSHOTS.retain(&self.dir, |old| old == step || old == self.spare)?;
+        JOURNALS.retain(&self.dir, |old| old >= self.spare)
+    }
+
+    /// Forgets the entry that starts from state `step`, the metrics of that step, and all after them.
+    pub fn rewind(&mut self, step: u64) -> Result<(), Error> {
+        self.flush()?;
+        let mut history = History::new(Snapshot { mark: self.base, ..Snapshot::default() });
+        self.journal = journal::read(&self.dir, &mut history, step)?.open(&self.dir)?;
+        self.metrics = MetricsLog::open(&self.dir, step.saturating_sub(1))?;
+        Ok(())
+    }
+
+    pub fn finish(&mut self, summary: &Summary) -> Result<(), Error> {
+        self.sync()?;
+        let json = serde_json::to_vec_pretty(summary).expect("a summary has no maps");
+        files::replace(&self.dir.join(SUMMARY), &[&json, b"\n"])
+    }
+}
+
+/// All that is needed to rebuild the newest state of a run.
+#[derive(Clone, Debug)]
+pub struct Saved {
+    /// The run's settings.
+    pub settings: Settings,
+    /// The step of `state`.
+    pub step: u64,
+    /// The newest snapshot, or `None` for the first state of the settings' seed.
+    pub state: Option<Vec<u8>>,
+    /// The fitness of each step since.
+    pub fitness: Vec<Fitness>,
+}
+
+/// The settings of the run in `dir`, or `None` if no run has started there.
+pub fn read_settings(dir: &Path) -> Result<Option<Settings>, Error> {
+    Ok(Manifest::read(dir)?.map(|manifest| manifest.settings))
+}
+
+/// Reads the newest state of a run that may be running, stopped or finished. It takes no lock and changes nothing.
+pub fn read_saved(dir: &Path) -> Result<Saved, Error> {
+    let not_a_run = || Error::Usage(format!("{} is not a run folder: it has no run.json", dir.display()));
+    let manifest = Manifest::read(dir)?.ok_or_else(not_a_run)?;
+    let read = || read_history(dir, &manifest, u64::MAX, &mut Vec::new());
+    // A running coordinator may prune the snapshots between their listing and their reading.
+    let (history, _) = (0..5).fold(read(), |result, _| result.or_else(|_| read()))?;
+    let fitness = |entry: &Entry| Fitness::from_packed(entry.fitness.to_vec(), entry.pairs as usize);
+    Ok(Saved {
+        step: history.base().mark.step,
+        state: history.base().state.as_ref().map(|(_, bytes)| bytes.to_vec()),
+        fitness: history.entries().iter().map_while(fitness).collect(),
+        settings: manifest.settings,
+    })
+}

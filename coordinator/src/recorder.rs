@@ -1,0 +1,122 @@
+//! The thread that writes the run folder and passes events on, so that no step waits for a disk or a terminal.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
+use std::time::Duration;
+
+use brood_proto::Error;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use crate::event::{Event, Summary};
+use crate::folder::{Folder, Writer};
+use crate::machine::Record;
+use crate::run::Brief;
+
+/// The queue holds this many KiB, and an item counts as at least `LEAST_KIB`. When it is full the run waits.
+const QUEUE_KIB: usize = 128 << 10;
+const LEAST_KIB: usize = 8;
+
+/// The recorder looks at its queue this often. Waking it for each step would cost that step a system call.
+const POLL: Duration = Duration::from_millis(10);
+
+pub(crate) enum Item {
+    Record(Record),
+    Event(Event),
+}
+
+pub(crate) struct Queue {
+    items: SyncSender<(Item, OwnedSemaphorePermit)>,
+    room: Arc<Semaphore>,
+}
+
+impl Queue {
+    pub async fn push(&self, item: Item) {
+        let bytes = match &item {
+            Item::Record(Record::Entry(entry)) => entry.fitness.len(),
+            // The state's bytes are four times the model's.
+            Item::Record(Record::Snapshot { model, .. }) => 5 * model.len(),
+            _ => 0,
+        };
+        if let Ok(room) = self.room.clone().acquire_many_owned((bytes >> 10).clamp(LEAST_KIB, QUEUE_KIB) as u32).await {
+            // If the recorder has failed, its result says why.
+            let _ = self.items.send((item, room));
+        }
+    }
+}
+
+pub(crate) struct Recorder {
+    pub folder: Folder,
+    pub writer: Option<Writer>,
+    pub brief: Brief,
+    pub events: SyncSender<Event>,
+    /// Fired once the summary is on disk, and dropped if writing fails.
+    pub finished: Option<oneshot::Sender<()>>,
+}
+
+pub(crate) type Items = Receiver<(Item, OwnedSemaphorePermit)>;
+
+pub(crate) fn queue() -> (Queue, Items) {
+    let (items, receiver) = mpsc::sync_channel(QUEUE_KIB / LEAST_KIB);
+    (Queue { items, room: Arc::new(Semaphore::new(QUEUE_KIB)) }, receiver)
+}
+
+impl Recorder {
+    /// Writes until the queue is dropped, then syncs. Returns the summary if it wrote one.
+    pub fn run(mut self, items: Items) -> Result<Option<Summary>, Error> {
+        let mut summary = None;
+        let mut unflushed_kib = 0;
+        loop {
+            let next = items.try_recv();
+            if next.is_err() || unflushed_kib > QUEUE_KIB / 16 {
+                self.writer.as_mut().map_or(Ok(()), Writer::flush)?;
+                unflushed_kib = 0;
+            }
+            match next {
+                Ok((Item::Event(event), _)) => self.tell(event),
+                Ok((Item::Record(record), room)) => {
+                    unflushed_kib += room.num_permits();
+                    summary = self.write(record)?.or(summary);
+                }
+                Err(TryRecvError::Empty) => std::thread::sleep(POLL),
+                Err(TryRecvError::Disconnected) => break,
+            }
+        }
+        self.writer.as_mut().map_or(Ok(()), Writer::sync)?;
+        Ok(summary)
+    }
+
+    fn write(&mut self, record: Record) -> Result<Option<Summary>, Error> {
+        let Some(writer) = &mut self.writer else {
+            if let Record::Start(settings, first) = record {
+                self.writer = Some(self.folder.create(&self.brief.manifest(first.mark.chain, settings), &first)?);
+            }
+            return Ok(None);
+        };
+        match record {
+            Record::Start(..) => {}
+            Record::Entry(entry) => writer.add_entry(&entry),
+            Record::Rewind(step) => writer.rewind(step)?,
+            Record::Metrics(metrics) => {
+                if writer.add_metrics(&metrics) {
+                    self.tell(Event::Step(metrics));
+                }
+            }
+            Record::Snapshot { snapshot, model, keep } => {
+                writer.save(&snapshot, &model, keep)?;
+                self.tell(Event::Saved { step: snapshot.mark.step });
+            }
+            Record::Summary(summary) => {
+                writer.finish(&summary)?;
+                let _ = self.finished.take().map(|finished| finished.send(()));
+                let _ = self.events.send(Event::Finished(summary.clone()));
+                return Ok(Some(summary));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A listener that has stopped reading loses events, and holds nothing up.
+    fn tell(&self, event: Event) {
+        let _ = self.events.try_send(event);
+    }
+}

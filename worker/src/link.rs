@@ -1,0 +1,215 @@
+//! One session's stream to the coordinator, as blocking calls for the device's thread.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use brood_proto::wire::{self, Empty, Hello, MAX_QUEUED_ORDERS, Order, Report, order, report};
+use brood_proto::{Client, Credentials, Error, Server, Stop, describe};
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, yield_now};
+use tonic::{Code, Status, Streaming};
+
+use crate::reactor::Reactor;
+
+const REPORTS: usize = 16;
+const JOIN_TIME: Duration = Duration::from_secs(10);
+
+/// The state of the largest model that the format allows.
+const MAX_SNAPSHOT_BYTES: u64 = 9 << 30;
+
+/// Why a session is over.
+#[derive(Clone, Debug)]
+pub(crate) enum End {
+    Finished,
+    Stopped,
+    /// Another session may work.
+    Lost(String),
+    Fatal(Error),
+}
+
+impl End {
+    pub fn malformed(fault: &str) -> Self {
+        Self::Fatal(Error::Failure(format!("the coordinator sent a malformed message: {fault}")))
+    }
+}
+
+impl From<Status> for End {
+    fn from(status: Status) -> Self {
+        let refused = format!("refused by the coordinator: {}", status.message().escape_debug()).replace("\\'", "'");
+        match status.code() {
+            Code::Unauthenticated | Code::FailedPrecondition => Self::Fatal(Error::Usage(refused)),
+            _ => Self::Lost(describe(&status)),
+        }
+    }
+}
+
+/// An order for the device's thread, and the chunks that came before it.
+pub(crate) type Delivery = (order::Kind, Vec<u8>);
+
+/// What the stream has said that must not wait behind queued orders.
+#[derive(Default)]
+struct Signals {
+    end: OnceLock<End>,
+    aborted_group: AtomicU64,
+}
+
+pub(crate) struct Link<'a> {
+    reactor: &'a Reactor,
+    stop: &'a Stop,
+    client: Client,
+    orders: mpsc::Receiver<Delivery>,
+    reports: mpsc::Sender<Report>,
+    signals: Arc<Signals>,
+    /// Aborted with the link.
+    tasks: JoinSet<()>,
+}
+
+impl<'a> Link<'a> {
+    pub fn open(
+        reactor: &'a Reactor,
+        stop: &'a Stop,
+        server: &Server,
+        credentials: &Credentials,
+        hello: Hello,
+    ) -> Result<Self, End> {
+        let opening = async {
+            let mut client = credentials.connect(server).await.map_err(|error| match error {
+                Error::Failure(cause) => End::Lost(cause),
+                usage => End::Fatal(usage),
+            })?;
+            let (reports, mut outgoing) = mpsc::channel(REPORTS);
+            let hello = stream::iter([report::Kind::Hello(hello).into()]);
+            let joining = client.join(hello.chain(stream::poll_fn(move |context| outgoing.poll_recv(context))));
+            let joined = tokio::time::timeout(JOIN_TIME, joining).await.map_err(|_| End::Lost("no answer".into()))?;
+            let incoming = joined.map_err(|status| match status.into() {
+                End::Lost(cause) if credentials.tls_ca.is_none() => {
+                    End::Lost(format!("{cause} (if the coordinator uses TLS, pass --tls-ca)"))
+                }
+                end => end,
+            })?;
+            let ((deliveries, orders), signals) = (mpsc::channel(MAX_QUEUED_ORDERS), Arc::<Signals>::default());
+            let reader = Reader { deliveries, reports: reports.clone(), signals: signals.clone() };
+            let mut tasks = JoinSet::new();
+            tasks.spawn(reader.run(incoming.into_inner()));
+            Ok(Self { reactor, stop, client, orders, reports, signals, tasks })
+        };
+        reactor.wait(stop.run_until_cancelled(opening)).unwrap_or(Err(End::Stopped))
+    }
+
+    fn ended(&self) -> Option<End> {
+        if self.stop.is_cancelled() { Some(End::Stopped) } else { self.signals.end.get().cloned() }
+    }
+
+    /// The next order. For `spin` it polls the socket instead of sleeping, which spares a short step the wake-up.
+    pub fn receive(&mut self, spin: Duration) -> Result<Delivery, End> {
+        let (orders, began) = (&mut self.orders, Instant::now());
+        let delivery = self.reactor.wait(self.stop.run_until_cancelled(async {
+            while orders.is_empty() && began.elapsed() < spin {
+                yield_now().await;
+            }
+            orders.recv().await
+        }));
+        match (self.ended(), delivery.flatten()) {
+            (None, Some(delivery)) => Ok(delivery),
+            (end, _) => Err(end.unwrap_or(End::Stopped)),
+        }
+    }
+
+    /// If the stream has broken, the next [`Self::receive`] says so.
+    pub fn send(&self, report: report::Kind) {
+        self.reactor.wait(self.stop.run_until_cancelled(async {
+            let _ = self.reports.send(report.into()).await;
+            // Lets the connection's tasks write it before the device takes this thread again.
+            yield_now().await;
+        }));
+    }
+
+    /// Sends what another thread has made, unless the stream is busy or gone.
+    pub fn sender(&self) -> impl FnOnce(report::Kind) + Send + use<> {
+        let reports = self.reports.downgrade();
+        move |report| {
+            if let Some(reports) = reports.upgrade() {
+                let _ = reports.try_send(report.into());
+            }
+        }
+    }
+
+    /// Whether to stop waiting for the other ranks of `group`.
+    pub fn gives_up(&self, group: u64) -> bool {
+        self.ended().is_some() || group <= self.signals.aborted_group.load(Relaxed)
+    }
+
+    pub fn fetch(&mut self, text: &wire::Text, mut write: impl FnMut(&[u8]) -> Result<(), End>) -> Result<(), End> {
+        let (reactor, stop) = (self.reactor, self.stop);
+        let opened = reactor.wait(stop.run_until_cancelled(self.client.fetch(text.clone()))).ok_or(End::Stopped)?;
+        let lost = |status: Status| self.ended().unwrap_or(status.into());
+        let mut chunks = opened.map_err(lost)?.into_inner();
+        let mut length = 0;
+        while let Some(chunk) =
+            reactor.wait(stop.run_until_cancelled(chunks.message())).ok_or(End::Stopped)?.map_err(lost)?
+        {
+            write(&chunk.bytes)?;
+            length += chunk.bytes.len() as u64;
+            self.ended().map_or(Ok(()), Err)?;
+        }
+        if length < text.length { Err(End::Lost("the text was cut short".into())) } else { Ok(()) }
+    }
+
+    /// Tells the coordinator why this worker is leaving, and gives that a moment to arrive.
+    pub fn leave(mut self, reason: String) {
+        self.reactor.wait(async {
+            let _ = self.reports.try_send(report::Kind::Failed(reason).into());
+            let _ = tokio::time::timeout(Duration::from_secs(1), self.tasks.join_next()).await;
+        });
+    }
+}
+
+/// Reads the stream, and sends heartbeats while it lasts.
+struct Reader {
+    deliveries: mpsc::Sender<Delivery>,
+    reports: mpsc::Sender<Report>,
+    signals: Arc<Signals>,
+}
+
+impl Reader {
+    async fn run(self, incoming: Streaming<Order>) {
+        let Err(end) = self.read(incoming).await;
+        let _ = self.signals.end.set(end);
+    }
+
+    async fn read(&self, mut incoming: Streaming<Order>) -> Result<std::convert::Infallible, End> {
+        let (mut chunks, mut heart) = (Vec::new(), JoinSet::new());
+        loop {
+            let order = incoming.message().await?.ok_or_else(|| End::Lost("it ended the session".into()))?;
+            match order.kind.ok_or_else(|| End::malformed("an order of no known kind"))? {
+                order::Kind::Finish(_) => return Err(End::Finished),
+                order::Kind::Dismiss(reason) => {
+                    let reason: String = reason.chars().filter(|c| !c.is_control()).collect();
+                    return Err(End::Fatal(Error::Failure(format!("sent away by the coordinator: {reason}"))));
+                }
+                order::Kind::AbortGroup(group) => drop(self.signals.aborted_group.fetch_max(group, Relaxed)),
+                order::Kind::Chunk(_) if chunks.len() as u64 > MAX_SNAPSHOT_BYTES => {
+                    return Err(End::malformed("an oversized snapshot"));
+                }
+                order::Kind::Chunk(chunk) => chunks.extend_from_slice(&chunk.bytes),
+                order => {
+                    if let (order::Kind::Run(run), true) = (&order, heart.is_empty()) {
+                        heart.spawn(beat(
+                            self.reports.clone(),
+                            Duration::from_millis(run.heartbeat_millis.max(10).into()),
+                        ));
+                    }
+                    self.deliveries.send((order, std::mem::take(&mut chunks))).await.map_err(|_| End::Stopped)?;
+                }
+            }
+        }
+    }
+}
+
+async fn beat(reports: mpsc::Sender<Report>, every: Duration) {
+    while reports.send(report::Kind::Heartbeat(Empty {}).into()).await.is_ok() {
+        tokio::time::sleep(every).await;
+    }
+}
