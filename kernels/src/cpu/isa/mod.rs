@@ -4,6 +4,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod emulated;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -35,8 +37,8 @@ pub fn survey<W: WithIsa>(work: &W) -> Vec<(&'static str, Option<W::Output>)> {
         offer::<avx2::Avx2, W>(work, is_x86_feature_detected!("avx2")),
         #[cfg(target_arch = "aarch64")]
         offer::<neon::Neon, W>(work, std::arch::is_aarch64_feature_detected!("dotprod")),
-        #[cfg(test)]
-        offer::<tests::EmulatedVnni, W>(work, true),
+        #[cfg(all(test, target_arch = "x86_64"))]
+        offer::<emulated::EmulatedVnni, W>(work, true),
         offer::<portable::Portable, W>(work, true),
     ]
 }
