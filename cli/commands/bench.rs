@@ -1,0 +1,150 @@
+//! `brood bench`.
+
+use std::path::Path;
+
+use brood_coordinator::{Event, FleetOptions, ListenOptions, Listener, Metrics, Run, RunOptions};
+use brood_corpus::Cache;
+use brood_es::{Context, Settings};
+use brood_kernels::Device;
+use serde::Serialize;
+
+use super::local::Workers;
+use crate::failure::{Failure, Result};
+use crate::options::BenchTrain;
+use crate::screen::progress::{describe, tally};
+use crate::screen::units::{counted, short, time};
+use crate::screen::{log, output};
+use crate::signals::Signals;
+
+/// Sums over some steps.
+#[derive(Clone, Copy, Default)]
+struct Times {
+    steps: u64,
+    whole: f64,
+    forward: f64,
+    update: f64,
+}
+
+impl Times {
+    fn add(&mut self, metrics: &Metrics, settings: &Settings) {
+        self.steps += 1;
+        self.whole += settings.tokens_per_step() as f64 / metrics.tokens_per_second;
+        self.forward += metrics.forward_seconds;
+        self.update += metrics.update_seconds;
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    tokens_per_second: f64,
+    device: String,
+    workers: u32,
+    steps: u64,
+    step_seconds: f64,
+    forward_seconds: f64,
+    update_seconds: f64,
+    wait_seconds: f64,
+    /// Two for each multiply-add in the forward pass's shared matrix products.
+    int8_ops_per_second: f64,
+    int8_limit: f64,
+    share_of_limit: f64,
+    settings: Settings,
+}
+
+/// Times a real run, in a folder that is thrown away.
+pub fn train(flags: &BenchTrain, signals: &Signals) -> Result<()> {
+    let workers = Workers::open(&flags.device, flags.workers)?;
+    let settings = flags.request().resolve(&Context { workers: workers.count, ..Context::default() })?;
+    let int8_limit = workers.devices.iter().map(Device::int8_limit).sum::<brood_kernels::Result<f64>>()?;
+    let folder = tempfile::tempdir().map_err(|cause| Failure::Other(format!("cannot make a run folder: {cause}")))?;
+    let times = time_steps(flags, &workers, &settings, folder.path(), signals)?;
+
+    let each = |seconds: f64| seconds / times.steps as f64;
+    let tokens_per_second = settings.tokens_per_step() as f64 / each(times.whole);
+    let int8_ops_per_second = 2.0 * settings.shape.products_per_token() as f64 * tokens_per_second;
+    let report = Report {
+        tokens_per_second,
+        device: workers.devices[0].name(),
+        workers: workers.count,
+        steps: times.steps,
+        step_seconds: each(times.whole),
+        forward_seconds: each(times.forward),
+        update_seconds: each(times.update),
+        wait_seconds: each(times.whole - times.forward - times.update).max(0.0),
+        int8_ops_per_second,
+        int8_limit,
+        share_of_limit: int8_ops_per_second / int8_limit,
+        settings,
+    };
+    let devices: Vec<_> = workers.devices.iter().cycle().take(workers.count as usize).map(Device::name).collect();
+    output::result(&flags.output, &report, &report.text(&devices))
+}
+
+/// The first step warms up, and counts only if it outlasts `--seconds` alone.
+fn time_steps(
+    flags: &BenchTrain,
+    workers: &Workers,
+    settings: &Settings,
+    dir: &Path,
+    signals: &Signals,
+) -> Result<Times> {
+    let run = Run::open(RunOptions {
+        out: dir.join("run"),
+        request: flags.request(),
+        workers: workers.count,
+        corpus: Cache::new(dir).store(&letters())?,
+        valid: None,
+        init_from: None,
+        eval_every: Some(std::num::NonZeroU64::MAX),
+        keep_every: None,
+    })?;
+    let listener = Listener::bind(ListenOptions { listen: Some("127.0.0.1:0".into()), ..ListenOptions::default() })?;
+    let options = FleetOptions { update: flags.update, ..FleetOptions::default() };
+    let enough = |times: &Times| match flags.steps {
+        Some(steps) => times.steps >= steps.get(),
+        None => times.whole >= flags.seconds.as_secs_f64(),
+    };
+    let (stop, mut times) = (signals.stop().child_token(), Times::default());
+    workers.coordinate(run, listener, &options, &stop, |event| match event {
+        Event::Step(metrics) if !stop.is_cancelled() => {
+            times.add(&metrics, settings);
+            if metrics.step == 1 && (flags.steps.is_some() || !enough(&times)) {
+                times = Times::default();
+            } else if enough(&times) {
+                stop.cancel();
+            }
+        }
+        Event::Warning(text) => log::warning(&text),
+        _ => {}
+    })?;
+    signals.stopped().map(|()| times)
+}
+
+/// Speed does not depend on the text, but on how many pairs have a fitness, so it is something that can be learned.
+fn letters() -> Vec<u8> {
+    const LETTERS: &[u8; 32] = b"      eeeettaaooiinnsshhrrdlucm\n";
+    (0..1 << 20).map(|at: u64| LETTERS[(at.pow(3).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize]).collect()
+}
+
+impl Report {
+    fn text(&self, devices: &[String]) -> String {
+        let part = |seconds: f64| format!("{}, {:.0}%", time(seconds), 100.0 * seconds / self.step_seconds);
+        let (ops, limit) = (short(self.int8_ops_per_second), short(self.int8_limit));
+        let measured = [
+            ("devices", tally(devices)),
+            (
+                "speed",
+                format!("{} tokens/s, over {}", short(self.tokens_per_second), counted(self.steps, "whole step")),
+            ),
+            (
+                "int8",
+                format!("{ops} operations/s, {:.1}% of the measured limit of {limit}", 100.0 * self.share_of_limit),
+            ),
+            ("time", format!("{} a step", time(self.step_seconds))),
+            ("  forward", format!("{} (noise, windows, the model and its loss)", part(self.forward_seconds))),
+            ("  update", format!("{} (summing and applying the votes)", part(self.update_seconds))),
+            ("  wait", format!("{} (gRPC, shaping, the journal and other workers)", part(self.wait_seconds))),
+        ];
+        output::fields(describe(&self.settings).into_iter().chain(measured))
+    }
+}

@@ -1,0 +1,75 @@
+//! `brood train` and `brood coordinator`, which differ only in whether the workers are local.
+
+use brood_coordinator::{Event, FleetOptions, ListenOptions, Listener, Outcome, Summary};
+use brood_models::internal::MODEL_FILE;
+
+use super::local::Workers;
+use super::open::{Opened, open};
+use crate::failure::Result;
+use crate::options::{Coordinator, LeadFlags, Train};
+use crate::screen::progress::{Progress, banner};
+use crate::screen::units::{counted, grouped, short, time};
+use crate::screen::{log, output};
+use crate::signals::Signals;
+
+pub fn train(flags: &Train, signals: &Signals) -> Result<()> {
+    let listen = flags.lead.listen.options(true)?;
+    let workers = Workers::open(&flags.device, flags.workers)?;
+    let opened = open(&flags.lead.run, workers.count, &flags.device.cache.dir(), workers.devices.first())?;
+    lead(&flags.lead, opened, listen, Some(&workers), signals)
+}
+
+pub fn coordinator(flags: &Coordinator, signals: &Signals) -> Result<()> {
+    let listen = flags.lead.listen.options(false)?;
+    lead(&flags.lead, open(&flags.lead.run, flags.workers, &flags.cache.dir(), None)?, listen, None, signals)
+}
+
+fn lead(
+    flags: &LeadFlags,
+    Opened { run, data }: Opened,
+    listen: ListenOptions,
+    workers: Option<&Workers>,
+    signals: &Signals,
+) -> Result<()> {
+    let mut progress = Progress::new(workers.is_some());
+    let options = FleetOptions { sample_every: progress.sample_every(), ..flags.fleet.options() };
+    let mut printed = None;
+    if let Some(summary) = run.summary() {
+        log::line(&format!("the run in {} has finished", flags.run.out.display()));
+        if !options.keep_serving {
+            return print_summary(flags, summary);
+        }
+        printed = Some(print_summary(flags, summary));
+    }
+    let listener = Listener::bind(listen)?;
+    banner("run", &format!("{}, listening at {}", flags.run.out.display(), listener.address()));
+    banner("data", &data);
+    let on_event = |event| match event {
+        Event::Finished(summary) => drop(printed.get_or_insert_with(|| print_summary(flags, &summary))),
+        event => progress.show(event),
+    };
+    let outcome = match workers {
+        Some(workers) => workers.coordinate(run, listener, &options, &signals.stop(), on_event)?,
+        None => brood_coordinator::coordinate(run, listener, &options, &signals.stop(), on_event)?,
+    };
+    drop(progress);
+    match outcome {
+        Outcome::Finished(summary) => printed.unwrap_or_else(|| print_summary(flags, &summary)),
+        Outcome::Stopped { step } => {
+            log::line(&format!("stopped and saved after step {}; the same command resumes the run", grouped(step)));
+            signals.stopped()
+        }
+    }
+}
+
+fn print_summary(flags: &LeadFlags, summary: &Summary) -> Result<()> {
+    let (steps, tokens) = (counted(summary.steps, "step"), short(summary.tokens as f64));
+    let (seconds, speed) = (time(summary.seconds), short(summary.tokens_per_second));
+    let text = output::fields([
+        ("trained", format!("{steps}, {tokens} tokens in {seconds}, at {speed} tokens/s")),
+        ("held-out", format!("{:.4} bits per byte", summary.valid_bits_per_byte)),
+        ("model", flags.run.out.join(MODEL_FILE).display().to_string()),
+        ("weights", summary.weights_hash.clone()),
+    ]);
+    output::result(&flags.output, summary, &text)
+}

@@ -1,0 +1,100 @@
+//! A coordinator with workers in its own process. They dial it as any others do.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use brood_coordinator::{Event, FleetOptions, Listener, Outcome, Run};
+use brood_kernels::Device;
+use brood_proto::{Error, Stop};
+use brood_worker::{GIVE_UP_AFTER, Options};
+
+use crate::failure::Result;
+use crate::options::DeviceFlags;
+use crate::screen::log;
+
+/// How long a worker gets to close its device. It may be deep in a shard, and holds nothing that the run needs.
+const CLOSING: Duration = Duration::from_millis(500);
+
+pub struct Workers {
+    /// No more than there are workers, which take them in turn.
+    pub devices: Vec<Device>,
+    pub count: u32,
+    cache_dir: PathBuf,
+}
+
+/// Decides when the failures of workers are the failure of the run.
+struct Watch {
+    started: bool,
+    alive: u32,
+    fatal: Option<Error>,
+}
+
+impl Workers {
+    pub fn open(flags: &DeviceFlags, count: Option<u32>) -> Result<Self> {
+        let mut devices = Device::open_all(flags.device, &flags.options())?;
+        let count = count.unwrap_or(devices.len() as u32);
+        devices.truncate(count as usize);
+        Ok(Self { devices, count, cache_dir: flags.cache.dir() })
+    }
+
+    pub fn coordinate(
+        &self,
+        run: Run,
+        listener: Listener,
+        options: &FleetOptions,
+        stop: &Stop,
+        mut on_event: impl FnMut(Event),
+    ) -> Result<Outcome> {
+        log::workers_are_local();
+        let watch = Arc::new(Mutex::new(Watch { started: false, alive: self.count, fatal: None }));
+        let (stop_run, stop_workers) = (stop.child_token(), stop.child_token());
+        // Nothing is sent: the channel closes when the last worker has ended.
+        let (alive, ended) = mpsc::sync_channel::<()>(0);
+        for device in self.devices.iter().cycle().take(self.count as usize).cloned() {
+            let (server, credentials) = listener.local();
+            let cache_dir = self.cache_dir.clone();
+            let options = Options { server, credentials, cache_dir, name: None, give_up_after: GIVE_UP_AFTER };
+            let (watch, stop_run, stop, alive) = (watch.clone(), stop_run.clone(), stop_workers.clone(), alive.clone());
+            std::thread::spawn(move || {
+                let exit = catch_unwind(AssertUnwindSafe(|| brood_worker::run(device, &options, &stop)));
+                if let Err(error) = exit.unwrap_or_else(|_| Err(Error::Failure("a worker panicked".into()))) {
+                    lock(&watch).failed(error, &stop_run);
+                }
+                drop(alive);
+            });
+        }
+        drop(alive);
+        let outcome = brood_coordinator::coordinate(run, listener, options, &stop_run, |event| {
+            if let Event::Started { .. } = event {
+                lock(&watch).started = true;
+            }
+            on_event(event);
+        });
+        let fatal = lock(&watch).fatal.take();
+        stop_workers.cancel();
+        let _ = ended.recv_timeout(CLOSING);
+        match (outcome?, fatal) {
+            (Outcome::Stopped { .. }, Some(error)) => Err(error.into()),
+            (outcome, _) => Ok(outcome),
+        }
+    }
+}
+
+fn lock(watch: &Mutex<Watch>) -> std::sync::MutexGuard<'_, Watch> {
+    watch.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+impl Watch {
+    /// A run waits for all of its workers to start, and goes on while it has one.
+    fn failed(&mut self, error: Error, stop_run: &Stop) {
+        self.alive -= 1;
+        if self.started && self.alive > 0 {
+            log::warning(&format!("a worker failed, and the run goes on without it: {error}"));
+        } else if !stop_run.is_cancelled() {
+            self.fatal = Some(error);
+            stop_run.cancel();
+        }
+    }
+}

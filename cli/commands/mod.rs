@@ -1,0 +1,30 @@
+//! What each command does.
+
+mod bench;
+mod eval;
+mod generate;
+mod lead;
+mod local;
+mod open;
+mod prepare;
+mod saved;
+mod status;
+mod worker;
+
+use crate::failure::Result;
+use crate::options::{Bench, Command};
+use crate::signals::Signals;
+
+pub fn run(command: Command) -> Result<()> {
+    let signals = Signals::install()?;
+    match command {
+        Command::Train(flags) => lead::train(&flags, &signals),
+        Command::Coordinator(flags) => lead::coordinator(&flags, &signals),
+        Command::Worker(flags) => worker::run(&flags),
+        Command::Prepare(flags) => prepare::run(&flags),
+        Command::Eval(flags) => eval::run(&flags),
+        Command::Generate(flags) => generate::run(&flags),
+        Command::Status(flags) => status::run(&flags),
+        Command::Bench(Bench::Train(flags)) => bench::train(&flags, &signals),
+    }
+}

@@ -1,0 +1,78 @@
+//! Why a command ends early, and the exit status that says so.
+
+use std::fmt::Display;
+use std::path::Path;
+
+#[derive(Debug)]
+pub enum Failure {
+    /// The flags do not parse, or ask for help.
+    Flags(clap::Error),
+    /// Bad usage or input.
+    Usage(String),
+    /// A signal with this number stopped the command.
+    Stopped(i32),
+    /// Whoever read the results has had enough, as `head` does.
+    OutputClosed,
+    Other(String),
+}
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    /// A file of the user's cannot be used.
+    pub fn file(path: &Path, cause: impl Display) -> Self {
+        Self::Usage(format!("{}: {cause}", path.display()))
+    }
+
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Flags(error) => error.exit_code() as u8,
+            Self::Usage(_) => 2,
+            Self::Stopped(signal) => 128 + *signal as u8,
+            Self::OutputClosed => 0,
+            Self::Other(_) => 1,
+        }
+    }
+}
+
+impl From<clap::Error> for Failure {
+    fn from(error: clap::Error) -> Self {
+        Self::Flags(error)
+    }
+}
+
+impl From<brood_es::SettingsError> for Failure {
+    fn from(error: brood_es::SettingsError) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
+/// Each crate's error has one variant for what the user can mend.
+macro_rules! usage_is {
+    ($($error:ty: $usage:pat),* $(,)?) => {$(
+        impl From<$error> for Failure {
+            fn from(error: $error) -> Self {
+                let kind = if matches!(error, $usage) { Self::Usage } else { Self::Other };
+                kind(error.to_string())
+            }
+        }
+    )*};
+}
+
+usage_is! {
+    brood_corpus::Error: brood_corpus::Error::Input(_),
+    brood_kernels::Error: brood_kernels::Error::Usage(_),
+    brood_models::Error: brood_models::Error::Input(_),
+    brood_proto::Error: brood_proto::Error::Usage(_),
+}
+
+/// For the callbacks that the coordinator takes.
+impl From<Failure> for brood_proto::Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Usage(message) => Self::Usage(message),
+            Failure::Other(message) => Self::Failure(message),
+            other => Self::Failure(format!("{other:?}")),
+        }
+    }
+}

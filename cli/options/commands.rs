@@ -1,0 +1,233 @@
+//! The commands, and the flags that each has for itself.
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use brood_coordinator::{FleetOptions, UpdateMode};
+use brood_es::Request;
+use brood_models::{Prompt, Sampling};
+use brood_proto::Server;
+use clap::{ArgGroup, Args, Parser, Subcommand};
+
+use super::fleet::{ApiKeyFlag, DialFlags, FleetFlags, ListenFlags};
+use super::groups::{CacheFlag, ConfigFlag, DataFlags, DeviceFlags, JsonFlag, RunFlags, ShapeFlags};
+use super::values;
+
+/// Trains integer language models with evolution strategies, to the same bits on any devices
+#[derive(Parser, Debug)]
+#[command(name = "brood", bin_name = "brood", version, propagate_version = true, args_override_self = true)]
+#[command(max_term_width = 120, after_help = "Every flag is also a variable: --seq-len is BROOD_SEQ_LEN.")]
+pub enum Command {
+    /// Train a model on this machine: a coordinator with local workers
+    Train(Train),
+    /// Lead a run for workers that dial in
+    Coordinator(Coordinator),
+    /// Lend a device to a coordinator's run
+    Worker(Worker),
+    /// Build a corpus once, for --data to map as it is
+    Prepare(Prepare),
+    /// Score a model on text, in bits per byte
+    Eval(Eval),
+    /// Continue a prompt with a model
+    Generate(Generate),
+    /// Show a coordinator's run and workers
+    Status(Status),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(Bench),
+}
+
+#[derive(Subcommand, Debug)]
+pub enum Bench {
+    /// Time whole training steps, beside the device's measured int8 limit
+    Train(BenchTrain),
+}
+
+/// What `train` and `coordinator` share.
+#[derive(Args, Debug)]
+pub struct LeadFlags {
+    #[command(flatten)]
+    pub run: RunFlags,
+    #[command(flatten)]
+    pub fleet: FleetFlags,
+    #[command(flatten)]
+    pub listen: ListenFlags,
+    #[command(flatten)]
+    config: ConfigFlag,
+    #[command(flatten)]
+    pub output: JsonFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct Train {
+    #[command(flatten)]
+    pub lead: LeadFlags,
+    /// Local workers, which take the devices in turn [default: one for each GPU, else one on the CPU]
+    #[arg(long, value_name = "N", value_parser = values::workers, help_heading = "Fleet")]
+    pub workers: Option<u32>,
+    #[command(flatten)]
+    pub device: DeviceFlags,
+}
+
+#[derive(Args, Debug)]
+pub struct Coordinator {
+    #[command(flatten)]
+    pub lead: LeadFlags,
+    /// A new run starts once this many workers have joined, and goes on with any number. A resumed run needs one
+    #[arg(long, value_name = "N", value_parser = values::workers, default_value_t = 1, help_heading = "Fleet")]
+    pub workers: u32,
+    #[command(flatten)]
+    pub cache: CacheFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct Worker {
+    /// HOST:PORT, or the path of the run folder's address file, which is read again at each reconnect
+    #[arg(long, value_name = "SERVER")]
+    pub coordinator: Server,
+    /// The worker's name in logs and in `brood status` [default: from the host and the process]
+    #[arg(long, value_name = "NAME")]
+    pub name: Option<String>,
+    /// Give up when the coordinator has been out of reach for this long [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
+    pub connect_timeout: Option<Duration>,
+    #[command(flatten)]
+    pub device: DeviceFlags,
+    #[command(flatten)]
+    pub dial: DialFlags,
+    #[command(flatten)]
+    config: ConfigFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct Prepare {
+    /// The prepared corpus to write
+    #[arg(long, value_name = "FILE")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub text: DataFlags,
+    #[command(flatten)]
+    pub cache: CacheFlag,
+    #[command(flatten)]
+    pub output: JsonFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct Eval {
+    /// A .safetensors file, or a run folder
+    #[arg(long, value_name = "MODEL")]
+    pub model: PathBuf,
+    #[command(flatten)]
+    pub text: DataFlags,
+    #[command(flatten)]
+    pub device: DeviceFlags,
+    #[command(flatten)]
+    pub output: JsonFlag,
+}
+
+#[derive(Args, Debug)]
+#[command(group(ArgGroup::new("start").required(true)))]
+pub struct Generate {
+    /// A .safetensors file, or a run folder
+    #[arg(long, value_name = "MODEL")]
+    pub model: PathBuf,
+    /// The text to continue
+    #[arg(long, value_name = "TEXT", group = "start", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The tokens to continue, such as 73,116. An EGG model's tokens are bytes
+    #[arg(long, value_name = "IDS", group = "start", value_delimiter = ',', value_parser = values::token_id)]
+    prompt_ids: Vec<u32>,
+    #[command(flatten)]
+    pub sampling: SamplingFlags,
+    #[command(flatten)]
+    pub device: DeviceFlags,
+    #[command(flatten)]
+    pub output: JsonFlag,
+}
+
+impl Generate {
+    pub fn prompt(&self) -> Prompt {
+        self.prompt.clone().map_or_else(|| Prompt::Ids(self.prompt_ids.clone()), Prompt::Text)
+    }
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingFlags {
+    /// The most new tokens
+    #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().max_tokens)]
+    max_tokens: usize,
+    /// Divides the logits; 0 is greedy
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().temperature)]
+    temperature: f64,
+    /// Choose among the N likeliest tokens; 0 is all
+    #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().top_k)]
+    top_k: usize,
+    /// Choose among the likeliest tokens that together have this probability
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().top_p)]
+    top_p: f64,
+    /// Makes the choices repeatable [default: a random one]
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    seed: Option<u64>,
+    /// End before this text; may be given more than once
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Go on past an end-of-text token; EGG has none
+    #[arg(long)]
+    ignore_eos: bool,
+}
+
+impl SamplingFlags {
+    pub fn sampling(&self) -> Sampling {
+        let mut sampling = Sampling::default();
+        (sampling.max_tokens, sampling.temperature) = (self.max_tokens, self.temperature);
+        (sampling.top_k, sampling.top_p, sampling.seed) = (self.top_k, self.top_p, self.seed);
+        (sampling.stop, sampling.ignore_eos) = (self.stop.clone(), self.ignore_eos);
+        sampling
+    }
+}
+
+#[derive(Args, Debug)]
+pub struct Status {
+    /// HOST:PORT, or the path of the run folder's address file
+    #[arg(long, value_name = "SERVER")]
+    pub server: Server,
+    #[command(flatten)]
+    pub dial: DialFlags,
+    #[command(flatten)]
+    pub api_key: ApiKeyFlag,
+    #[command(flatten)]
+    pub output: JsonFlag,
+}
+
+#[derive(Args, Debug)]
+pub struct BenchTrain {
+    /// Time steps for about this long
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, default_value = "5", group = "length")]
+    pub seconds: Duration,
+    /// Time this many steps, after one to warm up
+    #[arg(long, value_name = "N", value_parser = values::positive, group = "length")]
+    pub steps: Option<NonZeroU64>,
+    /// Local workers, which take the devices in turn [default: one for each GPU, else one on the CPU]
+    #[arg(long, value_name = "N", value_parser = values::workers)]
+    pub workers: Option<u32>,
+    /// How votes are summed: broadcast or allreduce
+    #[arg(long, value_name = "MODE", default_value_t = FleetOptions::default().update)]
+    pub update: UpdateMode,
+    #[command(flatten)]
+    shape: ShapeFlags,
+    #[command(flatten)]
+    pub device: DeviceFlags,
+    #[command(flatten)]
+    config: ConfigFlag,
+    #[command(flatten)]
+    pub output: JsonFlag,
+}
+
+impl BenchTrain {
+    /// A run that is too long to end by itself.
+    pub fn request(&self) -> Request {
+        Request { steps: Some(brood_es::Settings::MAX_STEPS), ..self.shape.request() }
+    }
+}

@@ -1,0 +1,65 @@
+//! What is worth saying about a run's settings before it takes the user's time.
+
+use brood_es::{Context, Preset, Request, Settings};
+
+use super::units::{counted, grouped};
+
+/// With fewer steps than this, the same tokens teach more when they are spent on a smaller population.
+const FEW_STEPS: u64 = 200;
+const LONG_SECONDS: f64 = 3600.0;
+
+/// The fleet that a run starts on.
+pub struct Start {
+    pub workers: u64,
+    /// The pairs that fill its largest GPU once, or 0 if it has none.
+    pub granule: u32,
+    pub expected_seconds: f64,
+}
+
+pub fn warnings(settings: &Settings, start: &Start) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if settings.steps < FEW_STEPS {
+        let steps = counted(settings.steps, "step");
+        warnings.push(format!(
+            "the budget leaves only {steps}, too few to learn much; raise it, or lower --population or --seq-len"
+        ));
+    }
+    let (each, enough) = (u64::from(settings.population) / start.workers.max(1), 2 * u64::from(start.granule));
+    if 3 * each < 2 * enough {
+        warnings.push(format!(
+            "each GPU gets {} members, too little work to keep it busy; use --population {} or more",
+            grouped(each),
+            enough * start.workers,
+        ));
+    }
+    if start.granule == 0 && start.expected_seconds > LONG_SECONDS && is_larger_than_tiny(settings) {
+        warnings.push("this run takes over an hour on the CPU; --preset tiny learns something in minutes".to_owned());
+    }
+    warnings
+}
+
+fn is_larger_than_tiny(settings: &Settings) -> bool {
+    let tiny = Request { preset: Some(Preset::Tiny), ..Request::default() }.resolve(&Context::default());
+    let work = |settings: &Settings| u128::from(settings.tokens_per_step()) * settings.shape.parameters() as u128;
+    tiny.is_ok_and(|tiny| work(settings) > work(&tiny))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn advise(preset: Preset, steps: u64, workers: u64, granule: u32, expected_seconds: f64) -> String {
+        let request = Request { preset: Some(preset), steps: Some(steps), ..Request::default() };
+        warnings(&request.resolve(&Context::default()).unwrap(), &Start { workers, granule, expected_seconds }).concat()
+    }
+
+    #[test]
+    fn each_warning_comes_only_when_it_is_due() {
+        assert_eq!(advise(Preset::Small, 200, 1, 8448, 9000.0), "");
+        assert!(advise(Preset::Small, 199, 2, 4096, 9000.0).starts_with("the budget leaves only 199 steps"));
+        assert!(advise(Preset::Small, 200, 4, 4096, 9000.0).ends_with("use --population 32768 or more"));
+        assert!(advise(Preset::Small, 200, 1, 0, 3601.0).contains("--preset tiny"));
+        assert_eq!(advise(Preset::Small, 200, 1, 0, 3599.0), "");
+        assert_eq!(advise(Preset::Tiny, 900_000, 1, 0, 9000.0), "");
+    }
+}
