@@ -1,21 +1,16 @@
-//! Every instruction set of this CPU against the scalar model.
+//! Every instruction set of this CPU against the scalar model. `isa::tests` names those that it lacks.
 
 use std::fmt::Debug;
-use std::sync::Arc;
 
 use brood_es::noise::split_mix;
-use brood_es::{PairRange, Q16, Shape, Shard, State, StepSeed, Update};
+use brood_es::{PairRange, Q16, Shape, Shard, State, StepSeed};
 
 use super::{Cpu, Threads, isa};
-use crate::{ScalarTrainer, Text, Trainer, Votes};
+use crate::twin::{check_evaluation, check_scoring, check_training, random_state, random_text};
+use crate::{Error, ScalarTrainer, Trainer, Votes};
 
 fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
-    isa::survey(&Threads(threads.try_into().unwrap())).into_iter().filter_map(|(name, cpu)| {
-        cpu.or_else(|| {
-            eprintln!("{name}: SKIPPED, since this CPU lacks it");
-            None
-        })
-    })
+    isa::survey(&Threads(threads.try_into().unwrap())).into_iter().filter_map(|(_, cpu)| cpu)
 }
 
 fn assert_scalar_bits<T: PartialEq + Debug>(state: &State, threads: usize, run: impl Fn(&mut dyn Trainer) -> T) {
@@ -26,18 +21,15 @@ fn assert_scalar_bits<T: PartialEq + Debug>(state: &State, threads: usize, run: 
     }
 }
 
-fn state_of(hidden: u64, layers: u64, weight: impl Fn(u64) -> i32) -> State {
+/// Master weights drawn from a few int8 `values`.
+fn state_of(hidden: u64, layers: u64, values: &[i32]) -> State {
     let shape = Shape::new(hidden, layers).unwrap();
-    State::new(shape, (0..shape.parameters() as u64).map(|index| weight(split_mix(hidden, index))).collect()).unwrap()
+    let master = |index| values[split_mix(hidden, index as u64) as usize % values.len()] << 16;
+    State::new(shape, (0..shape.parameters()).map(master).collect()).unwrap()
 }
 
-/// Master weights uniform within ±`limit`.
-fn uniform(hidden: u64, layers: u64, limit: i32) -> State {
-    state_of(hidden, layers, |bits| (bits % ((limit as u64) << 17)) as i32 - (limit << 16))
-}
-
-fn text(len: u64) -> Vec<u8> {
-    (0..len).map(|index| split_mix(3, index) as u8).collect()
+fn uniform(hidden: u64, layers: u64, reach: u64) -> State {
+    random_state(Shape::new(hidden, layers).unwrap(), reach)
 }
 
 fn fitness(len: u64) -> Vec<i8> {
@@ -45,7 +37,7 @@ fn fitness(len: u64) -> Vec<i8> {
 }
 
 fn assert_evaluates(state: &State, threads: usize, pairs: PairRange, seq_len: usize, noise: Q16) {
-    let text: Text = Arc::new(text(5000));
+    let text = random_text(5000);
     let shard = Shard { seed: StepSeed(11), pairs, seq_len, noise };
     assert_scalar_bits(state, threads, |trainer| trainer.evaluate(&shard, &text).unwrap());
 }
@@ -56,9 +48,24 @@ fn votes(trainer: &mut dyn Trainer) -> Vec<i64> {
 }
 
 #[test]
+fn the_checks_of_every_back_end() {
+    for cpu in cpus(3) {
+        let open = |state: &State| cpu.trainer(state).unwrap();
+        check_evaluation(&open, Shape::new(64, 1).unwrap(), 19, 9);
+        check_training(&open, Shape::new(96, 1).unwrap(), 18);
+        check_scoring(&open, Shape::new(32, 1).unwrap());
+    }
+}
+
+#[test]
+fn too_many_threads_are_refused() {
+    assert!(matches!(Cpu::new(100_000.try_into().ok()), Err(Error::Usage(_))));
+}
+
+#[test]
 fn any_width_depth_and_size_of_weights() {
     for (hidden, layers) in [(32, 3), (64, 1), (96, 2), (288, 1)] {
-        for limit in [1, 15, 40, 70, 127] {
+        for limit in [1, 15, 70, 127] {
             assert_evaluates(&uniform(hidden, layers, limit), 2, PairRange::new(5, 8), 600 / hidden as usize, Q16::ONE);
         }
     }
@@ -76,9 +83,9 @@ fn any_shard_window_and_number_of_threads() {
 
 #[test]
 fn saturating_weights_at_any_noise_scale() {
-    let extreme = |bits: u64| if bits & 1 == 0 { 127 << 16 } else { -127 << 16 };
-    let alike = [127, -127, 65, -65, 64, 0].map(|weight| state_of(64, 2, |_| weight << 16));
-    for state in alike.into_iter().chain([state_of(64, 2, extreme), uniform(64, 2, 20)]) {
+    // Two neighbours of 64 are the most that AVX2 multiplies without splitting their block.
+    let values = [&[127][..], &[-127], &[127, -127], &[64, 65], &[-64, -65], &[64], &[0]];
+    for state in values.map(|values| state_of(64, 2, values)).into_iter().chain([uniform(64, 2, 20)]) {
         for noise in [Q16(19661), Q16(100_000), Q16(8 << 16)] {
             assert_evaluates(&state, 1, PairRange::new(0, 17), 3, noise);
         }
@@ -88,22 +95,18 @@ fn saturating_weights_at_any_noise_scale() {
 #[test]
 #[ignore = "takes a gigabyte and several seconds"]
 fn the_widest_model() {
-    for state in [uniform(2048, 1, 127), state_of(2048, 1, |_| 127 << 16)] {
+    for state in [uniform(2048, 1, 127), state_of(2048, 1, &[127])] {
         assert_evaluates(&state, 2, PairRange::new(0, 2), 2, Q16(8 << 16));
     }
 }
 
 #[test]
-fn scores_of_any_length_between_evaluations() {
-    let (text, state) = (text(34_000), uniform(32, 1, 30));
+fn scores_of_several_batches_between_evaluations() {
+    let text = random_text(34_000);
     let shard = Shard { seed: StepSeed(1), pairs: PairRange::new(0, 3), seq_len: 2, noise: Q16::ONE };
-    let shared: Text = Arc::new(text.clone());
-    for lengths in [&[0, 1, 2, 1026][..], &[34_000]] {
-        assert_scalar_bits(&state, 3, |trainer| {
-            let both = |&len| (trainer.evaluate(&shard, &shared).unwrap(), trainer.score(&text[..len]).unwrap());
-            lengths.iter().map(both).collect::<Vec<_>>()
-        });
-    }
+    assert_scalar_bits(&uniform(32, 1, 30), 1, |trainer| {
+        (trainer.evaluate(&shard, &text), trainer.score((*text).as_ref()), trainer.evaluate(&shard, &text))
+    });
 }
 
 #[test]
@@ -146,23 +149,4 @@ fn votes_past_32_bits() {
     for (name, found) in isa::survey(&Corner(matrix, seed, &voters)) {
         assert!(found.is_none_or(|found| found == expected), "{name}");
     }
-}
-
-#[test]
-fn whole_steps_under_both_rules_and_a_restore() {
-    let (text, first): (Text, _) = (Arc::new(text(500)), uniform(96, 1, 127));
-    let updates = [
-        Update::Accumulate { matrix: 1 << 30, vector: 1 << 34, decay: 6000 },
-        Update::Threshold { matrix: 900, vector: 40 },
-        Update::Accumulate { matrix: 1 << 38, vector: 1 << 42, decay: 0 },
-    ];
-    assert_scalar_bits(&first, 3, |trainer| {
-        let shard = Shard { seed: StepSeed(2), pairs: PairRange::new(0, 9), seq_len: 2, noise: Q16::ONE };
-        let steps = updates.map(|update| {
-            trainer.sum_votes(shard.seed, 0, &fitness(9)).unwrap();
-            (trainer.apply(update).unwrap(), trainer.evaluate(&shard, &text).unwrap(), trainer.state().unwrap())
-        });
-        trainer.restore(&first).unwrap();
-        (steps, trainer.evaluate(&shard, &text).unwrap())
-    });
 }

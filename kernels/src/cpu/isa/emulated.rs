@@ -54,7 +54,8 @@ pub struct EmulatedVnni;
 
 impl Isa for EmulatedVnni {
     type V = Wide;
-    type Quad = [[u8; 4]; 16];
+    /// [channel][lane].
+    type Quad = [[u8; 16]; 4];
 
     const NAME: &str = "emulated VNNI";
     const OFFSET: i32 = 128;
@@ -66,17 +67,20 @@ impl Isa for EmulatedVnni {
 
     #[inline(never)]
     fn pack(channels: [Self::V; 4]) -> Self::Quad {
-        from_fn(|lane| channels.map(|channel| (channel.0[lane].clamp(-128, 127) + 128) as u8))
+        channels.map(|channel| channel.0.map(|value| (value.clamp(-128, 127) + 128) as u8))
     }
 
     #[inline(never)]
-    fn dot(sum: Self::V, x: Self::Quad, weights: [i8; 4]) -> Self::V {
-        Self::dot_lanes(sum, x, [weights.map(|weight| weight.cast_unsigned() ^ 128); 16])
+    fn dot(mut sum: Self::V, x: Self::Quad, weights: [i8; 4]) -> Self::V {
+        for (x, weight) in x.iter().zip(weights) {
+            sum.0.iter_mut().zip(x).for_each(|(sum, &x)| *sum += i32::from(i16::from(x) * i16::from(weight)));
+        }
+        sum
     }
 
     #[inline(never)]
     fn dot_lanes(sum: Self::V, x: Self::Quad, b: Self::Quad) -> Self::V {
-        sum.add(Wide(from_fn(|lane| (0..4).map(|i| i32::from(x[lane][i]) * (i32::from(b[lane][i]) - 128)).sum())))
+        sum.add(Wide(from_fn(|lane| (0..4).map(|i| i32::from(x[i][lane]) * (i32::from(b[i][lane]) - 128)).sum())))
     }
 
     fn limit_dot(sum: Self::V, x: Self::V, weights: Self::V) -> Self::V {

@@ -1,6 +1,7 @@
 //! Each instruction set's operations against their definitions, so that a fault is found where it lies.
 
 use std::array::from_fn;
+use std::io::Write;
 
 use brood_es::noise::split_mix;
 
@@ -90,6 +91,8 @@ impl WithIsa for Operations {
 #[test]
 fn operations_follow_their_definitions() {
     for (name, outcome) in survey(&Operations) {
-        eprintln!("{name}: {}", outcome.map_or("SKIPPED, since this CPU lacks it", |()| "checked"));
+        // Straight to the stream, which the test harness does not capture.
+        let outcome = outcome.map_or("SKIPPED in all tests, since this CPU lacks it", |()| "checked");
+        writeln!(std::io::stderr(), "{name}: {outcome}").unwrap();
     }
 }
