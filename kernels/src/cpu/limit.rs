@@ -9,7 +9,8 @@ use super::simd::{Isa, Lanes};
 const SUMS: usize = 10;
 /// Turns in one trial: well under a millisecond, so that some trials fit between a busy machine's interruptions.
 const TURNS: u32 = 50_000;
-const TRIALS: u32 = 300;
+/// A few tenths of a second in all: a neighbour on the same core can slow every trial for 50 ms.
+const TRIALS: u32 = 2000;
 
 /// One core's int8 operations per second, two to a multiply-add: the best of many short trials.
 pub fn one_core<I: Isa>() -> f64 {
