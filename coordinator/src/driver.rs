@@ -124,7 +124,9 @@ impl Driver {
         let mut ticks = tokio::time::interval(Duration::from_secs_f64(TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut stopped = std::pin::pin!(stop.cancelled());
+        let core_to_spare = std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= 8);
         while keep_serving || !self.is_done() {
+            let polls = core_to_spare && self.machine.expects_answers_soon();
             tokio::select! {
                 biased;
                 () = &mut stopped => break,
@@ -136,6 +138,8 @@ impl Driver {
                 }
                 _ = ticks.tick() => self.handle(Input::Tick),
                 Some(arrival) = arrivals.recv() => self.receive(arrival).await,
+                // Yielding looks at the sockets without sleeping.
+                () = tokio::task::yield_now(), if polls => {}
             }
             self.obey().await?;
         }

@@ -88,7 +88,8 @@ impl<B: Backend> Worker<B> {
                 }
             }
         };
-        let ready = Ready { run: post.run.id, state: post.state, seconds_per_pair: post.seconds_per_pair, granule };
+        let Post { state, seconds_per_pair, applied, .. } = post;
+        let ready = Ready { run: post.run.id, state, digest: applied.digest, seconds_per_pair, granule };
         self.post = Some(post);
         link.send(report::Kind::Ready(ready));
         Ok(())

@@ -36,7 +36,7 @@ pub(super) async fn stand_in(
         let report = match order.kind {
             Some(order::Kind::Run(run)) => {
                 let seconds_per_pair = NANOS_PER_PAIR as f64 / 1e9;
-                report::Kind::Ready(Ready { run: run.id, state: None, seconds_per_pair, granule: 1 })
+                report::Kind::Ready(Ready { run: run.id, seconds_per_pair, granule: 1, ..Ready::default() })
             }
             Some(order::Kind::Restore(_)) => report::Kind::Done(Done::default()),
             Some(order::Kind::Work(work)) => {

@@ -13,6 +13,9 @@ const SCORINGS: u64 = 20;
 /// Scoring and snapshots that the user did not ask for may each take about one part in this many of the run.
 const BUDGET: u64 = 50;
 
+/// A smaller sample of the held-out text would say little about the whole.
+const LEAST_WINDOWS: u64 = 48;
+
 #[derive(Debug, Default)]
 pub(super) struct Chores {
     /// When training started or resumed.
@@ -37,7 +40,8 @@ impl Machine {
             return step.is_multiple_of(every.get()).then_some(1);
         }
         let affordable = self.chores.scoring * BUDGET as f64 <= 1.5 * (self.now - self.chores.started);
-        let windows = (settings.steps * settings.tokens_per_step() / (SCORINGS * BUDGET * SCORE_WINDOW as u64)).max(8);
+        let windows = (settings.steps * settings.tokens_per_step() / (SCORINGS * BUDGET * SCORE_WINDOW as u64))
+            .max(LEAST_WINDOWS);
         let stride = u64::from(self.plan.scored_windows(1)).div_ceil(windows) as u32;
         (affordable && step.is_multiple_of(settings.steps.div_ceil(SCORINGS))).then_some(stride)
     }

@@ -26,7 +26,9 @@ impl Machine {
             return;
         }
         let cursor = member.cursor.filter(|&cursor| cursor >= base);
-        if head - cursor.unwrap_or(base) > LAG && self.set_aside(id) {
+        // A worker that new snapshots keep overtaking would restore for ever.
+        let overtaken = cursor != member.cursor;
+        if (overtaken || (head - cursor.unwrap_or(base) > LAG && self.replays_too_slowly(id))) && self.set_aside(id) {
             return;
         }
         if cursor.is_none() && !self.restore(id) {
@@ -44,14 +46,16 @@ impl Machine {
         self.ids().into_iter().for_each(|id| self.feed(id));
     }
 
-    /// Stops the replay to a lagging worker if it would take too long, and the run can do without it.
+    /// Whether replay would take longer than the lag has lasted or, after its one pause, never catch up.
+    fn replays_too_slowly(&self, id: WorkerId) -> bool {
+        let member = &self.members[&id];
+        let bearable = if member.rescued { 1.0 } else { 0.5 };
+        self.progress.step_time.is_some_and(|step_time| member.overhead.0 >= bearable * step_time.0)
+    }
+
+    /// Stops the updates to a lagging worker, if the run can do without it.
     fn set_aside(&mut self, id: WorkerId) -> bool {
-        let (member, now) = (&self.members[&id], self.now);
-        let Some(step_time) = self.progress.step_time.map(|estimate| estimate.0) else { return false };
-        let bearable = if member.rescued { step_time } else { step_time / 2.0 };
-        if member.overhead.0 < bearable {
-            return false;
-        }
+        let now = self.now;
         let leaders = self.members.values().filter(|other| other.reaches(self.step()));
         if leaders.take(self.followers_needed()).count() < self.followers_needed() {
             return false;
@@ -83,7 +87,7 @@ impl Machine {
     pub(super) fn rescue(&mut self) -> Vec<WorkerId> {
         let stranded = self.members.iter_mut().filter(|(_, it)| it.stage == Stage::Stranded && it.is_idle());
         let rescued = stranded.map(|(&id, member)| {
-            (member.stage, member.rescued) = (Stage::Following, true);
+            (member.stage, member.rescued, member.cursor) = (Stage::Following, true, None);
             id
         });
         let rescued = rescued.collect();

@@ -97,8 +97,10 @@ impl Machine {
     pub(super) fn watch_group(&mut self) {
         let new = self.now - self.groups.formed < CONNECT_TIME;
         let grace = self.options.worker_timeout.as_secs_f64() / if new { 1.0 } else { 4.0 };
-        let late = self.groups.ranks.iter().map(|id| &self.members[id]).any(|rank| rank.lateness(self.now) > grace);
-        if late {
+        let ranks = || self.groups.ranks.iter().map(|id| &self.members[id]);
+        // A fast rank waits for the slowest, so it is late only once that one is.
+        let slowest = ranks().filter_map(|rank| rank.queue.front()).map(|front| front.estimate).fold(0.0, f64::max);
+        if ranks().any(|rank| rank.lateness(self.now) > grace + slowest) {
             self.break_group("a rank is overdue".into());
         }
     }

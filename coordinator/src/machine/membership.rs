@@ -59,9 +59,10 @@ impl Machine {
         if !(ready.seconds_per_pair > 0.0 && ready.seconds_per_pair < 1e6 && ready.granule > 0) {
             return Err("its speed is out of range");
         }
-        // A state that is ahead of the journal, off it, or in another run is of no use.
-        let known = |step| self.history.mark(step).map(|mark| mark.name(ready.run));
-        let cursor = ready.state.filter(|state| known(state.step) == Some(*state)).map(|state| state.step);
+        // Only a state that the journal vouches for is kept: the last session may have ended on an unchecked update.
+        let known = |step| Some((self.history.mark(step)?.name(ready.run), self.history.digest(step)?));
+        let cursor =
+            ready.state.filter(|&state| known(state.step) == Some((state, ready.digest))).map(|state| state.step);
 
         let member = self.member(id);
         (member.stage, member.cursor) = (Stage::Following, cursor);

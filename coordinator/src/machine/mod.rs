@@ -48,6 +48,8 @@ pub(crate) type Seconds = f64;
 /// How often the machine needs [`Input::Tick`].
 pub(crate) const TICK: Seconds = 0.01;
 
+const SHORT_STEP: Seconds = 0.02;
+
 /// The most workers in a fleet.
 pub(crate) const MAX_WORKERS: usize = 16_384;
 
@@ -174,6 +176,13 @@ impl Machine {
             self.member(id).prepare();
             self.send_run(id);
         }
+    }
+
+    /// Whether GPUs are about to answer a step so short that waking from sleep would be a fair share of it.
+    pub fn expects_answers_soon(&self) -> bool {
+        let short = self.progress.step_time.filter(|time| time.0 < SHORT_STEP && self.phase == Phase::Working);
+        let on_time = short.is_some_and(|time| self.now - self.progress.step_began < 2.0 * time.0);
+        on_time && self.members.values().any(|member| member.granule > 1)
     }
 
     /// The journaled steps.

@@ -1,0 +1,205 @@
+//! A simulated worker: it follows the protocol on the toy task, in simulated time.
+
+use std::collections::VecDeque;
+
+use brood_proto::wire::{Bytes, Chunk, Done, Ready, StateName, Work, order, report, work};
+
+use super::scenario::Flaw;
+use super::{Happening, World, toy};
+use crate::machine::{Seconds, WorkerId};
+
+/// Names one collective call: the coordinator's incarnation, the group, and the step or `None` for joining.
+pub(super) type Call = (u64, u64, Option<u64>);
+
+#[derive(Default)]
+pub(super) struct Meeting {
+    arrived: Vec<usize>,
+    sum: u64,
+}
+
+/// An order that waits for the other ranks.
+pub(super) struct Blocked {
+    call: Call,
+    work: Work,
+    done: Done,
+    since: Seconds,
+}
+
+#[derive(Default)]
+pub(super) struct Worker {
+    pub instance: u64,
+    pub session: Option<WorkerId>,
+    pub step_time: Seconds,
+    pub granule: u32,
+    pub frozen_until: Seconds,
+    pub misbehaved: bool,
+    pub finished: bool,
+    pub busy: bool,
+    pub inbox: VecDeque<order::Kind>,
+    pub aborted_group: u64,
+    /// Its group's number and size.
+    pub group: Option<(u64, u32)>,
+    pub blocked: Option<Blocked>,
+    pub chunks: Vec<u8>,
+    pub name: Option<StateName>,
+    pub state: u64,
+}
+
+fn skipped() -> Done {
+    Done { skipped: Some("no group".into()), ..Done::default() }
+}
+
+impl World {
+    /// Starts on the next order, if the worker is free.
+    pub(super) fn work_on(&mut self, index: usize) {
+        let worker = &mut self.workers[index];
+        if worker.blocked.take_if(|blocked| blocked.call.1 <= worker.aborted_group).is_some() {
+            worker.group = None;
+            return self.answer(index, 0.0, skipped());
+        }
+        while let worker = &mut self.workers[index]
+            && !worker.busy
+            && let Some(order) = worker.inbox.pop_front()
+        {
+            match order {
+                order::Kind::Chunk(chunk) => worker.chunks.extend(chunk.bytes),
+                order::Kind::Run(run) => {
+                    let (granule, state, digest) = (worker.granule, worker.name, worker.state);
+                    let compile = if state.is_some() { 0.0 } else { self.dice.pick(&[0.01, 0.01, 0.01, 0.05, 1.2]) };
+                    let ready = Ready { run: run.id, state, seconds_per_pair: self.pair_time(index), granule, digest };
+                    self.reply(index, compile, vec![report::Kind::Ready(ready)]);
+                }
+                order::Kind::Restore(restore) => {
+                    let bytes = std::mem::take(&mut worker.chunks);
+                    worker.state =
+                        if restore.initial { toy::FIRST_STATE } else { u64::from_le_bytes(bytes.try_into().unwrap()) };
+                    worker.name = restore.state;
+                    let digest = worker.state;
+                    self.answer(index, self.scenario.restore_time, Done { digest, ..Done::default() });
+                }
+                order::Kind::Work(work) if work.state == worker.name => self.update(index, work),
+                order::Kind::Work(_) => self.answer(index, 0.0, skipped()),
+                _ => {}
+            }
+        }
+    }
+
+    fn pairs(&self) -> f64 {
+        self.scenario.plan.settings.pairs().into()
+    }
+
+    fn pair_time(&self, index: usize) -> Seconds {
+        self.workers[index].step_time / self.pairs()
+    }
+
+    fn goes_wrong(&mut self, index: usize, flaw: Flaw) -> bool {
+        let wrong =
+            index == 0 && self.scenario.flaw == Some(flaw) && self.now < self.scenario.calm && self.dice.chance(0.15);
+        self.workers[index].misbehaved |= wrong;
+        wrong
+    }
+
+    fn update(&mut self, index: usize, work: Work) {
+        let Some(update) = &work.update else { return self.job(index, work, Done::default(), 0.0) };
+        let votes = update.votes.as_ref().unwrap();
+        let time = self.pair_time(index) * f64::from(votes.pairs) * self.scenario.update_share;
+        let mut own_votes = toy::votes(votes);
+        if update.group == 0 {
+            return self.apply(index, work, Done::default(), own_votes, time);
+        }
+        let Some((group, ranks)) = self.workers[index].group.filter(|group| group.0 == update.group) else {
+            return self.answer(index, 0.0, skipped());
+        };
+        own_votes ^= u64::from(self.goes_wrong(index, Flaw::Votes));
+        let sent = own_votes ^ u64::from(self.goes_wrong(index, Flaw::HiddenVotes));
+        let call = (self.incarnation, group, work.state.map(|state| state.step));
+        self.meet(index, call, ranks, sent, work, Done { own_votes, ..Done::default() });
+    }
+
+    fn meet(&mut self, index: usize, call: Call, ranks: u32, value: u64, work: Work, done: Done) {
+        let worker = &mut self.workers[index];
+        (worker.busy, worker.blocked) = (true, Some(Blocked { call, work, done, since: self.now }));
+        if call.1 <= worker.aborted_group {
+            return self.work_on(index);
+        }
+        let meeting = self.meetings.entry(call).or_default();
+        meeting.arrived.push(index);
+        meeting.sum = meeting.sum.wrapping_add(value);
+        if meeting.arrived.len() < ranks as usize {
+            return;
+        }
+        let Meeting { arrived, sum } = self.meetings.remove(&call).unwrap();
+        for index in arrived {
+            // NCCL may finish on some ranks and hang on the others.
+            if self.now < self.scenario.calm && self.scenario.faults > 0 && self.dice.chance(0.005) {
+                continue;
+            }
+            let Some(Blocked { work, done, since, .. }) = self.workers[index].blocked.take_if(|it| it.call == call)
+            else {
+                continue;
+            };
+            if call.2.is_none() {
+                self.workers[index].group = Some((call.1, ranks));
+                self.answer(index, 0.01, done);
+            } else {
+                let update_nanos = ((self.now - since) * 1e9) as u64;
+                let time = self.workers[index].step_time * self.scenario.update_share / f64::from(ranks);
+                self.apply(index, work, Done { total_votes: sum, update_nanos, ..done }, sum, time);
+            }
+        }
+    }
+
+    fn apply(&mut self, index: usize, work: Work, mut done: Done, votes: u64, time: Seconds) {
+        let (update, from) = (work.update.as_ref().unwrap(), work.state.unwrap());
+        let flip = if self.goes_wrong(index, Flaw::Weights) { self.dice.word() } else { 0 };
+        let worker = &mut self.workers[index];
+        worker.state = toy::apply(worker.state, votes, update.energy) ^ flip;
+        worker.name = Some(StateName { step: from.step + 1, chain: update.chain, ..from });
+        done.update_nanos += (time * 1e9) as u64;
+        self.job(index, work, done, time);
+    }
+
+    fn job(&mut self, index: usize, work: Work, mut done: Done, update_time: Seconds) {
+        let Worker { state, granule, .. } = self.workers[index];
+        let (mut pairs, mut reports) = (0, Vec::new());
+        done.digest = state;
+        match work.job.clone() {
+            None => {}
+            Some(work::Job::Evaluate(shard)) => {
+                let lie = u64::from(self.goes_wrong(index, Flaw::Advantages));
+                let advantages = toy::advantages(state ^ lie, shard.seed, shard.first, shard.pairs);
+                done.values = advantages.into_iter().flat_map(i32::to_le_bytes).collect();
+                pairs = shard.pairs.next_multiple_of(granule);
+            }
+            Some(work::Job::Score(score)) => (done.sum, pairs) = (u64::from(score.windows) * (state >> 44), 1),
+            Some(work::Job::Snapshot(_)) => {
+                (done.sum, done.weights_hash) = (8, format!("{state:064x}"));
+                let parts = [Bytes::copy_from_slice(&state.to_le_bytes()), Bytes::from_static(b"model")];
+                reports.extend(parts.map(|bytes| report::Kind::Chunk(Chunk { bytes })));
+            }
+            Some(work::Job::Checksum(votes)) => done.sum = toy::votes(&votes),
+            Some(work::Job::NameGroup(_)) if self.scenario.nccl_missing => done = skipped(),
+            Some(work::Job::NameGroup(_)) => {}
+            Some(work::Job::JoinGroup(join)) => {
+                return self.meet(index, (self.incarnation, join.group, None), join.ranks, 0, work, done);
+            }
+        }
+        let time = f64::from(pairs) * self.pair_time(index) * self.dice.between(0.97, 1.03);
+        done.job_nanos = (time * 1e9) as u64;
+        reports.push(report::Kind::Done(done));
+        self.reply(index, update_time + time, reports);
+    }
+
+    fn answer(&mut self, index: usize, time: Seconds, done: Done) {
+        self.reply(index, time, vec![report::Kind::Done(done)]);
+    }
+
+    fn reply(&mut self, index: usize, mut time: Seconds, reports: Vec<report::Kind>) {
+        // A device may stall while its heartbeats go on.
+        if self.now < self.scenario.calm && self.scenario.faults > 0 && self.dice.chance(0.002) {
+            time += self.dice.between(0.2, 2.0);
+        }
+        self.workers[index].busy = true;
+        self.after(time, Happening::Computed(self.workers[index].session.unwrap(), reports));
+    }
+}
