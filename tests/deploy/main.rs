@@ -1,0 +1,11 @@
+//! The files in `deploy/`, run with local processes in the place of a cluster.
+
+mod chart;
+#[path = "../harness/mod.rs"]
+mod harness;
+mod release;
+mod slurm;
+
+/// Words that a shell, YAML, Helm or Kubernetes would each like to change.
+const AWKWARD: [&str; 8] =
+    ["two words", "it's \"so\"", "$(HOME) $$ `id` $HOME", "*", "a: b # c", "{{ .Values }}", "back\\slash\nline é", ""];

@@ -1,0 +1,206 @@
+//! The Slurm script, with stand-ins for `srun`, `squeue` and `scontrol`.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Command;
+
+use crate::AWKWARD;
+use crate::harness::{BROOD, Desk, Process, QUICK, wait_until};
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/slurm/brood.sbatch");
+const STAND_INS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/stand-ins");
+const SECRETS: &str = "state/brood/test-7";
+/// Tasks as the stand-in for `srun` takes them: `--gres=gpu:2` with three tasks on one node and one on the other.
+const GRES: &str = "0:0:0,1:0,1 0:1:0,1:0,1 0:2:0,1:0,1 1:0:0,1:0,1";
+const TWO_CPUS: &str = "0:0:: 1:0::";
+
+/// Job 7, which runs a copy of the script from a spool folder as Slurm does.
+fn job(desk: &Desk, tasks: &str, flags: &str) -> Command {
+    desk.write("spool/slurm_script", fs::read(SCRIPT).unwrap());
+    let mut command = desk.command_as(Path::new("bash"), &format!("spool/slurm_script {flags}"));
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SLURM_")) {
+        command.env_remove(name);
+    }
+    command.env("PATH", format!("{STAND_INS}:{}", std::env::var("PATH").unwrap())).env_remove("BROOD_DEVICE");
+    command.envs([("SLURM_JOB_ID", "7"), ("SLURM_CLUSTER_NAME", "test"), ("TASKS", tasks)]);
+    command.envs([("BROOD_BIN", BROOD), ("BROOD_THREADS", "1")]).env("XDG_STATE_HOME", desk.path("state"));
+    command
+}
+
+/// A job on the real binary, whose end asks the script to stop its processes.
+struct Running(Option<Process>);
+
+impl Running {
+    fn start(command: &mut Command) -> Self {
+        Self(Some(Process::start(command)))
+    }
+
+    fn signal(mut self, name: &str) -> crate::harness::Ended {
+        let mut process = self.0.take().unwrap();
+        process.signal(name);
+        process.wait()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(mut process) = self.0.take() {
+            process.signal("TERM");
+            wait_until("the job to stop", || process.has_ended());
+        }
+    }
+}
+
+/// Runs a job on the recorder, and returns the coordinator's call and then those of its `workers`.
+fn record(desk: &Desk, command: &mut Command, workers: usize) -> Vec<Vec<String>> {
+    Process::start(command.env("BROOD_BIN", "recorder").env("CALLS", (1 + workers).to_string())).wait().exits(0);
+    let mut files: Vec<_> = fs::read_dir(desk.path("calls")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.sort();
+    files
+        .iter()
+        .map(|file| fs::read_to_string(file).unwrap().split_terminator('\0').map(Into::into).collect())
+        .collect()
+}
+
+/// For each worker, its node and the node's number for the GPU that it was given.
+fn gpus(workers: &[Vec<String>]) -> Vec<String> {
+    let gpu = |call: &Vec<String>| {
+        let [_, _, _, _, device, .., node, seen] = &call[..] else { panic!("{call:?}") };
+        let ordinal = device.strip_prefix("cuda:").unwrap().parse().unwrap();
+        format!("{node}/{}", seen.split(',').nth(ordinal).unwrap())
+    };
+    let mut gpus: Vec<_> = workers.iter().map(gpu).collect();
+    gpus.sort();
+    gpus
+}
+
+fn requeues(desk: &Desk) -> String {
+    fs::read_to_string(desk.path("scontrol.log")).unwrap_or_default()
+}
+
+#[test]
+fn each_gpu_gets_one_worker_however_it_was_asked_for() {
+    for (tasks, per_task) in [
+        (GRES, ""),
+        ("0:0:0,1:0,1 1:0:0,1:0,1", ""),
+        ("0:0:0:0 0:1:1:1 1:0:0:0 1:1:1:1", "1"),
+        // Under cgroups each task numbers its own GPUs from 0.
+        ("0:0:0:0 0:1:0:1 1:0:0:0 1:1:0:1", "1"),
+        // --ntasks-per-gpu=2 on one node.
+        ("0:0:0:0 0:1:0:0 0:2:0:1 0:3:0:1 1:0:0,1:0,1", ""),
+    ] {
+        let desk = Desk::new();
+        let calls = record(&desk, job(&desk, tasks, "--out out").env("SLURM_GPUS_PER_TASK", per_task), 4);
+        assert_eq!(calls[0], ["coordinator", "--out=out", "4"], "{tasks}");
+        assert_eq!(gpus(&calls[1..]), ["n0/0", "n0/1", "n1/0", "n1/1"], "{tasks}");
+    }
+}
+
+#[test]
+fn decode_workers_take_the_last_gpus_and_are_not_waited_for() {
+    let desk = Desk::new();
+    let calls = record(&desk, job(&desk, GRES, "--out out --decode-workers 2 --model=a --model").arg("b=c d"), 4);
+    assert_eq!(calls[0], ["coordinator", "--out=out", "2"]);
+    let models = |call: &Vec<String>| call.iter().filter(|word| word.starts_with("--model")).cloned().collect();
+    let both = vec!["--model=a", "--model=b=c d"];
+    assert_eq!(calls[1..].iter().map(models).collect::<Vec<Vec<_>>>(), [vec![], vec![], both.clone(), both]);
+    assert_eq!(gpus(&calls[3..]), ["n1/0", "n1/1"]);
+}
+
+#[test]
+fn words_stay_text_and_an_old_address_is_not_dialled() {
+    let desk = Desk::new();
+    desk.write("out/address", "127.0.0.1:2\n");
+    let cache = format!("--cache-dir={}", AWKWARD.concat());
+    let calls = record(&desk, job(&desk, "0:0::", "--threads 3 --out out --data").args(AWKWARD).arg(&cache), 1);
+    assert_eq!(calls[0], [&["coordinator", "--out=out", "--data"][..], &AWKWARD, &[&cache, "1"]].concat());
+    let flags = ["--name", "n0-0", "--device", "cpu", "--coordinator=127.0.0.1:1", "--threads=3", &cache];
+    assert_eq!(calls[1][1..8], flags);
+}
+
+#[test]
+fn a_job_that_meets_its_time_limit_is_requeued_and_ends_on_the_same_hash() {
+    let desk = Desk::new();
+    let flags = format!("{QUICK} --steps 1000 --out run");
+    let first = Running::start(&mut job(&desk, TWO_CPUS, &flags));
+    // The warning comes before the first step, as it can for a short job.
+    wait_until("the secrets", || desk.path(SECRETS).join("api-key").exists());
+    let ended = first.signal("USR1");
+    ended.exits(143).says("export BROOD_API_KEY=$(cat ");
+    assert_eq!(requeues(&desk), "requeue 7\n");
+    assert!((1..1000).contains(&desk.steps("run")));
+
+    let token = desk.path(SECRETS).join("token");
+    assert_eq!(token.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(!ended.stderr.contains(fs::read_to_string(&token).unwrap().trim()));
+
+    Process::start(&mut job(&desk, GRES, &format!("{flags} --device cpu"))).wait().exits(0);
+    assert_eq!(desk.weights_hash("run"), desk.train("calm", "--steps 1000"));
+    assert!(!desk.path(SECRETS).exists());
+    let again = Process::start(&mut job(&desk, TWO_CPUS, &flags)).wait();
+    assert!(again.exits(0).stdout.contains(&desk.weights_hash("run")));
+    assert_eq!(requeues(&desk), "requeue 7\n");
+}
+
+#[test]
+fn a_running_job_keeps_its_secrets_and_its_folder_and_a_cancelled_one_stays_cancelled() {
+    let desk = Desk::new();
+    let flags = format!("{QUICK} --steps 1000000 --out run");
+    desk.write(&format!("{SECRETS}/api-key"), "from-the-first-start\n");
+    let running = Running::start(job(&desk, TWO_CPUS, &flags).env("JOB_STATE", "COMPLETING"));
+    wait_until("a step", || desk.steps("run") > 0);
+
+    let rival = Process::start(job(&desk, TWO_CPUS, &flags).env("SLURM_JOB_ID", "8")).wait();
+    assert!(!rival.exits(2).says("another coordinator").stderr.contains("starting"));
+    desk.run("status --server run/address").exits(2);
+    let status = desk.run(&format!("status --server run/address --json --api-key-file {SECRETS}/api-key")).json();
+    assert_eq!(status["workers"].as_array().unwrap().len(), 2);
+    assert_eq!(fs::read_to_string(desk.path(SECRETS).join("api-key")).unwrap(), "from-the-first-start\n");
+
+    running.signal("TERM").exits(143).says("the run is saved");
+    assert_eq!(requeues(&desk), "");
+}
+
+#[test]
+fn a_task_of_an_array_requeues_only_itself_and_given_secrets_are_used() {
+    let desk = Desk::new();
+    let mut command = job(&desk, "0:0::", &format!("{QUICK} --steps 1000000 --out run"));
+    command.envs([("SLURM_ARRAY_JOB_ID", "7"), ("SLURM_ARRAY_TASK_ID", "3")]);
+    let running = Running::start(command.envs([("BROOD_TOKEN", "plum"), ("BROOD_API_KEY", "pear")]));
+    wait_until("a step", || desk.steps("run") > 0);
+    Process::start(desk.command("status --server run/address").env("BROOD_API_KEY", "pear")).wait().exits(0);
+    running.signal("TERM").exits(143);
+    assert_eq!(requeues(&desk), "requeue 7_3\n");
+    assert!(!desk.path("state").exists());
+}
+
+#[test]
+fn a_failure_ends_the_job_without_a_requeue() {
+    let desk = Desk::new();
+    for (flags, status, message) in [
+        ("--data text.txt", 2, "give --out"),
+        ("--out --data text.txt", 2, "--out needs a value"),
+        ("--out run --device cuda:1", 2, "its own GPU"),
+        ("--out run --device cuda", 2, "the job has no GPU"),
+        ("--out run --decode-workers 1", 2, "need a --model"),
+        ("--out run --model m --decode-workers x", 2, "whole number"),
+        ("--out run --model m --decode-workers 2", 2, "leaves none"),
+        ("--out run --data absent.txt", 2, "absent.txt"),
+        ("--out run --data text.txt --threads many", 1, "every worker has ended"),
+    ] {
+        Process::start(&mut job(&desk, TWO_CPUS, flags)).wait().exits(status).says(message);
+    }
+    Process::start(job(&desk, TWO_CPUS, "--out run").env("BROOD_BIN", "absent")).wait().exits(2).says("BROOD_BIN");
+    assert_eq!(requeues(&desk), "");
+}
+
+#[test]
+fn the_program_is_found_in_a_checkout() {
+    let desk = Desk::new();
+    fs::create_dir_all(desk.path("target/release")).unwrap();
+    symlink(BROOD, desk.path("target/release/brood")).unwrap();
+    let mut command = job(&desk, "0:0::", &format!("{QUICK} --steps 2 --out run"));
+    Process::start(command.env_remove("BROOD_BIN").env("PATH", format!("{STAND_INS}:/usr/bin:/bin"))).wait().exits(0);
+    assert_eq!(desk.steps("run"), 2);
+}
