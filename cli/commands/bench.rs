@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use brood_coordinator::{Event, FleetOptions, ListenOptions, Listener, Metrics, Run, RunOptions};
+use brood_coordinator::{Event, FleetBench, FleetOptions, ListenOptions, Listener, Metrics, Run, RunOptions};
 use brood_corpus::Cache;
 use brood_es::{Context, Settings};
 use brood_kernels::Device;
@@ -10,11 +10,17 @@ use serde::Serialize;
 
 use super::local::Workers;
 use crate::failure::{Failure, Result};
-use crate::options::BenchTrain;
+use crate::options::{BenchFleet, BenchTrain};
 use crate::screen::progress::{describe, tally};
 use crate::screen::units::{counted, short, time};
 use crate::screen::{log, output};
 use crate::signals::Signals;
+
+pub fn fleet(flags: &BenchFleet) -> Result<()> {
+    let &BenchFleet { workers, population, steps, update, .. } = flags;
+    let report = brood_coordinator::bench_fleet(&FleetBench { workers, population, steps: steps.get(), update })?;
+    output::result(&flags.output, &report, &report.to_string())
+}
 
 /// Sums over some steps.
 #[derive(Clone, Copy, Default)]

@@ -9,7 +9,8 @@ use brood_models::internal::{Score, score, weights_hash};
 use super::saved;
 use crate::failure::{Failure, Result};
 use crate::options::Eval;
-use crate::screen::units::{counted, time};
+use crate::screen::panel::{self, Bar};
+use crate::screen::units::counted;
 use crate::screen::{log, output};
 
 pub fn run(flags: &Eval) -> Result<()> {
@@ -41,9 +42,11 @@ fn progress(len: usize) -> impl FnMut(Score) {
         if shown.elapsed() >= every {
             shown = Instant::now();
             let done = score.bytes as f64 / len as f64;
-            let left = time((started.elapsed().as_secs_f64() * (1.0 - done) / done).ceil());
-            let line = format!("scored {:.0}%  {:.4} bits per byte  {left} left", 100.0 * done, score.bits_per_byte());
-            if terminal { log::show_panel(line) } else { log::line(&line) }
+            let seconds_left = started.elapsed().as_secs_f64() * (1.0 - done) / done;
+            let status =
+                format!("{:.4} bits per byte, over {} so far", score.bits_per_byte(), counted(score.bytes, "byte"));
+            let bar = Bar { done, seconds_left, status };
+            if terminal { log::show_panel(panel::draw(None, None, &bar, log::size())) } else { log::line(&bar.line()) }
         }
     }
 }

@@ -26,5 +26,6 @@ pub fn run(command: Command) -> Result<()> {
         Command::Generate(flags) => generate::run(&flags),
         Command::Status(flags) => status::run(&flags),
         Command::Bench(Bench::Train(flags)) => bench::train(&flags, &signals),
+        Command::Bench(Bench::Fleet(flags)) => bench::fleet(&flags),
     }
 }

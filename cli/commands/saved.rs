@@ -2,36 +2,46 @@
 
 use std::path::Path;
 
+use brood_coordinator::{Saved, read_saved, read_settings};
 use brood_es::{Model, State};
 use brood_kernels::{Device, DeviceChoice, DeviceOptions};
-use brood_models::internal::{MODEL_FILE, open};
+use brood_models::internal::open;
 
 use crate::failure::Result;
 use crate::screen::log;
-use crate::screen::units::counted;
+use crate::screen::units::{counted, grouped};
 
-fn is_run(path: &Path) -> Result<bool> {
-    Ok(path.is_dir() && brood_coordinator::read_settings(path)?.is_some())
-}
+/// The multiply-adds of a replay that takes a CPU a few seconds.
+const QUICK_REPLAY: f64 = 1e11;
 
-/// The file's model, or the folder's newest. A run that stopped before its first snapshot has only its journal.
+/// The file's model, or the folder's newest. The journal of an unfinished run is ahead of its last snapshot, and is
+/// replayed if that is quick.
 pub fn model(path: &Path) -> Result<Model> {
-    if !path.join(MODEL_FILE).exists() && is_run(path)? {
-        return Ok(state(path, None)?.model());
+    let unfinished = path.is_dir() && !path.join("summary.json").exists();
+    let Some(mut saved) = unfinished.then(|| read_saved(path).ok()).flatten() else { return Ok(open(path)?) };
+    let votes = saved.settings.shape.parameters() as f64 * f64::from(saved.settings.pairs());
+    if votes * saved.fitness.len() as f64 > QUICK_REPLAY && saved.step > 0 {
+        saved.fitness.clear();
     }
-    Ok(open(path)?)
+    let (step, steps) = (grouped(saved.step + saved.fitness.len() as u64), grouped(saved.settings.steps));
+    log::line(&format!("{} has not finished; this is its model after step {step} of {steps}", path.display()));
+    Ok(replay(&saved, None)?.model())
 }
 
-/// The state to train on from. A run folder gives its master weights after its last step, which `device` or else the
-/// CPU replays from the journal.
+/// The state to train on from. A run folder gives its master weights after its last step.
 pub fn state(path: &Path, device: Option<&Device>) -> Result<State> {
-    if !is_run(path)? {
+    if !path.is_dir() || read_settings(path)?.is_none() {
         return Ok(State::from_model(&open(path)?));
     }
-    let saved = brood_coordinator::read_saved(path)?;
+    let saved = read_saved(path)?;
     if !saved.fitness.is_empty() {
         log::line(&format!("replaying {} of {}", counted(saved.fitness.len() as u64, "step"), path.display()));
     }
+    replay(&saved, device)
+}
+
+/// Applies the journal to the snapshot, on `device` or else on the CPU.
+fn replay(saved: &Saved, device: Option<&Device>) -> Result<State> {
     let device = device.cloned().map_or_else(|| Device::open(DeviceChoice::Cpu, &DeviceOptions::default()), Ok)?;
     Ok(brood_worker::replay(&device, &saved.settings, saved.state.as_deref(), saved.step, &saved.fitness)?)
 }

@@ -14,6 +14,9 @@ use super::fleet::{ApiKeyFlag, DialFlags, FleetFlags, ListenFlags};
 use super::groups::{CacheFlag, ConfigFlag, DataFlags, DeviceFlags, JsonFlag, RunFlags, ShapeFlags};
 use super::values;
 
+/// The id of a flag that shares its name with one of another meaning, and so is not read from variables or files.
+pub const TYPED_ONLY: &str = "typed-only";
+
 /// Trains integer language models with evolution strategies, to the same bits on any devices
 #[derive(Parser, Debug)]
 #[command(name = "brood", bin_name = "brood", version, propagate_version = true, args_override_self = true)]
@@ -42,6 +45,8 @@ pub enum Command {
 pub enum Bench {
     /// Time whole training steps, beside the device's measured int8 limit
     Train(BenchTrain),
+    /// Time the coordinator and gRPC against stand-in workers that compute nothing
+    Fleet(BenchFleet),
 }
 
 /// What `train` and `coordinator` share.
@@ -206,8 +211,8 @@ pub struct BenchTrain {
     /// Time steps for about this long
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, default_value = "5", group = "length")]
     pub seconds: Duration,
-    /// Time this many steps, after one to warm up
-    #[arg(long, value_name = "N", value_parser = values::positive, group = "length")]
+    /// Time this many steps, after one to warm up. A run's steps in a variable or a file do not count here
+    #[arg(id = TYPED_ONLY, long = "steps", value_name = "N", value_parser = values::positive, group = "length")]
     pub steps: Option<NonZeroU64>,
     /// Local workers, which take the devices in turn [default: one for each GPU, else one on the CPU]
     #[arg(long, value_name = "N", value_parser = values::workers)]
@@ -230,4 +235,22 @@ impl BenchTrain {
     pub fn request(&self) -> Request {
         Request { steps: Some(brood_es::Settings::MAX_STEPS), ..self.shape.request() }
     }
+}
+
+#[derive(Args, Debug)]
+pub struct BenchFleet {
+    /// Stand-in workers
+    #[arg(long, value_name = "N", value_parser = values::workers, default_value_t = 256)]
+    pub workers: u32,
+    /// Members in a step, two to a pair
+    #[arg(long, value_name = "N", value_parser = values::count, default_value_t = 1 << 20)]
+    pub population: u64,
+    /// Steps to time
+    #[arg(long, value_name = "N", value_parser = values::positive, default_value = "50")]
+    pub steps: NonZeroU64,
+    /// How fitness is sent: broadcast (all of it to each worker) or allreduce (to each its own)
+    #[arg(long, value_name = "MODE", default_value = "allreduce")]
+    pub update: UpdateMode,
+    #[command(flatten)]
+    pub output: JsonFlag,
 }

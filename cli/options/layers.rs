@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 
-use super::commands::Command;
+use super::commands::{Command, TYPED_ONLY};
 use super::config;
 use crate::failure::{Failure, Result};
 
@@ -135,7 +135,10 @@ impl Layers<'_> {
     fn add(&mut self, settings: Vec<Setting>) -> Result<()> {
         let higher = self.decided.len();
         for setting in settings {
-            let Some(arg) = flags(self.command).find(|arg| name(arg) == setting.flag) else { continue };
+            let Some(arg) = flags(self.command).find(|arg| name(arg) == setting.flag && arg.get_id() != TYPED_ONLY)
+            else {
+                continue;
+            };
             match self.decided.iter().position(|&other| other == arg || self.exclusive(arg, other)) {
                 Some(rival) if rival < higher => continue,
                 Some(rival) => {

@@ -4,27 +4,25 @@
 const MOST_POINTS: usize = 256;
 const ROWS: usize = 5;
 
+#[derive(Default)]
 pub struct Curve {
-    /// The mean loss of each `stride` steps.
+    /// The mean loss of each 2^`merges` steps.
     points: Vec<f64>,
-    stride: u64,
+    merges: u32,
     /// The sum and the number of the losses since the last point.
     rest: (f64, u64),
 }
 
 impl Curve {
-    pub fn new() -> Self {
-        Self { points: Vec::new(), stride: 1, rest: (0.0, 0) }
-    }
-
     pub fn push(&mut self, loss: f64) {
         self.rest = (self.rest.0 + loss, self.rest.1 + 1);
-        if self.rest.1 == self.stride {
-            self.points.push(std::mem::take(&mut self.rest).0 / self.stride as f64);
+        let stride = 1 << self.merges;
+        if self.rest.1 == stride {
+            self.points.push(std::mem::take(&mut self.rest).0 / stride as f64);
         }
         if self.points.len() == MOST_POINTS {
             self.points = self.points.chunks(2).map(mean).collect();
-            self.stride *= 2;
+            self.merges += 1;
         }
     }
 
@@ -63,7 +61,7 @@ mod tests {
 
     #[test]
     fn a_falling_loss_is_drawn_from_corner_to_corner() {
-        let mut curve = Curve::new();
+        let mut curve = Curve::default();
         (0..10).for_each(|step| curve.push(8.0 - f64::from(step) / 2.0));
         let lines = ["  8.00 ┤⠡⠀⠀⠀⠀", "       │⠀⠡⠀⠀⠀", "       │⠀⠀⢁⠀⠀", "       │⠀⠀⠀⢂⠀", "  3.50 ┤⠀⠀⠀⠀⢂"];
         assert_eq!(curve.draw(5), lines);
@@ -71,7 +69,7 @@ mod tests {
 
     #[test]
     fn a_long_flat_run_takes_no_more_memory() {
-        let mut curve = Curve::new();
+        let mut curve = Curve::default();
         (0..100_000).for_each(|_| curve.push(4.0));
         assert!(curve.points.len() < MOST_POINTS);
         assert_eq!(curve.draw(3)[0], "  4.00 ┤⠉⠉⠉");

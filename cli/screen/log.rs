@@ -2,16 +2,16 @@
 
 use std::fmt;
 use std::io::{IsTerminal, Write};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 
-use indicatif::{ProgressBar, ProgressStyle};
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use super::escape;
 
-static PANEL: Mutex<Option<ProgressBar>> = Mutex::new(None);
+/// What the panel shows; empty if there is none.
+static PANEL: Mutex<String> = Mutex::new(String::new());
 static WORKERS_ARE_LOCAL: AtomicBool = AtomicBool::new(false);
 
 /// Shows the `tracing` events of brood's own crates.
@@ -28,18 +28,14 @@ pub fn is_terminal() -> bool {
     std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|name| name != "dumb")
 }
 
-/// The terminal's width.
-pub fn columns() -> usize {
-    console::Term::stderr().size().1.into()
+/// The terminal's rows and columns.
+pub fn size() -> (usize, usize) {
+    let (rows, columns) = console::Term::stderr().size();
+    (rows.into(), columns.into())
 }
 
-/// A log that cannot be written is no reason to stop a run.
 pub fn line(text: &str) {
-    let write = || drop(std::io::stderr().write_all(format!("{}\n", escape::line(text)).as_bytes()));
-    match panel() {
-        Some(panel) => panel.suspend(write),
-        None => write(),
-    }
+    draw(&format!("{}\n", escape::line(text)), None);
 }
 
 pub fn warning(text: &str) {
@@ -51,21 +47,26 @@ pub fn error(text: &str) {
     format!("error: {text}").lines().for_each(line);
 }
 
-fn panel() -> Option<ProgressBar> {
-    PANEL.lock().ok()?.clone()
-}
-
-/// Shows `text` below the log, in place of the last such text.
+/// Shows `text` below the log, in place of the last such text. Its lines must fit the terminal.
 pub fn show_panel(text: String) {
-    let Ok(mut panel) = PANEL.lock() else { return };
-    let style = || ProgressStyle::with_template("{msg}").expect("the template is valid");
-    panel.get_or_insert_with(|| ProgressBar::no_length().with_style(style())).set_message(text);
+    draw("", Some(text));
 }
 
 pub fn clear_panel() {
-    if let Some(panel) = PANEL.lock().ok().and_then(|mut panel| panel.take()) {
-        panel.finish_and_clear();
+    show_panel(String::new());
+}
+
+/// Adds `lines` to the log. The cursor rests at the panel's start, so erasing from there on takes the whole panel away,
+/// even after the terminal has been resized and has wrapped it anew.
+fn draw(lines: &str, new_panel: Option<String>) {
+    let mut panel = PANEL.lock().unwrap_or_else(PoisonError::into_inner);
+    let erase = if panel.is_empty() { "" } else { "\r\x1b[J" };
+    if let Some(new_panel) = new_panel {
+        *panel = new_panel;
     }
+    let shown = if panel.is_empty() { String::new() } else { format!("\n{panel}\r\x1b[{}A", panel.lines().count()) };
+    // A log that cannot be written is no reason to stop a run.
+    let _ = std::io::stderr().write_all(format!("{erase}{lines}{shown}").as_bytes());
 }
 
 struct Lines;

@@ -1,10 +1,10 @@
 //! What the user sees: results on standard output, and progress and logs on standard error.
 
 mod advice;
-mod curve;
+pub mod curve;
 pub mod escape;
 pub mod log;
 pub mod output;
-mod panel;
+pub mod panel;
 pub mod progress;
 pub mod units;

@@ -4,6 +4,7 @@ use console::{Style, truncate_str};
 
 use super::curve::Curve;
 use super::escape;
+use super::units::left;
 
 /// The model's continuation of a prompt, beside the true one.
 pub struct Sample {
@@ -12,14 +13,29 @@ pub struct Sample {
     pub truth: String,
 }
 
-/// The curve, the sample, and a bar that is `done` full above `status`. No line is wider than `columns`.
-pub fn draw(curve: &Curve, sample: Option<&Sample>, done: f64, status: &str, columns: usize) -> String {
+/// How far some work has come.
+pub struct Bar {
+    /// From 0 to 1.
+    pub done: f64,
+    pub seconds_left: f64,
+    pub status: String,
+}
+
+impl Bar {
+    /// As a line of a log.
+    pub fn line(&self) -> String {
+        format!("{}  {}", self.status, left(self.seconds_left))
+    }
+}
+
+/// The curve, the sample and the bar, cut to a terminal of this many rows and columns.
+pub fn draw(curve: Option<&Curve>, sample: Option<&Sample>, bar: &Bar, (rows, columns): (usize, usize)) -> String {
     const LABEL: usize = 8;
     const WIDEST: usize = 100;
-    let width = columns.saturating_sub(1).min(WIDEST).saturating_sub(LABEL);
+    let columns = columns.saturating_sub(1).clamp(1, WIDEST);
+    let width = columns.saturating_sub(LABEL);
     let (dim, bright) = (Style::new().for_stderr().dim(), Style::new().for_stderr().cyan());
-    let mut lines = vec![String::new()];
-    lines.extend(curve.draw(width));
+    let mut lines = curve.map(|curve| curve.draw(width)).unwrap_or_default();
     if let Some(Sample { prompt, text, truth }) = sample {
         let prompt: Vec<char> = flat(prompt).chars().collect();
         let prompt: String = prompt[prompt.len().saturating_sub(width / 4)..].iter().collect();
@@ -27,12 +43,14 @@ pub fn draw(curve: &Curve, sample: Option<&Sample>, done: f64, status: &str, col
             lines.push(format!("{label:>6}  {}{}", dim.apply_to(&prompt), flat(text)));
         }
     }
-    let filled = (done.clamp(0.0, 1.0) * width as f64) as usize;
-    let (full, empty) = (bright.apply_to("━".repeat(filled)), dim.apply_to("─".repeat(width - filled)));
-    lines.push(format!("{:5.0}%  {full}{empty}", (100.0 * done).floor()));
-    lines.push(status.to_owned());
-    let cut = |line: &String| truncate_str(line, LABEL + width, "…").into_owned();
-    lines.iter().map(cut).collect::<Vec<_>>().join("\n")
+    let left = format!("{:>17}", left(bar.seconds_left));
+    let length = width.saturating_sub(left.len());
+    let filled = (bar.done.clamp(0.0, 1.0) * length as f64) as usize;
+    let (full, empty) = (bright.apply_to("━".repeat(filled)), dim.apply_to("─".repeat(length - filled)));
+    lines.push(format!("{:5.0}%  {full}{empty}{left}", (100.0 * bar.done).floor()));
+    lines.push(format!("{:LABEL$}{}", "", bar.status));
+    let shown = &lines[lines.len().saturating_sub(rows.saturating_sub(1))..];
+    shown.iter().map(|line| truncate_str(line, columns, "…")).collect::<Vec<_>>().join("\n")
 }
 
 fn flat(text: &str) -> String {
@@ -46,10 +64,11 @@ mod tests {
     #[test]
     fn a_sample_stays_text_within_any_width() {
         let sample = Sample { prompt: "It\nwas ".into(), text: "\u{1b}[2J\r".into(), truth: "道".repeat(90) };
-        let panel = |columns| draw(&Curve::new(), Some(&sample), 0.5, "status", columns);
+        let bar = Bar { done: 0.5, seconds_left: 9.0, status: "status".into() };
+        let panel = |columns| draw(None, Some(&sample), &bar, (24, columns));
         assert!(console::strip_ansi_codes(&panel(60)).contains(r" model  It↵was \u{1b}[2J\r"));
         for columns in [0, 9, 20, 60] {
-            assert!(panel(columns).lines().all(|line| console::measure_text_width(line) <= columns.max(8)));
+            assert!(panel(columns).lines().all(|line| console::measure_text_width(line) <= columns.max(1)));
         }
     }
 }

@@ -9,7 +9,7 @@ use brood_es::{Rule, Settings};
 use super::advice::{self, Start};
 use super::curve::Curve;
 use super::log;
-use super::panel::{self, Sample};
+use super::panel::{self, Bar, Sample};
 use super::units::{counted, grouped, short, time};
 
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
@@ -37,7 +37,7 @@ pub fn banner(name: &str, value: &str) {
 
 impl Progress {
     pub fn new(local: bool) -> Self {
-        let (terminal, curve) = (log::is_terminal(), Curve::new());
+        let (terminal, curve) = (log::is_terminal(), Curve::default());
         Self { terminal, local, settings: None, recent: (0.0, 0.0), held_out: None, curve, sample: None, shown: None }
     }
 
@@ -89,19 +89,19 @@ impl Progress {
         let step_seconds = self.recent.1 / self.recent.0;
         let held_out = if self.terminal { self.held_out } else { metrics.valid_bits_per_byte };
         let status = format!(
-            "step {}/{}  loss {:.3}{}  {} tokens/s  {} left",
+            "step {}/{}  loss {:.3}{}  {} tokens/s",
             grouped(metrics.step),
             grouped(steps),
             metrics.train_bits_per_byte,
             held_out.map_or_else(String::new, |loss| format!("  held-out {loss:.3}")),
             short(tokens / step_seconds),
-            time((steps.saturating_sub(metrics.step) as f64 * step_seconds).ceil()),
         );
+        let seconds_left = steps.saturating_sub(metrics.step) as f64 * step_seconds;
+        let bar = Bar { done: metrics.step as f64 / steps as f64, seconds_left, status };
         if self.terminal {
-            let done = metrics.step as f64 / steps as f64;
-            log::show_panel(panel::draw(&self.curve, self.sample.as_ref(), done, &status, log::columns()));
+            log::show_panel(panel::draw(Some(&self.curve), self.sample.as_ref(), &bar, log::size()));
         } else {
-            log::line(&status);
+            log::line(&bar.line());
         }
     }
 }

@@ -39,6 +39,12 @@ pub fn time(seconds: f64) -> String {
     }
 }
 
+/// `7 s left`, in whole seconds.
+pub fn left(seconds: f64) -> String {
+    let seconds = seconds.ceil();
+    if seconds < 10.0 { format!("{seconds} s left") } else { format!("{} left", time(seconds)) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

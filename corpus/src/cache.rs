@@ -114,6 +114,7 @@ impl Cache {
                     ))
                 })?;
         }
+        Draft::sweep(&self.folder);
         Ok(self.folder.join(format!("{name}.part")))
     }
 }

@@ -17,13 +17,20 @@ pub(crate) struct Documents<'a> {
     begun: bool,
     /// The last piece ended in a carriage return, whose line feed may start the next.
     after_return: bool,
-    reported: Instant,
+    next_report: Instant,
     next_look: u64,
 }
 
 impl<'a> Documents<'a> {
     pub(crate) fn new(draft: &'a mut Draft, raw: bool) -> Self {
-        Self { draft, raw, begun: false, after_return: false, reported: Instant::now(), next_look: 0 }
+        Self {
+            draft,
+            raw,
+            begun: false,
+            after_return: false,
+            next_report: Instant::now() + REPORT_EVERY / 5,
+            next_look: 0,
+        }
     }
 
     /// Adds a whole document.
@@ -73,8 +80,8 @@ impl<'a> Documents<'a> {
     fn report(&mut self) {
         if self.draft.len() >= self.next_look {
             self.next_look = self.draft.len() + (1 << 20);
-            if self.reported.elapsed() >= REPORT_EVERY {
-                self.reported = Instant::now();
+            if Instant::now() >= self.next_report {
+                self.next_report = Instant::now() + REPORT_EVERY;
                 tracing::info!("building the corpus: {} MiB so far", self.draft.len() >> 20);
             }
         }

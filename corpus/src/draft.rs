@@ -69,7 +69,24 @@ impl Draft {
     pub(crate) fn unshared(path: &Path) -> Result<Self> {
         let nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let own = path.with_extension(format!("{}-{nanos}.part", std::process::id()));
-        File::create_new(&own).and_then(|file| Self::start(file, own)).map_err(|cause| Error::storage(path, cause))
+        let file = File::create_new(&own).map_err(|cause| Error::storage(path, cause))?;
+        let _ = file.try_lock();
+        Self::start(file, own).map_err(|cause| Error::storage(path, cause))
+    }
+
+    /// Removes the drafts in `folder` whose writers were killed. Locks may not reach across nodes, so age counts too.
+    pub(crate) fn sweep(folder: &Path) {
+        let abandoned = |path: &PathBuf| {
+            let file = File::options().write(true).open(path).ok()?;
+            let age = file.metadata().ok()?.modified().ok()?.elapsed().ok()?;
+            (age > Duration::from_secs(3600) && file.try_lock().is_ok()).then_some(file)
+        };
+        let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "part")) {
+            if let Some(_lock) = abandoned(&path) {
+                let _ = fs::remove_file(&path);
+            }
+        }
     }
 
     fn start(mut file: File, path: PathBuf) -> io::Result<Self> {

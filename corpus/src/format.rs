@@ -14,7 +14,6 @@ use crate::{jsonl, prepared};
 /// A file, ready to be read as what it is. Text comes as UTF-8 unless it is wanted raw.
 pub(crate) enum Content {
     Text(Stream),
-    /// Bytes with a NUL near their start.
     Binary(Stream),
     JsonLines(Stream),
     /// The stream is needed where the file cannot be read in place: from a pipe, or through a compression.
@@ -73,7 +72,7 @@ pub(crate) fn open(path: &Path, sources: &Sources) -> io::Result<Content> {
     }
     Ok(match json_lines {
         true => Content::JsonLines(stream),
-        false if !sources.raw && text.iter().take(8192).any(|&byte| byte == 0) => Content::Binary(stream),
+        false if !sources.raw && is_binary(text) => Content::Binary(stream),
         false => Content::Text(stream),
     })
 }
@@ -89,6 +88,14 @@ fn extension(name: &str) -> Option<&str> {
 /// Data sets often ship JSON lines as `.json`, and pipes and numbered shards have no telling name.
 fn may_be_json(extension: Option<&str>) -> bool {
     extension.is_none_or(|extension| extension.starts_with("json") || extension.starts_with(|c: char| c.is_numeric()))
+}
+
+/// Text may have a stray NUL, but not among many control codes, or bytes that are not UTF-8.
+fn is_binary(head: &[u8]) -> bool {
+    let head = &head[..head.len().min(8192)];
+    let controls = || head.iter().filter(|byte| matches!(byte, 0..=8 | 14..=26)).count();
+    let is_utf8 = || std::str::from_utf8(head).err().is_none_or(|error| error.error_len().is_none());
+    memchr::memchr(0, head).is_some() && (controls() > 1 + head.len() / 32 || !is_utf8())
 }
 
 fn foreign(head: &[u8]) -> Option<&'static str> {

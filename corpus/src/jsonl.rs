@@ -25,7 +25,11 @@ pub(crate) fn read(path: &Path, mut stream: Stream, field: &str, documents: &mut
         // Files that were joined end to end have a BOM on later lines too.
         let json = line.strip_prefix(BOM).unwrap_or(&line);
         if !json.trim_ascii().is_empty() {
-            match document(json, field).map_err(|cause| Error::line(path, number, cause))? {
+            let found = document(json, field).or_else(|cause| match without_nan(json) {
+                standard if standard == json => Err(cause),
+                standard => document(&standard, field),
+            });
+            match found.map_err(|cause| Error::line(path, number, cause))? {
                 Some(text) => documents.add(&text)?,
                 None => nulls += 1,
             }
@@ -77,6 +81,20 @@ fn document(json: &[u8], field: &str) -> std::result::Result<Option<Vec<u8>>, St
     record.text.ok_or_else(|| missing("field", field, &record.others))
 }
 
+/// Python writes `NaN` and `Infinity` where JSON has no such numbers. This makes them null.
+fn without_nan(mut json: &[u8]) -> Vec<u8> {
+    let (mut standard, mut quoted) = (Vec::with_capacity(json.len()), false);
+    while let Some(&byte) = json.first() {
+        let words = ["NaN", "Infinity", "-Infinity"];
+        let word = words.iter().find(|word| !quoted && json.starts_with(word.as_bytes()));
+        let len = word.map_or(if byte == b'\\' { json.len().min(2) } else { 1 }, |word| word.len());
+        standard.extend_from_slice(if word.is_some() { b"null" } else { &json[..len] });
+        quoted ^= byte == b'"';
+        json = &json[len..];
+    }
+    standard
+}
+
 fn shortened(message: &str) -> String {
     match message.rsplit_once(", expected ") {
         Some((found, expected)) if found.len() > 80 => format!("{found:.80}…, expected {expected}"),
@@ -106,6 +124,10 @@ pub(crate) fn detect(head: &[u8], field: &str) -> io::Result<bool> {
         (record.has_field, parsed.is_ok())
     };
     let head = head.trim_ascii_start();
+    if !head.starts_with(b"{") && !head.starts_with(b"[") {
+        return Ok(false);
+    }
+    let head = without_nan(head);
     if head.strip_prefix(b"[").is_some_and(|rest| first_object(rest).0) {
         return Err(io::Error::other(ARRAY));
     }

@@ -15,3 +15,9 @@ fn bench_train_accounts_for_a_whole_step() {
     close(number("share_of_limit") * number("int8_limit"), number("int8_ops_per_second"));
     assert!(number("forward_seconds") > 0.0 && number("update_seconds") > 0.0, "{report}");
 }
+
+#[test]
+fn bench_fleet_steps_its_stand_ins() {
+    let report = Desk::new().run("bench fleet --workers 3 --population 4096 --steps 3 --json").json();
+    assert!(report["tokens_per_second"].as_f64().unwrap() > 0.0 && report["device"].is_string(), "{report}");
+}

@@ -45,4 +45,6 @@ fn a_stopped_run_gives_the_same_start_each_time() {
     assert_eq!(desk.train("a", "--steps 2 --init-from first"), desk.train("b", "--steps 2 --init-from first"));
     let start = |out| desk.metrics(out)[0]["train_bits_per_byte"].as_f64().unwrap();
     assert!(start("a") < start("first") - 0.3, "the steps since the last snapshot count");
+    let score = desk.run("eval --model first --data text.txt --json");
+    assert!(score.says("has not finished").json()["bits_per_byte"].as_f64().unwrap() < start("first") - 0.3);
 }

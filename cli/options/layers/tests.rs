@@ -1,7 +1,7 @@
 use brood_es::{Preset, Q16, Request};
 
 use super::*;
-use crate::options::Train;
+use crate::options::{Bench, Train};
 
 /// Parses `brood train` with more flags, variables and a settings file.
 fn train(flags: &str, variables: &[(&str, &str)], file: impl AsRef<[u8]>) -> Result<Train> {
@@ -78,6 +78,13 @@ fn a_bad_setting_is_refused_with_its_place() {
     assert_refused(&[], "seq-len = 1\nseq_len = 2", "run.toml:2: seq-len is set twice");
     assert_refused(&[], "seed = 1\npreset = tiny", "run.toml:2: bad TOML");
     assert_refused(&[("BROOD_PRESET", "huge")], "", "BROOD_PRESET: invalid preset \"huge\": unknown preset");
+}
+
+#[test]
+fn a_runs_steps_are_not_the_length_of_a_benchmark() {
+    let environment = Environment::from([("BROOD_STEPS".into(), "1e6".into())]);
+    let found = parse(["brood", "bench", "train"].map(Into::into).into(), &environment).unwrap();
+    assert!(matches!(found, Command::Bench(Bench::Train(bench)) if bench.steps.is_none()));
 }
 
 /// For a Service named `brood` or `brood-*`, Kubernetes sets variables with these words in their names.

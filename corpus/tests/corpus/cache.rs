@@ -124,8 +124,10 @@ fn wrong_bytes_are_not_kept() {
 }
 
 #[test]
-fn a_killed_receivers_draft_is_reused() {
+fn the_drafts_of_killed_writers_are_reused_or_removed() {
     let desk = Desk::new();
+    let old = fs::File::open(desk.write("cache/corpora/old.part", "abandoned")).unwrap();
+    old.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
     desk.write(&format!("cache/corpora/{}.part", blake3::hash(b"text")), [7; 500]);
     assert_eq!(desk.cache().store(b"text").unwrap().as_ref(), b"text");
     assert_eq!(cached(&desk, "part").len(), 0);

@@ -32,6 +32,12 @@ fn half_a_surrogate_pair_is_replaced() {
 }
 
 #[test]
+fn pythons_nan_is_null() {
+    let lines = [r#"{"low": -Infinity, "text": "\"NaN\" \\", "score": NaN}"#, r#"{"text": NaN}"#].join("\n");
+    assert_eq!(read("a.json", lines), r#""NaN" \"#);
+}
+
+#[test]
 fn other_json_is_text() {
     for text in ["{\n  \"text\": \"a setting\"\n}\n", "{\"name\": {\"text\": 1}}\n", "[1, 2]"] {
         assert_eq!(read("package.json", text), text);

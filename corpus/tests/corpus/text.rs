@@ -46,10 +46,15 @@ fn raw_keeps_the_bytes_but_still_unpacks() {
 #[test]
 fn bytes_of_no_known_encoding_are_kept() {
     let desk = Desk::new();
-    for bytes in [&b"caf\xe9 au lait"[..], b"a stray \0 in a sentence\r\n", b"\x01\0\x02\0\0\0\r\n"] {
+    for bytes in [&b"caf\xe9 au lait"[..], b"\x01\0\x02\0\0\0\r\n"] {
         desk.write("a.txt", bytes);
         assert_eq!(desk.build(&["a.txt"]).as_ref(), bytes);
     }
+}
+
+#[test]
+fn a_stray_nul_does_not_make_a_file_binary() {
+    assert_eq!(read("a.txt", "a stray \0 in a sentence\r\n"), "a stray \0 in a sentence\n");
 }
 
 #[test]
