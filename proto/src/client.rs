@@ -49,6 +49,10 @@ impl Credentials {
             .await
             .map_err(|_| unreachable("no answer".into()))?
             .map_err(|error| match describe(&error) {
+                cause if cause.contains("CaUsedAsEndEntity") => Error::Usage(format!(
+                    "cannot trust {address}: it serves an authority's certificate; \
+     make its own with basicConstraints=CA:FALSE"
+                )),
                 cause if cause.contains("invalid peer certificate") => {
                     Error::Usage(format!("cannot trust {address}: {cause}; check --tls-ca and the host's name"))
                 }

@@ -31,6 +31,13 @@ pub(super) enum Phase {
     Finished,
 }
 
+/// A digest, and how many workers gave it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Agreement {
+    pub digest: u64,
+    pub witnesses: u32,
+}
+
 /// How far the step at the head has come.
 #[derive(Debug, Default)]
 pub(super) struct Progress {
@@ -38,7 +45,7 @@ pub(super) struct Progress {
     /// The checksums of the all-reduce that led to the head.
     pub votes: Option<Round>,
     /// The head's digest, once its pairs are evaluated.
-    pub agreed: Option<u64>,
+    pub agreed: Option<Agreement>,
     /// The step, from then until it is journaled.
     shaped: Option<Entry>,
     /// The head's held-out loss, and the bytes scored.
@@ -184,24 +191,27 @@ impl Machine {
         self.begin_round(Job::Snapshot);
     }
 
-    fn agree(&mut self, digest: u64) {
-        (self.progress.agreed, self.progress.votes) = (Some(digest), None);
+    /// Settles the head's digest, and returns the number of its witnesses.
+    fn agree(&mut self, digest: u64) -> u32 {
+        let witnesses = self.members.values().filter(|member| member.witness.is_some()).count() as u32;
+        (self.progress.agreed, self.progress.votes) = (Some(Agreement { digest, witnesses }), None);
         self.report_step();
+        witnesses
     }
 
     fn after_evaluation(&mut self, round: &Round, digest: u64) {
-        self.agree(digest);
+        let witnesses = self.agree(digest);
         let mut advantages = Vec::with_capacity(self.plan.settings.pairs() as usize);
         for shard in &round.shards {
             advantages.extend(shard.answer().values.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes)));
         }
-        let witnesses = || self.members.values().filter_map(|member| member.witness);
-        let busiest = witnesses().max_by(|a, b| (a.forward + a.update).total_cmp(&(b.forward + b.update)));
+        let reports = || self.members.values().filter_map(|member| member.witness);
+        let busiest = reports().max_by(|a, b| (a.forward + a.update).total_cmp(&(b.forward + b.update)));
         let busiest = busiest.unwrap_or_default();
-        let workers = witnesses().filter(|witness| witness.pairs > 0).count() as u32;
+        let workers = reports().filter(|witness| witness.pairs > 0).count() as u32;
         self.progress.shaped = Some(Entry {
             digest,
-            witnesses: witnesses().count() as u32,
+            witnesses,
             loss: round.sum(),
             cost: Cost { forward: busiest.forward, update: busiest.update, workers, ..Cost::default() },
             ..Entry::new(self.history.head(), &Fitness::shape(self.plan.settings.rule, &advantages))

@@ -66,12 +66,15 @@ impl Machine {
     /// Compares a worker's digest of state `step` with the agreed one, if there is one yet. Returns whether the rest
     /// of its report counts.
     pub(super) fn check_digest(&mut self, id: WorkerId, step: u64, digest: u64) -> bool {
-        let at_head = self.progress.agreed.or(self.members[&id].witness.map(|witness| witness.digest));
-        let expected = self.history.digest(step).or(at_head.filter(|_| step == self.step()));
+        let at_head = step == self.step();
+        let own = self.members[&id].witness.map(|witness| witness.digest).filter(|_| at_head);
+        let agreed = self.progress.agreed.filter(|_| at_head);
+        let expected = own.or(self.history.digest(step)).or(agreed.map(|agreed| agreed.digest));
         if expected.is_none_or(|expected| expected == digest) {
             return true;
         }
-        let doubtful = self.history.entry(step).is_some_and(|entry| entry.witnesses == 1);
+        let witnesses = self.history.entry(step).map(|entry| entry.witnesses).or(agreed.map(|agreed| agreed.witnesses));
+        let doubtful = own.is_none() && witnesses == Some(1);
         if doubtful && step > self.history.base().mark.step && self.phase != Phase::Halted {
             self.rewind(id, step);
         } else {
