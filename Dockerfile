@@ -19,7 +19,7 @@ RUN pip install --no-cache-dir --no-deps --target /wheels "$NVRTC" "$NCCL" \
 FROM debian:bookworm-slim
 # NCCL loads the verbs libraries to use InfiniBand or RoCE.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates ibverbs-providers libibverbs1 \
+    && apt-get install -y --no-install-recommends ca-certificates ibverbs-providers libibverbs1 libstdc++6 \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 brood \
     && useradd --uid 10001 --gid 10001 --create-home brood \

@@ -116,7 +116,8 @@ place_workers() {
         turn[$view]=$((${turn[$view]-0} + 1))
     done <<<"$census"
     trainers=$((${#places[@]} - decoders))
-    ((trainers > 0)) || refuse "--decode-workers $decoders leaves none to train; the job has room for ${#places[@]} in all"
+    ((trainers > 0)) ||
+        refuse "--decode-workers $decoders leaves none to train; the job has room for ${#places[@]} in all"
 }
 
 # Arguments: the program, the places, how many of them train, the number of --model flags, those, and the other flags.

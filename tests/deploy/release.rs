@@ -17,8 +17,8 @@ pub fn has_helm() -> bool {
     if !found {
         assert!(std::env::var_os("BROOD_TEST_HELM").is_none(), "helm is not on PATH");
         // Unlike `eprintln!`, this shows when a test passes.
-        let test = std::thread::current();
-        writeln!(std::io::stderr(), "skipped {}: helm is not on PATH", test.name().unwrap_or_default()).unwrap();
+        let (test, mut stderr) = (std::thread::current(), std::io::stderr());
+        writeln!(stderr, "SKIPPED {}: helm is not on PATH", test.name().unwrap_or_default()).unwrap();
     }
     found
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::AWKWARD;
-use crate::harness::{BROOD, Desk, Process, QUICK, wait_until};
+use crate::harness::{BROOD, Desk, Ended, Process, QUICK, wait_until};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/slurm/brood.sbatch");
 const STAND_INS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/stand-ins");
@@ -28,7 +28,7 @@ fn job(desk: &Desk, tasks: &str, flags: &str) -> Command {
     command
 }
 
-/// A job on the real binary, whose end asks the script to stop its processes.
+/// A job that is stopped with SIGTERM when dropped, since killing the script would leave its processes running.
 struct Running(Option<Process>);
 
 impl Running {
@@ -36,7 +36,7 @@ impl Running {
         Self(Some(Process::start(command)))
     }
 
-    fn signal(mut self, name: &str) -> crate::harness::Ended {
+    fn signal(mut self, name: &str) -> Ended {
         let mut process = self.0.take().unwrap();
         process.signal(name);
         process.wait()
@@ -173,6 +173,16 @@ fn a_task_of_an_array_requeues_only_itself_and_given_secrets_are_used() {
     running.signal("TERM").exits(143);
     assert_eq!(requeues(&desk), "requeue 7_3\n");
     assert!(!desk.path("state").exists());
+}
+
+#[test]
+fn a_job_that_made_no_new_step_is_not_requeued() {
+    let desk = Desk::new();
+    desk.write("out/metrics.jsonl", "{}\n{}\n");
+    let running = Running::start(job(&desk, "0:0::", "--out out").envs([("BROOD_BIN", "recorder"), ("CALLS", "9")]));
+    wait_until("the worker", || desk.path("calls/n0-0").exists());
+    running.signal("TERM").exits(143).says("before any new step");
+    assert_eq!(requeues(&desk), "");
 }
 
 #[test]
