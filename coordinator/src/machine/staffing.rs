@@ -28,29 +28,34 @@ impl Machine {
         Ticket { round: round.number, shard: round.shards.len() - 1 }
     }
 
-    /// Cuts the round's job into one share for each worker that can soon be at the head.
-    pub(super) fn deal(&mut self, round: &mut Round) {
+    /// Cuts some of a job's items into one share for each worker that can soon be at the head.
+    fn share_out(&self, job: Job, items: PairRange) -> Vec<(WorkerId, PairRange)> {
         let head = self.step();
+        let previous = self.history.entries().last().map(|entry| entry.from.step);
+        let near = |member: &Member| member.reaches(head) || previous.is_some_and(|step| member.reaches(step));
+        let able = |member: &Member| near(member) && member.queue.len() < WINDOW && !member.is_overdue(self.now);
+        let offer = |member: &Member| Offer {
+            delay: member.backlog(self.now) + if member.reaches(head) { 0.0 } else { member.overhead.0 },
+            each: self.plan.job_time(job, 1, member),
+            granule: member.granule,
+        };
+        let able = self.members.iter().filter(|(_, member)| able(member));
+        let (ids, offers): (Vec<WorkerId>, Vec<Offer>) = able.map(|(&id, member)| (id, offer(member))).unzip();
+        let placed = |share: PairRange| PairRange::new(items.start + share.start, items.start + share.end);
+        ids.into_iter().zip(shares(items.len() as u32, &offers).into_iter().map(placed)).collect()
+    }
+
+    /// Makes a round's shards, if any worker can take part yet.
+    pub(super) fn deal(&mut self, round: &mut Round) {
         let items = match round.job {
             Job::Evaluate => self.plan.settings.pairs(),
             Job::Score { stride } => self.plan.scored_windows(stride),
             Job::Snapshot | Job::Checksum => 1,
         };
-        let near = |member: &Member| {
-            member.reaches(head) || (self.history.entry(head.wrapping_sub(1)).is_some() && member.reaches(head - 1))
-        };
-        let able = |member: &Member| near(member) && member.queue.len() < WINDOW && !member.is_overdue(self.now);
-        let offer = |member: &Member| Offer {
-            delay: member.backlog(self.now) + if member.reaches(head) { 0.0 } else { member.overhead.0 },
-            each: self.plan.job_time(round.job, 1, member),
-            granule: member.granule,
-        };
-        let able = self.members.iter().filter(|(_, member)| able(member));
-        let (ids, offers): (Vec<WorkerId>, Vec<Offer>) = able.map(|(&id, member)| (id, offer(member))).unzip();
         if round.job == Job::Evaluate {
             self.members.values_mut().for_each(|member| member.share = 0.0);
         }
-        for (id, share) in ids.into_iter().zip(shares(items, &offers)) {
+        for (id, share) in self.share_out(round.job, PairRange::new(0, items)) {
             if round.job == Job::Evaluate {
                 let member = self.member(id);
                 member.share = share.len() as f64 / f64::from(items);
@@ -60,6 +65,24 @@ impl Machine {
             }
             for part in share.parts(MAX_SHARD_PAIRS as usize) {
                 let ticket = self.add_shard(round, part);
+                self.assign(round, ticket.shard, id);
+            }
+        }
+    }
+
+    /// Spreads the pairs of a lost shard over the fleet, so that the step does not take twice as long.
+    pub(super) fn redeal(&mut self, round: &mut Round) {
+        for index in 0..round.shards.len() {
+            let shard = &round.shards[index];
+            if round.job != Job::Evaluate || !shard.holders.is_empty() || !shard.answers.is_empty() {
+                continue;
+            }
+            let mut shares = self.share_out(round.job, shard.items).into_iter().filter(|(_, share)| !share.is_empty());
+            let Some((id, first)) = shares.next() else { return };
+            round.shards[index].items = first;
+            self.assign(round, index, id);
+            for (id, share) in shares {
+                let ticket = self.add_shard(round, share);
                 self.assign(round, ticket.shard, id);
             }
         }

@@ -158,6 +158,7 @@ impl Machine {
             self.deal(&mut round);
             self.feed_all();
         }
+        self.redeal(&mut round);
         self.staff(&mut round);
         self.progress.round = Some(round);
         if self.votes_matter()
@@ -201,8 +202,10 @@ impl Machine {
 
     fn after_evaluation(&mut self, round: &Round, digest: u64) {
         let witnesses = self.agree(digest);
+        let mut shards: Vec<&Shard> = round.shards.iter().collect();
+        shards.sort_by_key(|shard| shard.items);
         let mut advantages = Vec::with_capacity(self.plan.settings.pairs() as usize);
-        for shard in &round.shards {
+        for shard in shards {
             advantages.extend(shard.answer().values.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes)));
         }
         let reports = || self.members.values().filter_map(|member| member.witness);

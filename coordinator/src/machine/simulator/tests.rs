@@ -94,6 +94,17 @@ fn a_lost_shard_costs_little_whatever_the_heartbeats_say() {
 }
 
 #[test]
+fn a_killed_workers_pairs_are_spread_over_the_rest() {
+    let mut scenario = Scenario::sound(vec![20.0; 10], 1000, 6);
+    scenario.update_share = 0.001;
+    let mut world = World::sound(scenario);
+    world.run_to_step(3);
+    world.after(1.9, Happening::Strike(Fault::Kill(4)));
+    world.finish();
+    assert!((2.1..2.5).contains(&world.longest_step(3)), "{}", world.longest_step(3));
+}
+
+#[test]
 fn shares_follow_speeds() {
     let mut scenario = Scenario::sound(vec![1.0, 1.0, 2.0], 1000, 100);
     scenario.update_share = 0.001;
