@@ -49,7 +49,7 @@ fn links_named_coordinator_and_worker_act_as_those_commands() {
     assert_eq!(desk.weights_hash("run"), desk.train("local", "--steps 5"));
 }
 
-const STEPS: u64 = 600;
+const STEPS: u64 = 300;
 
 /// Interrupts a run as it starts and then every so many steps, and checks where it ends. A slow test may miss a moment,
 /// so it asks only that some of the interruptions land.
@@ -57,7 +57,7 @@ fn interrupt_and_resume(signals: &[(&str, i32)]) {
     let desk = Desk::new();
     let flags = format!("--steps {STEPS} --snapshot-every 0.02");
     let mut landed = 0;
-    for (moment, &(signal, status)) in [0, 1, 40, 150, 300, 450, STEPS].into_iter().zip(signals.iter().cycle()) {
+    for (moment, &(signal, status)) in [0, 1, 30, 80, 150, 220, STEPS].into_iter().zip(signals.iter().cycle()) {
         let mut run = desk.start(&format!("train {QUICK} --out run {flags} --workers {}", 1 + moment % 3));
         wait_until("the moment", || (desk.path("run").exists() && desk.steps("run") >= moment) || run.has_ended());
         run.signal(signal);

@@ -16,7 +16,7 @@ pub const QUICK: &str = "--data text.txt --hidden 32 --layers 1 --population 256
 /// Long enough for a loaded machine. Only a test that is about to fail waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// A scratch folder with `text.txt` in it. Commands run there, on the CPU, with a cache and a loopback port of their own.
+/// A scratch folder with `text.txt` in it. Commands run there, on the CPU, with their own cache and loopback port.
 pub struct Desk(TempDir);
 
 impl Desk {
