@@ -9,6 +9,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
+use crate::machine::MAX_WORKERS;
+
 const HANDSHAKES: usize = 1024;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
@@ -16,6 +18,13 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 pub(crate) fn allow_many_connections() {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
+/// A whole fleet may dial at once, and the standard library's backlog is 128.
+pub(crate) fn prepare(socket: std::net::TcpListener) -> io::Result<TcpListener> {
+    rustix::net::listen(&socket, MAX_WORKERS as i32)?;
+    socket.set_nonblocking(true)?;
+    TcpListener::from_std(socket)
 }
 
 pub(crate) fn plain(listener: TcpListener) -> impl Stream<Item = TcpStream> {

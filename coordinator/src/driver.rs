@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use brood_proto::{Error, Stop};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::MissedTickBehavior;
 
 use crate::event::{Event, Summary};
 use crate::listener::Listener;
@@ -122,7 +121,7 @@ impl Driver {
         stop: &Stop,
     ) -> Result<(), Error> {
         let mut ticks = tokio::time::interval(Duration::from_secs_f64(TICK));
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+
         let mut stopped = std::pin::pin!(stop.cancelled());
         let core_to_spare = std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= 8);
         while keep_serving || !self.is_done() {
@@ -136,7 +135,11 @@ impl Driver {
                     (self.finished, self.released) = (Some(Instant::now()), self.sessions.len());
                     self.handle(Input::Recorded);
                 }
-                _ = ticks.tick() => self.handle(Input::Tick),
+                _ = ticks.tick() => {
+                    self.handle(Input::Tick);
+                    // Counted from now, so that a huge fleet's ticks cannot crowd its answers out.
+                    ticks.reset();
+                }
                 Some(arrival) = arrivals.recv() => self.receive(arrival).await,
                 // Yielding looks at the sockets without sleeping.
                 () = tokio::task::yield_now(), if polls => {}

@@ -75,8 +75,7 @@ pub(crate) fn serve(
         .http2_keepalive_timeout(Some(worker_timeout.clamp(Duration::from_secs(20), Duration::from_secs(86_400))));
     let mut tasks = JoinSet::new();
     for (socket, tls) in sockets {
-        socket.set_nonblocking(true)?;
-        let socket = tokio::net::TcpListener::from_std(socket)?;
+        let socket = accept::prepare(socket)?;
         let (router, closed) = (server.add_routes(routes.clone().into()), closing.clone().cancelled_owned());
         match tls {
             Some(tls) => {

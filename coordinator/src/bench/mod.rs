@@ -133,13 +133,13 @@ fn time(bench: &FleetBench) -> Result<Timing, Error> {
 
 /// Runs the whole fleet on this thread. Returns the clocks when the timed steps began and ended.
 fn stand_ins(bench: &FleetBench, local: &(Server, Credentials)) -> Result<[Reading; 2], Error> {
-    let advantages = stand_in::advantages(bench.population / 2);
+    let script = stand_in::Script::new(bench.population / 2, bench.workers);
     let readings = [WARM_UP, WARM_UP + bench.steps].map(|step| (step, Cell::new(None)));
     let on_step = |step| {
         let due = readings.iter().filter(|(at, reading)| *at == step && reading.get().is_none());
         due.for_each(|(_, reading)| reading.set(Some(Reading::now())));
     };
-    let fleet = (0..bench.workers).map(|number| stand_in::stand_in(local, number, &advantages, on_step));
+    let fleet = (0..bench.workers).map(|number| stand_in::stand_in(local, number, &script, on_step));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failure)?;
     runtime.block_on(try_join_all(fleet))?;
     match readings.map(|(_, reading)| reading.get()) {

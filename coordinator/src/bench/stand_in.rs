@@ -6,19 +6,28 @@ use brood_proto::{Credentials, Error, Server, describe};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
-/// What a stand-in claims to take, so that all get equal shares and none is ever overdue.
-const NANOS_PER_PAIR: u64 = 10_000_000;
+/// What a stand-in claims that its share takes: so long that all get equal shares, and none is ever overdue.
+const SHARE_NANOS: u64 = 100_000_000_000;
 
-/// Advantages for `pairs` pairs, as they are sent.
-pub(super) fn advantages(pairs: u64) -> Bytes {
-    (0..pairs).flat_map(|pair| (split_mix(0, pair) as i32 >> 16).to_le_bytes()).collect()
+/// What every stand-in answers with.
+pub(super) struct Script {
+    /// For the whole population, as they are sent.
+    advantages: Bytes,
+    nanos_per_pair: u64,
+}
+
+impl Script {
+    pub fn new(pairs: u64, workers: u32) -> Self {
+        let advantages = (0..pairs).flat_map(|pair| (split_mix(0, pair) as i32 >> 16).to_le_bytes()).collect();
+        Self { advantages, nanos_per_pair: SHARE_NANOS * u64::from(workers) / pairs }
+    }
 }
 
 /// Answers orders until the run ends, and calls `on_step` with each step that it is given pairs of.
 pub(super) async fn stand_in(
     (server, credentials): &(Server, Credentials),
     number: u32,
-    advantages: &Bytes,
+    script: &Script,
     on_step: impl Fn(u64),
 ) -> Result<(), Error> {
     let broken = |status: tonic::Status| Error::Failure(format!("a stand-in worker failed: {}", describe(&status)));
@@ -35,7 +44,7 @@ pub(super) async fn stand_in(
     while let Some(order) = orders.message().await.map_err(broken)? {
         let report = match order.kind {
             Some(order::Kind::Run(run)) => {
-                let seconds_per_pair = NANOS_PER_PAIR as f64 / 1e9;
+                let seconds_per_pair = script.nanos_per_pair as f64 / 1e9;
                 report::Kind::Ready(Ready { run: run.id, seconds_per_pair, granule: 1, ..Ready::default() })
             }
             Some(order::Kind::Restore(_)) => report::Kind::Done(Done::default()),
@@ -43,7 +52,7 @@ pub(super) async fn stand_in(
                 if let (Some(state), Some(work::Job::Evaluate(_))) = (work.state, &work.job) {
                     on_step(state.step + u64::from(work.update.is_some()));
                 }
-                report::Kind::Done(answer(work.job, advantages))
+                report::Kind::Done(answer(work.job, script))
             }
             _ => continue,
         };
@@ -52,11 +61,11 @@ pub(super) async fn stand_in(
     Ok(())
 }
 
-fn answer(job: Option<work::Job>, advantages: &Bytes) -> Done {
+fn answer(job: Option<work::Job>, script: &Script) -> Done {
     match job {
         Some(work::Job::Evaluate(shard)) => Done {
-            values: advantages.slice(4 * shard.first as usize..4 * (shard.first + shard.pairs) as usize),
-            job_nanos: NANOS_PER_PAIR * u64::from(shard.pairs),
+            values: script.advantages.slice(4 * shard.first as usize..4 * (shard.first + shard.pairs) as usize),
+            job_nanos: script.nanos_per_pair * u64::from(shard.pairs),
             ..Done::default()
         },
         Some(work::Job::Snapshot(_)) => Done {

@@ -90,19 +90,32 @@ impl Machine {
 
     /// Finds workers for the shards that will not get enough answers in good time from those that hold them.
     pub(super) fn staff(&mut self, round: &mut Round) {
-        let idle = self.members.iter().filter(|(_, member)| member.is_idle() && member.reaches(self.step()));
-        let fastest_idle = idle.min_by(|a, b| a.1.pair_time.0.total_cmp(&b.1.pair_time.0)).map(|(&id, _)| id);
+        // Found once, so that a fleet in which all are late costs no search for each shard.
+        let able = self.members.iter().filter(|(_, it)| it.reaches(self.step()) && !it.is_overdue(self.now));
+        let able: Vec<WorkerId> = able.map(|(&id, _)| id).collect();
+        let mut idle: Vec<WorkerId> = able.iter().copied().filter(|id| self.members[id].is_idle()).collect();
+        let pair_time = |id: &WorkerId| self.members[id].pair_time.0;
+        // A rank's checksum comes with its shard's answer, so having it sooner from another gains nothing.
+        let fastest = idle
+            .iter()
+            .copied()
+            .min_by(|a, b| pair_time(a).total_cmp(&pair_time(b)))
+            .filter(|_| round.job != Job::Checksum);
         let (ready, insists) = (self.ready_count(), self.insists_on_audits());
         for index in 0..round.shards.len() {
             let shard = &round.shards[index];
             let wanted = if shard.is_disputed() { ready.clamp(2, 3) } else { 1 + usize::from(shard.audited) };
-            let redo = fastest_idle.map(|id| self.plan.job_time(round.job, shard.items.len(), &self.members[&id]));
+            let redo = fastest.map(|id| self.plan.job_time(round.job, shard.items.len(), &self.members[&id]));
             let dependable = shard.holders.iter().filter(|id| self.is_dependable(&self.members[id], redo));
             let mut coming = shard.answers.len() + dependable.count();
+            // Only an idle worker stands in for a late holder.
             while coming < wanted
-                && let Some(id) = self.best_for(round, index, wanted)
+                && let shard = &round.shards[index]
+                && let candidates = if shard.answers.len() + shard.holders.len() >= wanted { &idle } else { &able }
+                && let Some(id) = self.best_for(round.job, shard, candidates)
             {
                 self.assign(round, index, id);
+                idle.retain(|&other| other != id);
                 coming += 1;
             }
             let shard = &mut round.shards[index];
@@ -118,19 +131,12 @@ impl Machine {
             && redo.is_none_or(|redo| holder.backlog(self.now) < 4.0 * redo + holder.overhead.0 + SLACK)
     }
 
-    /// The worker that would finish a shard first. To stand in for a late holder it must be idle.
-    fn best_for(&self, round: &Round, index: usize, wanted: usize) -> Option<WorkerId> {
-        let shard = &round.shards[index];
-        let room = if shard.answers.len() + shard.holders.len() >= wanted { 1 } else { MAX_QUEUED_ORDERS / 2 };
-        let able = self.members.iter().filter(|&(&id, member)| {
-            member.reaches(self.step())
-                && member.queue.len() < room
-                && !member.is_overdue(self.now)
-                && !shard.involves(id)
-        });
-        let finish =
-            |member: &Member| member.backlog(self.now) + self.plan.job_time(round.job, shard.items.len(), member);
-        able.map(|(&id, member)| (finish(member), id)).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, id)| id)
+    /// The candidate that would finish a shard first.
+    fn best_for(&self, job: Job, shard: &Shard, candidates: &[WorkerId]) -> Option<WorkerId> {
+        let others = candidates.iter().filter(|&&id| !shard.involves(id)).map(|id| (*id, &self.members[id]));
+        let with_room = others.filter(|(_, member)| member.queue.len() < MAX_QUEUED_ORDERS / 2);
+        let finish = |member: &Member| member.backlog(self.now) + self.plan.job_time(job, shard.items.len(), member);
+        with_room.map(|(id, member)| (finish(member), id)).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, id)| id)
     }
 
     fn assign(&mut self, round: &mut Round, shard: usize, id: WorkerId) {

@@ -57,7 +57,8 @@ struct World {
     sessions: Vec<Session>,
     meetings: BTreeMap<Call, Meeting>,
     events: Vec<(Seconds, Event)>,
-    failures: Vec<String>,
+    /// The parts of all-reduces that were summed again.
+    checksums: usize,
 }
 
 impl World {
@@ -84,7 +85,7 @@ impl World {
             sessions: Vec::new(),
             meetings: BTreeMap::new(),
             events: Vec::new(),
-            failures: Vec::new(),
+            checksums: 0,
         };
         world.at(0.0, Happening::Restart);
         world.at(0.0, Happening::Tick);
@@ -203,7 +204,7 @@ impl World {
                 }
                 Command::Fail(reason) => {
                     assert!(self.scenario.flaw.is_some(), "a sound fleet failed: {reason}");
-                    self.failures.push(reason);
+
                     self.strike(Fault::Crash { silently: false });
                 }
             }

@@ -129,6 +129,15 @@ fn a_long_shard_is_not_taken_for_a_hang() {
 }
 
 #[test]
+fn a_sound_all_reduce_sums_no_part_twice() {
+    let mut scenario = Scenario::sound(vec![100.0; 8], 800, 10);
+    scenario.options.update = UpdateMode::AllReduce;
+    let mut world = World::sound(scenario);
+    world.run_to_step(9);
+    assert_eq!((world.machine().status().update.as_str(), world.checksums), ("allreduce", 0));
+}
+
+#[test]
 fn a_worker_that_cannot_keep_up_gets_one_snapshot_and_holds_nobody_up() {
     let mut world = World::sound(Scenario::sound(vec![0.01, 1.0], 100, 500));
     world.run_to_step(400);

@@ -177,7 +177,7 @@ impl World {
                 let parts = [Bytes::copy_from_slice(&state.to_le_bytes()), Bytes::from_static(b"model")];
                 reports.extend(parts.map(|bytes| report::Kind::Chunk(Chunk { bytes })));
             }
-            Some(work::Job::Checksum(votes)) => done.sum = toy::votes(&votes),
+            Some(work::Job::Checksum(votes)) => (done.sum, self.checksums) = (toy::votes(&votes), self.checksums + 1),
             Some(work::Job::NameGroup(_)) if self.scenario.nccl_missing => done = skipped(),
             Some(work::Job::NameGroup(_)) => {}
             Some(work::Job::JoinGroup(join)) => {
