@@ -27,6 +27,8 @@ inline u32 saturated(int value, int most) { return max(-most - 1, min(most, valu
 inline u32 saturate_to_bytes(int low, int high, u32 above) { return saturated(low, 127) | saturated(high, 127) << 8 | above << 16; }
 inline u32 saturate_to_halves(int low, int high) { return saturated(low, 32767) | saturated(high, 32767) << 16; }
 
+inline void hide(u64&) {}
+
 inline u32 shared_base() { return 0; }
 inline void prefetch(const void* global) { (void)*static_cast<const volatile u8*>(global); }
 
@@ -59,6 +61,43 @@ void wait_for_copies() {
         if (copy.group + PENDING >= own.committed) break;
         memcpy(copy.to, copy.from, 16);
     }
+}
+
+// A barrier in shared memory, with the bulk copy that it waits for. That copy too lands as late as it may.
+struct Barrier {
+    u32 arrivals, missing, phase;
+    u8* to;
+    const void* from;
+    u32 bytes;
+};
+
+static Barrier& barrier_at(u32 address) {
+    static Barrier barriers[64];
+    return barriers[(emulator::shared_at(address, 8) - emulator::shared) / 8 % 64];
+}
+
+inline void init_barrier(u32 barrier, u32 arrivals) { barrier_at(barrier) = {arrivals, arrivals}; }
+
+inline void arrive(u32 address, bool chosen) {
+    Barrier& barrier = barrier_at(address);
+    if (chosen && --barrier.missing == 0) barrier = {barrier.arrivals, barrier.arrivals, barrier.phase + 1};
+}
+
+inline void wait_for_phase(u32 address, u32 parity) {
+    __syncwarp();
+    for (Barrier& barrier = barrier_at(address); barrier.phase % 2 == parity;) {
+        if (barrier.from) memcpy(barrier.to, barrier.from, barrier.bytes), arrive(address, true);
+        else emulator::stop(emulator::Stop::poll);
+    }
+    __syncwarp();
+}
+
+inline void copy_bulk(u32 shared, const void* global, u32 bytes, u32 address, bool chosen) {
+    if (!chosen) return;
+    Barrier& barrier = barrier_at(address);
+    assert(!barrier.from && u64(global) % 16 == 0);
+    barrier.to = static_cast<u8*>(memset(emulator::shared_at(shared, bytes), 0xa5, bytes));
+    barrier.from = global, barrier.bytes = bytes;
 }
 
 inline u32 shared_word(u32 address) { return *reinterpret_cast<const u32*>(emulator::shared_at(address, 4)); }

@@ -8,7 +8,9 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #define __device__
 #define __global__
@@ -22,7 +24,7 @@ static struct {
 
 namespace emulator {
 
-enum class Stop { exchange, barrier, end };
+enum class Stop { exchange, poll, barrier, end };
 
 constexpr unsigned MOST_THREADS = 512, STACK_BYTES = 128 << 10;
 
@@ -74,9 +76,14 @@ static Stop run_warp(unsigned first) {
 static void run_block(unsigned count) {
     memset(threads, 0, sizeof threads);
     memset(shared, 0xa5, shared_bytes);
-    for (Stop stop = Stop::barrier; stop != Stop::end;) {
-        stop = run_warp(0);
-        for (unsigned first = 32; first < count; first += 32) assert(run_warp(first) == stop);
+    std::vector<Stop> warps(count / 32, Stop::poll);
+    const auto all = [&](Stop stop) { return std::count(warps.begin(), warps.end(), stop) == count / 32; };
+    while (!all(Stop::end)) {
+        if (all(Stop::barrier)) warps.assign(count / 32, Stop::poll);
+        assert(std::count(warps.begin(), warps.end(), Stop::poll) > 0);  // or some warp missed a barrier
+        for (unsigned warp = 0; warp < count / 32; ++warp) {
+            if (warps[warp] == Stop::poll) warps[warp] = run_warp(32 * warp);
+        }
     }
 }
 
@@ -98,7 +105,7 @@ const Value* gather(Value own) {
 }
 
 static unsigned char* shared_at(unsigned address, unsigned bytes) {
-    assert(address + bytes <= shared_bytes && address % bytes == 0);
+    assert(address + bytes <= shared_bytes && address % std::min(bytes, 16u) == 0);
     return shared + address;
 }
 
@@ -133,6 +140,7 @@ struct alignas(16) uint4 {
 };
 
 inline void __syncthreads() { emulator::stop(emulator::Stop::barrier); }
+inline void __syncwarp() { emulator::stop(emulator::Stop::exchange); }
 inline uint4 __ldcg(const uint4* address) { return *address; }
 inline void __stcg(uint4* address, uint4 value) { *address = value; }
 inline int __clz(unsigned value) { return __builtin_clz(value); }
@@ -150,6 +158,11 @@ Value max(Value a, Value b) {
 template <class Value>
 void atomicAdd(Value* address, Value value) {
     *address += value;
+}
+
+template <class Value>
+Value __shfl_sync(unsigned, Value value, int lane) {
+    return emulator::gather(value)[lane];
 }
 
 template <class Value>

@@ -17,9 +17,11 @@ macro_rules! embed {
     };
 }
 
-const HEADERS: [[&str; 2]; 7] = [
+const HEADERS: [[&str; 2]; 9] = [
     embed!("batch.cuh"),
     embed!("noise.cuh"),
+    embed!("perturbation.cuh"),
+    embed!("product.cuh"),
     embed!("ptx.cuh"),
     embed!("rows.cuh"),
     embed!("tape.cuh"),

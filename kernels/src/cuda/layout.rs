@@ -6,7 +6,7 @@ use cudarc::driver::DeviceRepr;
 use super::plan::Plan;
 
 /// Weights move to their places in runs of this many inputs of one row.
-const RUN: usize = 16;
+const RUN: usize = 4;
 
 /// Set in the place of a run of gains or biases.
 const IN_VECTOR: u32 = 1 << 31;
@@ -33,12 +33,12 @@ fn lay_tape(places: &mut [u32], matrices: &[Matrix], chunk: usize) {
     let mut next = matrices[0].at;
     for first_row in (0..matrices[0].rows).step_by(32 * chunk) {
         for (matrix, first_column) in matrices.iter().flat_map(|m| (0..m.columns).step_by(32).map(move |c| (m, c))) {
-            for run in 0..64 * chunk {
-                let (eight, side, output) = (run / 16, run / 8 % 2, run % 8);
-                // A quad's lane q gets outputs 2q and 2q + 1 of each eight. Over two eights, those must be the four
-                // channels from 4q that it owns as inputs.
-                let row = first_row + 16 * (eight / 2) + 4 * (output / 2) + 2 * (eight % 2) + output % 2;
-                places[(matrix.at + row * matrix.columns + first_column) / RUN + side] = next as u32;
+            for run in 0..256 * chunk {
+                // Lane q of a quad holds run q of each side of the inputs, and gets outputs 2q and 2q + 1 of each
+                // eight. Both must be the channels from 8q that it owns.
+                let (eight, side, output, lane) = (run / 64, run / 32 % 2, run / 4 % 8, run % 4);
+                let row = first_row + 32 * (eight / 4) + 8 * (output / 2) + 2 * (eight % 4) + output % 2;
+                places[(matrix.at + row * matrix.columns + first_column + 8 * lane) / RUN + side] = next as u32;
                 next += RUN;
             }
         }

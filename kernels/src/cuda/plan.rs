@@ -10,6 +10,9 @@ pub(super) const BLOCK_PAIRS: usize = 64;
 /// Tiles in the ring through which weights stream if they do not fit in shared memory.
 const RING_TILES: usize = 4;
 
+/// A slot's two barriers, on Hopper.
+const BARRIER_BYTES: usize = 16;
+
 /// The head's table of powers of two, with a copy for each lane.
 const HEAD_TABLE_BYTES: usize = VOCABULARY * 32 * 4;
 
@@ -40,18 +43,18 @@ pub(super) struct Cut {
     pub(super) shared_bytes: usize,
 }
 
-/// Beyond this width a thread's activations live in local memory, and loops stay rolled.
-const WIDEST_IN_REGISTERS: usize = 256;
+/// Up to this width a thread has registers for all that it needs, its noise too.
+const WIDEST_NARROW: usize = 128;
 
 impl Cut {
     fn new(source: Source, hidden: usize, tape_bytes: usize, room: usize) -> Self {
         let groups = hidden / 32;
-        // From local memory, inputs are read again for every chunk, so wide chunks pay.
-        let widest = if hidden <= WIDEST_IN_REGISTERS { 2 } else { 4 };
+        // A narrow model has two chunks in flight. A wide one pays for each tile and each pass over its inputs.
+        let widest = if hidden <= WIDEST_NARROW { 2 } else { 4 };
         let chunk = [4, 2].into_iter().find(|&chunk| chunk <= widest && groups.is_multiple_of(chunk)).unwrap_or(1);
-        let ring_bytes = |slabs: usize| RING_TILES * slabs * chunk * 32 * 32;
+        let ring_bytes = |slabs: usize| RING_TILES * (slabs * chunk * 32 * 32 + BARRIER_BYTES);
         let fits = |&slabs: &usize| groups.is_multiple_of(slabs) && ring_bytes(slabs) <= room;
-        let tile_slabs = (1..=8).rev().find(fits).unwrap_or(1);
+        let tile_slabs = (1..=16.min(32 / chunk)).rev().find(fits).unwrap_or(1);
         let resident = tape_bytes <= room;
         let shared_bytes = if resident { tape_bytes } else { ring_bytes(tile_slabs) };
         Self { source, hidden, chunk, tile_slabs, resident, shared_bytes }
@@ -61,12 +64,13 @@ impl Cut {
         let constants = vec![
             ("HIDDEN", self.hidden),
             ("BLOCK_PAIRS", BLOCK_PAIRS),
-            ("IN_REGISTERS", (self.hidden <= WIDEST_IN_REGISTERS).into()),
+            ("NARROW", (self.hidden <= WIDEST_NARROW).into()),
+            ("UNROLLED_GROUPS", 16),
+            ("UNROLLED_CHUNK_GROUPS", 8),
             ("CHUNK", self.chunk),
             ("TILE_SLABS", self.tile_slabs),
             ("RING_TILES", RING_TILES),
             ("RESIDENT", self.resident.into()),
-            ("OVERLAP", 0),
         ];
         Program { source: self.source, constants }
     }

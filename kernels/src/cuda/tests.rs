@@ -30,13 +30,15 @@ fn gpu() -> Option<Gpu> {
 const SMALL_SHARED_BYTES: usize = 99 << 10;
 
 /// Runs a check on the GPU as it is, and as an Ampere card so small that it has to work in parts.
-fn on_each_gpu(check: impl Fn(Open<'_>)) {
+fn on_each_gpu(check: impl Fn(Open<'_>) + Sync) {
     let Some(gpu) = gpu() else { return };
     let limits = Limits { warpgroups: false, multiprocessors: 1, shared_bytes: SMALL_SHARED_BYTES, memory_bytes: 4096 };
-    for gpu in [Gpu { limits, ..gpu.clone() }, gpu] {
-        eprintln!("on {:?}", gpu.limits);
-        check(&|state| gpu.trainer(state).unwrap());
-    }
+    std::thread::scope(|scope| {
+        for (name, gpu) in [("a small Ampere", Gpu { limits, ..gpu.clone() }), ("this GPU", gpu)] {
+            let (thread, check) = (std::thread::Builder::new().name(name.into()), &check);
+            thread.spawn_scoped(scope, move || check(&|state| gpu.trainer(state).unwrap())).unwrap();
+        }
+    });
 }
 
 fn shape(layers: u64, hidden: u64) -> Shape {
@@ -57,9 +59,10 @@ evaluation_tests! {
     evaluates_tiny: 1 x 64, 70 pairs of 9;
     evaluates_an_odd_number_of_groups: 2 x 96, 9 pairs of 5;
     evaluates_small: 4 x 128, 70 pairs of 7;
+    evaluates_between_the_presets: 1 x 192, 9 pairs of 3;
     evaluates_large: 2 x 256, 66 pairs of 4;
-    evaluates_a_prime_number_of_groups: 1 x 352, 9 pairs of 3;
-    evaluates_from_local_memory: 2 x 512, 9 pairs of 3;
+    evaluates_a_prime_number_of_groups: 1 x 544, 9 pairs of 3;
+    evaluates_from_local_memory: 1 x 512, 9 pairs of 3;
     evaluates_the_widest_model: 1 x 2048, 2 pairs of 2;
 }
 
@@ -124,7 +127,7 @@ fn every_width_fits_the_smallest_card_and_places_each_weight_once() {
             let shape = shape(2, hidden as u64);
             let mut places: Vec<_> = layout::places(shape, &plan).iter().map(|place| place << 1 >> 1).collect();
             places.sort_unstable();
-            assert!(places.into_iter().eq((0..shape.parameters() as u32).step_by(16)));
+            assert!(places.into_iter().eq((0..shape.parameters() as u32).step_by(4)));
         }
     }
 }

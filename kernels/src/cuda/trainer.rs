@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use brood_es::loss::SCORE_WINDOW;
-use brood_es::{Applied, Evaluation, PairRange, Q16, Shape, Shard, State, StepSeed, Update};
+use brood_es::{Applied, Evaluation, PairRange, Q16, Shape, Shard, State, StepSeed, Update, member};
 use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr};
 
 use super::forward::{Forward, Windows};
@@ -102,7 +102,23 @@ impl GpuTrainer {
             stream,
         };
         trainer.restore(state)?;
+        trainer.check_against_scalar(state).map_err(|error| {
+            let [major, minor] = gpu.nvrtc.version;
+            Error::Device(format!("{} fails its check with NVRTC {major}.{minor}: {error}", gpu.name()))
+        })?;
         Ok(trainer)
+    }
+
+    /// The kernels come from whichever NVRTC the machine has, and compilers have faults: NVRTC 13.0 can give two live
+    /// arrays the same local memory. One pair over two bytes passes through every instruction of the forward pass.
+    fn check_against_scalar(&mut self, state: &State) -> Result<()> {
+        let (shard, text) =
+            (Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE }, b"egg");
+        if Evaluation::from_losses(self.part_losses(&shard, text)?) != member::evaluate(&state.model(), &shard, text) {
+            let fix = "set CUDA_HOME to another CUDA release, or use another GPU";
+            return Err(Error::Device(format!("its results differ from the scalar model's; {fix}")));
+        }
+        Ok(())
     }
 
     /// Losses of no more pairs than the forward pass takes at once.

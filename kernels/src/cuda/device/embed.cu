@@ -1,18 +1,16 @@
 // Writes the residual stream's first value: each byte's row of the perturbed embedding.
-#include "batch.cuh"
+#include "perturbation.cuh"
 
 KERNEL(THREADS) embed(Batch batch, Matrix table) {
-    Common b[GROUPS];
-    make_factor(b, batch, table.b);
+    Factor<GROUPS> b(batch, table.b);
     for (u32 time = blockIdx.y; time < batch.seq_len; time += gridDim.y) {
         const int row = window_byte(batch, time);
-        const int scaled_a = signed_byte(own_noise(batch, table.a + row / 4 * 4), row % 4) * int(batch.noise_scale);
+        const u64 bits = noise_bits(batch.seed, batch.first_pair + own_pair(), table.a + row);
+        const int scaled_a = signed_byte(noise_values(u32(bits >> 8 * (row % 8))), 0) * int(batch.noise_scale);
+        const auto offset = [&](int value) { return (scaled_a * value + (1 << 22)) >> 23; };
 #pragma unroll UNROLL
         for (int group = 0; group < GROUPS; ++group) {
-            const auto offset = [&](int side, int byte) {
-                return (scaled_a * signed_byte(b[group].side[side], byte) + (1 << 22)) >> 23;
-            };
-            Residual(batch, time).store(group, perturbed(batch, table.at + row * HIDDEN, group, offset));
+            Residual(batch, time).store(group, perturbed(batch, table.at + row * HIDDEN, group, b[group], offset));
         }
     }
 }

@@ -1,5 +1,6 @@
 // Adds one layer's GRU to the residual stream. A block keeps its pairs' states and walks their windows in order.
-#include "tape.cuh"
+#include "perturbation.cuh"
+#include "product.cuh"
 
 constexpr int SHIFT = product_shift(HIDDEN);
 constexpr int GATE_BYTES = 2 * HIDDEN * HIDDEN;
@@ -11,27 +12,24 @@ struct GateTensors {
 };
 
 struct Gate {
-    Common a[GROUPS], input_b[GROUPS], state_b[GROUPS];
-    Fragment biases[GROUPS];
+    Factor<GROUPS> a, input_b, state_b;
 
-    DEVICE Gate(const Batch& batch, const GateTensors& tensors) {
-        make_factor(a, batch, tensors.input.a);
-        make_factor(input_b, batch, tensors.input.b);
-        make_factor(state_b, batch, tensors.state.b);
-        make_vector(biases, batch, tensors.biases);
-    }
+    DEVICE Gate(const Batch& batch, const GateTensors& tensors)
+        : a(batch, tensors.input.a), input_b(batch, tensors.input.b), state_b(batch, tensors.state.b) {}
 
     // Calls finish(group, fragment) with sat(((W·u + U·h) >> SHIFT) + biases).
     template <class Weights, class Finish>
     DEVICE void run(const Batch& batch, Weights& tape, int offset, const Fragment (&u)[GROUPS],
-                    const Fragment (&h)[GROUPS], Finish finish) const {
-        const Both gain = product_gain(batch, dot(h, state_b, dot(u, input_b)));
+                    const Fragment (&h)[GROUPS], const Fragment (&biases)[GROUPS], Finish finish) {
+        const Both gain = product_gain(batch, state_b.dot(h, input_b.dot(u)));
         product<GROUPS, 2 * GROUPS>(
             tape, offset, [&](int group) { return group < GROUPS ? u[group] : h[group - GROUPS]; },
-            [&](int group, int word, int byte) {
-                return add_scaled_byte(perturbation(gain, a[group], word, byte), 1 << SHIFT, biases[group].word[word], byte);
+            [&](int group) {
+                return [noise = perturbation(gain, a[group]), bias = biases[group]](int word) {
+                    return add_shifted<SHIFT>(noise(word), bias.word[word]);
+                };
             },
-            [&](int group, auto sums) { finish(group, each_word([&](int word) { return narrow<SHIFT>(sums(word)); })); });
+            [&](int group, auto sums) { finish(group, narrow_group<SHIFT>(sums)); });
     }
 };
 
@@ -50,21 +48,24 @@ DEVICE u32 blended(u32 f, u32 h, u32 n) {
 
 KERNEL(THREADS) gru(Batch batch, Vector norm_gains, GateTensors gate_tensors, GateTensors candidate_tensors) {
     Tape<2 * GATE_BYTES, RESIDENT> tape(batch.weights + gate_tensors.input.at);
-    const Gate gate(batch, gate_tensors), candidate(batch, candidate_tensors);
-    Fragment gains[GROUPS], h[GROUPS] = {};
+    Gate gate(batch, gate_tensors), candidate(batch, candidate_tensors);
+    Fragment gains[GROUPS], gate_biases[GROUPS], candidate_biases[GROUPS];
     make_vector(gains, batch, norm_gains);
+    make_vector(gate_biases, batch, gate_tensors.biases);
+    make_vector(candidate_biases, batch, candidate_tensors.biases);
 
+    Fragment u[GROUPS], f[GROUPS], gated_h[GROUPS], h[GROUPS] = {};
     for_each_time(batch, [&](u32, Residual residual) {
-        Fragment x[GROUPS], u[GROUPS], f[GROUPS], gated_h[GROUPS];
-        residual.load(x);
-        norm(u, x, gains);
-        gate.run(batch, tape, 0, u, h, [&](int group, Fragment signed_f) {
+        residual.load(u);
+        norm(u, gains);
+        gate.run(batch, tape, 0, u, h, gate_biases, [&](int group, Fragment signed_f) {
             f[group] = each_word([&](int word) { return signed_f.word[word] ^ 0x80808080; });
             gated_h[group] = each_word([&](int word) { return gated(f[group].word[word], h[group].word[word]); });
         });
-        candidate.run(batch, tape, GATE_BYTES, u, gated_h, [&](int group, Fragment n) {
-            h[group] = each_word([&](int word) { return blended(f[group].word[word], h[group].word[word], n.word[word]); });
-            residual.store(group, each_word([&](int word) { return __vaddss4(x[group].word[word], h[group].word[word]); }));
+        candidate.run(batch, tape, GATE_BYTES, u, gated_h, candidate_biases, [&](int group, Fragment n) {
+            const Fragment x = residual.again(group), share = f[group], last = h[group];
+            h[group] = each_word([&](int word) { return blended(share.word[word], last.word[word], n.word[word]); });
+            residual.store(group, each_word([&](int word) { return __vaddss4(x.word[word], h[group].word[word]); }));
         });
     });
 }

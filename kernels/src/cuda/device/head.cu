@@ -1,5 +1,6 @@
 // Turns the residual stream into logits, and sums each member's loss as `brood_es::loss` defines it.
-#include "tape.cuh"
+#include "perturbation.cuh"
+#include "product.cuh"
 
 constexpr int LOGIT_GROUPS = 256 / 32;
 constexpr int SHIFT = product_shift(HIDDEN);
@@ -20,9 +21,9 @@ DEVICE u32 log_sum(u32 sum, const Tables* tables) {
 DEVICE int own_logit(const Fragment (&logits)[LOGIT_GROUPS], int member, int byte) {
     u32 word = 0;
 #pragma unroll
-    for (int sixteen = 0; sixteen < 2 * LOGIT_GROUPS; ++sixteen) {
-        const u32 candidate = logits[sixteen / 2].word[2 * (sixteen % 2) + member];
-        word = byte / 4 * 4 == channel(sixteen / 2, sixteen % 2) ? candidate : word;
+    for (int i = 0; i < 2 * LOGIT_GROUPS; ++i) {
+        const u32 candidate = logits[i / 2].word[2 * (i % 2) + member];
+        word = byte / 4 * 4 == channel(i / 2) + 4 * (i % 2) ? candidate : word;
     }
     return signed_byte(word, byte % 4);
 }
@@ -34,23 +35,20 @@ KERNEL(THREADS) head(Batch batch, Vector norm_gains, Matrix matrix, const Tables
     __syncthreads();
 
     Tape<256 * HIDDEN, RESIDENT> tape(batch.weights + matrix.at);
-    Fragment gains[GROUPS];
-    Common a[LOGIT_GROUPS], b[GROUPS];
+    Factor<LOGIT_GROUPS> a(batch, matrix.a);
+    Factor<GROUPS> b(batch, matrix.b);
+    Fragment gains[GROUPS], u[GROUPS], logits[LOGIT_GROUPS];
     make_vector(gains, batch, norm_gains);
-    make_factor(a, batch, matrix.a);
-    make_factor(b, batch, matrix.b);
 
     u32 loss[2] = {};
     for_each_time(batch, [&](u32 time, Residual residual) {
         const int next_byte = window_byte(batch, time + 1);
-        Fragment x[GROUPS], u[GROUPS], logits[LOGIT_GROUPS];
-        residual.load(x);
-        norm(u, x, gains);
-        const Both gain = product_gain(batch, dot(u, b));
+        residual.load(u);
+        norm(u, gains);
+        const Both gain = product_gain(batch, b.dot(u));
         Both highest = {{-(128 << SHIFT), -(128 << SHIFT)}};
         product<LOGIT_GROUPS, GROUPS>(
-            tape, 0, [&](int group) { return u[group]; },
-            [&](int group, int word, int byte) { return perturbation(gain, a[group], word, byte); },
+            tape, 0, [&](int group) { return u[group]; }, [&](int group) { return perturbation(gain, a[group]); },
             [&](int group, auto sums) {
                 logits[group] = each_word([&](int word) {
                     const Four four = sums(word);

@@ -50,6 +50,9 @@ DEVICE u32 saturate_to_halves(int low, int high) {
     return packed;
 }
 
+// Makes the compiler forget what it knows of a value.
+DEVICE void hide(u64& value) { asm volatile("" : "+l"(value)); }
+
 // ---- Memory. Shared memory is addressed by 32-bit offsets.
 
 // The block's dynamic shared memory.
@@ -75,6 +78,40 @@ DEVICE void wait_for_copies() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
+
+// ---- The copy engine and its barriers (Hopper). A barrier's phase ends when all its arrivals and bytes are in.
+#if WARPGROUPS
+
+DEVICE void init_barrier(u32 barrier, u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Arrives if `chosen`, without a branch.
+DEVICE void arrive(u32 barrier, bool chosen) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+                 "r"(u32(chosen))
+                 : "memory");
+}
+
+// Waits for the end of the barrier's latest phase of this parity.
+DEVICE void wait_for_phase(u32 barrier, u32 parity) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+// If `chosen`, starts a copy that counts as one arrival at the barrier once it has landed.
+DEVICE void copy_bulk(u32 shared, const void* global, u32 bytes, u32 barrier, bool chosen) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %4, 0;"
+        "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+        "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }" ::"r"(shared),
+        "l"(global), "r"(bytes), "r"(barrier), "r"(u32(chosen))
+        : "memory");
+}
+
+#endif
 
 // ---- Tensor cores, a warp at a time.
 

@@ -1,16 +1,16 @@
 // Activations as the tensor cores hold them, and the arithmetic between products.
 //
 // A warp runs 8 pairs as the 16 rows of a product: row r is the + member of pair r, and row r + 8 its − member. The
-// four lanes of a quad share a pair. Of each group of 32 channels, lane q of the quad owns 4q..4q+3 and 16+4q..16+4q+3,
-// in both members. The weights' rows are ordered so that a product's outputs fall to the same owners, so activations
-// never leave their thread: in registers at the usual widths, and in local memory beyond them.
+// four lanes of a quad share a pair. Of each group of 32 channels, lane q of the quad owns 8q..8q+7 in both members.
+// The weights are ordered so that a product's outputs fall to the same owners, so activations never leave their thread:
+// they are in registers at the usual widths, and in local memory beyond them.
 #pragma once
 #include "ptx.cuh"
 
 constexpr int GROUPS = HIDDEN / 32;
 
 // For loops over groups. Unrolled, the arrays that they index can stay in registers.
-constexpr int UNROLL = IN_REGISTERS ? 4 * GROUPS + 8 : 1;
+constexpr int UNROLL = GROUPS <= UNROLLED_GROUPS ? GROUPS : 1;
 
 // A thread's bytes of one group: the + and − member's of the low four channels, then of the high four.
 struct alignas(16) Fragment {
@@ -26,8 +26,8 @@ struct alignas(8) Common {
     u32 side[2];
 };
 
-// The first of the four channels on one side of a group that this thread owns.
-DEVICE int channel(int group, int side) { return 32 * group + 16 * side + 4 * (lane() % 4); }
+// The first of the eight channels of a group that this thread owns.
+DEVICE int channel(int group) { return 32 * group + 8 * (lane() % 4); }
 
 // The values of a word's four channels, before they are narrowed to bytes.
 struct Four {
@@ -53,6 +53,12 @@ DEVICE int add_scaled_byte(int sum, int factor, u32 word, int byte) {
     return dot2(byte % 2 ? u32(factor) << 16 : u32(factor) & 0xffff, word, byte / 2, sum);
 }
 
+// value + (the word's byte << SHIFT). Shifted back, that is (value >> SHIFT) + the byte, for one instruction.
+template <int SHIFT>
+DEVICE Four add_shifted(Four four, u32 word) {
+    return each_byte([&](int byte) { return add_scaled_byte(four.value[byte], 1 << SHIFT, word, byte); });
+}
+
 // value >> 8 as bytes, for values that fit 16 bits.
 DEVICE u32 second_bytes(Four four) {
     const int* v = four.value;
@@ -68,6 +74,11 @@ DEVICE u32 narrow(Four four) {
     } else {
         return saturate_to_bytes(v[0] >> SHIFT, v[1] >> SHIFT, saturate_to_bytes(v[2] >> SHIFT, v[3] >> SHIFT, 0));
     }
+}
+
+template <int SHIFT, class Words>
+DEVICE Fragment narrow_group(Words words) {
+    return each_word([&](int word) { return narrow<SHIFT>(words(word)); });
 }
 
 // The shift after a product over `inputs` channels: 4 + ⌈log2(inputs) / 2⌉.
@@ -89,22 +100,17 @@ DEVICE int quad_sum(int value) {
     return across_quad(value, [](int a, int b) { return a + b; });
 }
 
-// sum + this thread's part of x·b.
-template <int LENGTH>
-DEVICE Both dot(const Fragment (&x)[LENGTH], const Common (&b)[LENGTH], Both sum = {}) {
-#pragma unroll UNROLL
-    for (int group = 0; group < LENGTH; ++group) {
+// Adds this thread's part of one group of x·b to `sum`.
+DEVICE void add_dot(Both& sum, const Fragment& x, Common b) {
 #pragma unroll
-        for (int word = 0; word < 4; ++word) {
-            int& part = sum.member[member_of(word)];
-            part = dot4(x[group].word[word], b[group].side[side_of(word)], part);
-        }
+    for (int word = 0; word < 4; ++word) {
+        int& part = sum.member[member_of(word)];
+        part = dot4(x.word[word], b.side[side_of(word)], part);
     }
-    return sum;
 }
 
-// out = x·gains / mean|x|.
-DEVICE void norm(Fragment (&out)[GROUPS], const Fragment (&x)[GROUPS], const Fragment (&gains)[GROUPS]) {
+// x = x·gains / mean|x|.
+DEVICE void norm(Fragment (&x)[GROUPS], const Fragment (&gains)[GROUPS]) {
     u32 scale[2] = {};
 #pragma unroll UNROLL
     for (int group = 0; group < GROUPS; ++group) {
@@ -118,7 +124,7 @@ DEVICE void norm(Fragment (&out)[GROUPS], const Fragment (&x)[GROUPS], const Fra
     for (u32& sum : scale) sum = u32(HIDDEN << 16) / u32(max(quad_sum(sum), HIDDEN));
 #pragma unroll UNROLL
     for (int group = 0; group < GROUPS; ++group) {
-        out[group] = each_word([&](int word) {
+        x[group] = each_word([&](int word) {
             return narrow<16>(each_byte([&](int byte) {
                 const int gained = dot4(only_byte(x[group].word[word], byte), gains[group].word[word], 0);
                 return gained * int(scale[member_of(word)]) + 32768;  // |x|·scale ≤ 2²³, so this is within 2³⁰

@@ -6,6 +6,8 @@
 #include "batch.cuh"
 #include "tensor_core.cuh"
 
+constexpr int TILE_BYTES = TILE_SLABS * SLAB_BYTES;
+
 DEVICE void copy_to_shared(u32 shared, const i8* global, int bytes) {
 #pragma unroll 8
     for (int first = 0; first < bytes; first += 16 * THREADS) {
@@ -21,12 +23,6 @@ class Tape;
 template <int BYTES>
 class Tape<BYTES, true> {
 public:
-    // Slabs to multiply at once, of a product over `inputs` groups.
-    static DEVICE constexpr int depth(int inputs) { return IN_REGISTERS ? inputs : TILE_SLABS; }
-
-    // Whether one multiply may still run when the next slabs are asked for.
-    static constexpr bool OVERLAPS = IN_REGISTERS && OVERLAP;
-
     DEVICE explicit Tape(const i8* global) {
         copy_to_shared(shared_base(), global, BYTES);
         wait_for_copies<0>();
@@ -37,9 +33,66 @@ public:
     DEVICE u32 slabs(int offset) { return shared_base() + offset; }
 };
 
+#if WARPGROUPS
+
+// The copy engine fills the ring. Barriers for each slot let the two warpgroups drift apart, so that one multiplies
+// while the other works on its sums.
 template <int BYTES>
 class Tape<BYTES, false> {
-    static constexpr int TILE_BYTES = TILE_SLABS * SLAB_BYTES;
+    static constexpr int AHEAD = RING_TILES - 2;  // which leaves a tile for each warpgroup to be on
+
+    const i8* global;
+    u32 fetched = 0;  // the offset in the tape of the next tile to fetch
+    u32 next = 0;     // counts the tiles used
+    const bool fills = __shfl_sync(ALL_LANES, warp(), 0) == 0;  // shuffled, so that the compiler knows it uniform
+
+    static DEVICE u32 slot(u32 tile) { return shared_base() + tile % RING_TILES * TILE_BYTES; }
+
+    static DEVICE u32 filled(u32 tile) { return shared_base() + RING_TILES * TILE_BYTES + tile % RING_TILES * 16; }
+
+    static DEVICE u32 freed(u32 tile) { return filled(tile) + 8; }
+
+    static DEVICE u32 parity(u32 tile) { return tile / RING_TILES % 2; }
+
+    // Warp 0 refills a slot once every warp has left it. A new barrier's previous phase counts as ended.
+    DEVICE void fetch(u32 tile) {
+        if (fills) {
+            wait_for_phase(freed(tile), parity(tile) ^ 1);
+            copy_bulk(slot(tile), global + fetched, TILE_BYTES, filled(tile), lane() == 0);
+        }
+        fetched = fetched + TILE_BYTES == BYTES ? 0 : fetched + TILE_BYTES;
+    }
+
+public:
+    DEVICE explicit Tape(const i8* global) : global(global) {
+        if (threadIdx.x < RING_TILES) {
+            init_barrier(filled(threadIdx.x), 1);
+            init_barrier(freed(threadIdx.x), THREADS / 32);
+        }
+        __syncthreads();
+        for (int tile = 0; tile < AHEAD; ++tile) fetch(tile);
+    }
+
+    DEVICE ~Tape() {
+        for (int tile = 0; tile < AHEAD; ++tile) wait_for_phase(filled(next + tile), parity(next + tile));
+    }
+
+    // Tiles are asked for in order, each once the multiply by the last has finished.
+    DEVICE u32 slabs(int) {
+        arrive(freed(next - 1), lane() == 0 && next > 0);
+        fetch(next + AHEAD);
+        wait_for_phase(filled(next), parity(next));
+        __syncwarp();
+        return slot(next++);
+    }
+};
+
+#else
+
+// All threads fill the ring, and step through it together.
+template <int BYTES>
+class Tape<BYTES, false> {
+    static constexpr int AHEAD = RING_TILES - 1;
 
     const i8* global;
     u32 fetched = 0;  // the offset in the tape of the next tile to fetch
@@ -51,71 +104,19 @@ class Tape<BYTES, false> {
     }
 
 public:
-    static DEVICE constexpr int depth(int) { return TILE_SLABS; }
-
-    static constexpr bool OVERLAPS = false;
-
     DEVICE explicit Tape(const i8* global) : global(global) {
-        for (int ahead = 0; ahead < RING_TILES - 1; ++ahead) fetch(ahead);
+        for (int ahead = 0; ahead < AHEAD; ++ahead) fetch(ahead);
     }
 
     DEVICE ~Tape() { wait_for_copies<0>(); }
 
     // Tiles are asked for in order, by the whole block.
     DEVICE u32 slabs(int) {
-        wait_for_copies<RING_TILES - 2>();
+        wait_for_copies<AHEAD - 1>();
         __syncthreads();  // every thread's part of this tile has landed, and every warp is done with the last one
-        fetch(slot + RING_TILES - 1);
+        fetch(slot + AHEAD);
         return shared_base() + slot++ % RING_TILES * TILE_BYTES;
     }
 };
 
-// Multiplies IN groups of inputs by the matrix at `offset` in the tape, for OUT groups of outputs.
-//   input(group) gives a Fragment.
-//   start(group, word, byte) gives what an output's sum starts from.
-//   finish(group, sums) takes a group's outputs, where sums(word) gives a Four.
-template <int OUT, int IN, class Weights, class Input, class Start, class Finish>
-DEVICE void product(Weights& tape, int offset, Input input, Start start, Finish finish) {
-    constexpr int DEPTH = Weights::depth(IN), CHUNKS = OUT / CHUNK;
-    const auto start_chunk = [&](Sums& sums, int chunk) {
-#pragma unroll
-        for (int i = 0; i < 16 * CHUNK; ++i) {
-            sums.at(i / 16, i / 4 % 4, i % 4) = start(CHUNK * chunk + i / 16, i / 4 % 4, i % 4);
-        }
-#pragma unroll UNROLL
-        for (int first = 0; first < IN; first += DEPTH) {
-            Fragment x[DEPTH];
-#pragma unroll
-            for (int slab = 0; slab < DEPTH; ++slab) x[slab] = input(first + slab);
-            start_multiply(sums, x, tape.slabs(offset + (chunk * IN + first) * SLAB_BYTES));
-            if constexpr (!Weights::OVERLAPS) finish_multiply<0>(sums);
-        }
-    };
-    const auto finish_chunk = [&](Sums& sums, int chunk) {
-#pragma unroll
-        for (int group = 0; group < CHUNK; ++group) {
-            finish(CHUNK * chunk + group, [&](int word) {
-                return each_byte([&](int byte) { return sums.at(group, word, byte); });
-            });
-        }
-    };
-    if constexpr (Weights::OVERLAPS) {
-        Sums sums[2];
-        start_chunk(sums[0], 0);
-#pragma unroll
-        for (int chunk = 1; chunk < CHUNKS; ++chunk) {
-            start_chunk(sums[chunk % 2], chunk);
-            finish_multiply<1>(sums[1 - chunk % 2]);
-            finish_chunk(sums[1 - chunk % 2], chunk - 1);
-        }
-        finish_multiply<0>(sums[1 - CHUNKS % 2]);
-        finish_chunk(sums[1 - CHUNKS % 2], CHUNKS - 1);
-    } else {
-#pragma unroll UNROLL
-        for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-            Sums sums;
-            start_chunk(sums, chunk);
-            finish_chunk(sums, chunk);
-        }
-    }
-}
+#endif

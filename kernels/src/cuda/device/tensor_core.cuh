@@ -12,8 +12,22 @@ constexpr int SLAB_BYTES = CHUNK * 32 * 32;
 struct Sums {
     int value[16 * CHUNK];
 
-    DEVICE int& at(int group, int word, int byte) {
-        return value[16 * group + 8 * side_of(word) + 4 * (byte / 2) + 2 * member_of(word) + byte % 2];
+    static DEVICE constexpr int index(int group, int word, int byte) {
+        return 16 * group + 8 * side_of(word) + 4 * (byte / 2) + 2 * member_of(word) + byte % 2;
+    }
+
+    DEVICE Four get(int group, int word) const {
+        return each_byte([&](int byte) { return value[index(group, word, byte)]; });
+    }
+
+    template <class Words>
+    DEVICE void set(int group, Words words) {
+#pragma unroll
+        for (int word = 0; word < 4; ++word) {
+            const Four four = words(word);
+#pragma unroll
+            for (int byte = 0; byte < 4; ++byte) value[index(group, word, byte)] = four.value[byte];
+        }
     }
 };
 

@@ -35,14 +35,14 @@ DEVICE void add_from_warp(u64* total, u64 value) {
     if (lane() == 0) atomicAdd(total, value);
 }
 
-// Also writes each rounded weight where the forward pass reads it: `places` gives that for each run of 16.
+// Also writes each rounded weight where the forward pass reads it: `places` gives that for each run of 4.
 KERNEL(THREADS) apply(int* master, i8* weights, Applied* applied, const i64* votes, const u32* places, Update update, u32 count) {
     Applied own = {};
     for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) {
-        const u32 place = places[i / 16];
+        const u32 place = places[i / 4];
         const int before = master[i], after = moved(update, before, votes[i], !(place & IN_VECTOR));
         master[i] = after;
-        weights[(place & ~IN_VECTOR) + i % 16] = rounded(after);
+        weights[(place & ~IN_VECTOR) + i % 4] = rounded(after);
         own.up += rounded(after) > rounded(before);
         own.down += rounded(after) < rounded(before);
         own.digest += mixed(after, i);
