@@ -54,7 +54,8 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
 // New memory holds rubbish, and ends within 16 bytes of a page that faults.
 int cuMemAlloc_v2(char** address, size_t bytes) {
     const size_t aligned = (bytes + 15) / 16 * 16, usable = (aligned + PAGE - 1) / PAGE * PAGE;
-    char* first = static_cast<char*>(mmap(nullptr, usable + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    char* first =
+        static_cast<char*>(mmap(nullptr, usable + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     mprotect(first + usable, PAGE, PROT_NONE);
     memset(first, 0xa5, usable);
     const std::lock_guard lock(mutex);

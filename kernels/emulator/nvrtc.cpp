@@ -33,7 +33,8 @@ int nvrtcVersion(int* major, int* minor) {
 int nvrtcGetNumSupportedArchs(int* count) { return !(*count = 1); }
 int nvrtcGetSupportedArchs(int* capabilities) { return !(*capabilities = 90); }
 
-int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** headers, const char** names) {
+int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** headers,
+                       const char** names) {
     std::string pattern = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
     const std::filesystem::path folder = mkdtemp(pattern.data());
     for (int i = 0; i < count; ++i) {
@@ -50,8 +51,10 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
 }
 
 int nvrtcCompileProgram(Program* program, int count, const char** options) {
-    std::string command = "cd '" + program->folder.string() + "' && g++ -std=c++17 -O2 -fno-strict-aliasing -fwrapv "
-                          "-U_FORTIFY_SOURCE -fvisibility=hidden -shared -fPIC -I. -I'" EMULATOR "' program.cpp -o cubin";
+    std::string command = "cd '" + program->folder.string() +
+                          "' && g++ -std=c++17 -O2 -fno-strict-aliasing -fwrapv "
+                          "-U_FORTIFY_SOURCE -fvisibility=hidden -shared -fPIC -I. -I'" EMULATOR
+                          "' program.cpp -o cubin";
     for (int i = 0; i < count; ++i) {
         if (strncmp(options[i], "-D", 2) == 0) command += std::string(" ") + options[i];
     }

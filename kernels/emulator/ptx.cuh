@@ -16,7 +16,9 @@ int add_products(u32 a, u32 b, int c) {
 inline int dot4(u32 a, u32 b, int c) { return add_products<i8, i8>(a, b, c); }
 inline int dot4_unsigned(u32 a, u32 b, int c) { return add_products<u8, i8>(a, b, c); }
 inline int dot2(u32 a, u32 b, int side, int c) { return add_products<short, i8>(a, b >> 16 * side, c); }
-inline u32 dot2_unsigned(u32 a, u32 b, int side, u32 c) { return add_products<unsigned short, u8>(a, b >> 16 * side, c); }
+inline u32 dot2_unsigned(u32 a, u32 b, int side, u32 c) {
+    return add_products<unsigned short, u8>(a, b >> 16 * side, c);
+}
 
 inline u32 add_distances(u32 a, u32 b, u32 c) {
     for (int i = 0; i < 4; ++i) c += __builtin_abs(part<u8>(a, i) - part<u8>(b, i));
@@ -24,7 +26,9 @@ inline u32 add_distances(u32 a, u32 b, u32 c) {
 }
 
 inline u32 saturated(int value, int most) { return max(-most - 1, min(most, value)) & (2 * most + 1); }
-inline u32 saturate_to_bytes(int low, int high, u32 above) { return saturated(low, 127) | saturated(high, 127) << 8 | above << 16; }
+inline u32 saturate_to_bytes(int low, int high, u32 above) {
+    return saturated(low, 127) | saturated(high, 127) << 8 | above << 16;
+}
 inline u32 saturate_to_halves(int low, int high) { return saturated(low, 32767) | saturated(high, 32767) << 16; }
 
 inline void hide(u64&) {}
@@ -104,7 +108,8 @@ inline u32 shared_word(u32 address) { return *reinterpret_cast<const u32*>(emula
 
 inline void load_matrices(u32 (&b)[4], u32 shared) {
     const u32* rows = emulator::gather(shared);
-    for (int matrix = 0; matrix < 4; ++matrix) b[matrix] = shared_word(rows[8 * matrix + lane() / 4] + 4 * (lane() % 4));
+    for (int matrix = 0; matrix < 4; ++matrix)
+        b[matrix] = shared_word(rows[8 * matrix + lane() / 4] + 4 * (lane() % 4));
 }
 
 // Every lane's four words of `a` and two of `b`.

@@ -129,10 +129,10 @@ static void run_grid(void (*body)(void**), unsigned x, unsigned y, unsigned coun
 
 }  // namespace emulator
 
-#define LAUNCHER(name)                                                                                              \
-    extern "C" __attribute__((visibility("default"))) void launch_##name(unsigned x, unsigned y, unsigned threads,  \
-                                                                         unsigned bytes, void** values) {           \
-        emulator::run_grid([](void** values) { emulator::call(name, values); }, x, y, threads, bytes, values);      \
+#define LAUNCHER(name)                                                                                             \
+    extern "C" __attribute__((visibility("default"))) void launch_##name(unsigned x, unsigned y, unsigned threads, \
+                                                                         unsigned bytes, void** values) {          \
+        emulator::run_grid([](void** values) { emulator::call(name, values); }, x, y, threads, bytes, values);     \
     }
 
 struct alignas(16) uint4 {

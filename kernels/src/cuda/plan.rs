@@ -65,8 +65,6 @@ impl Cut {
             ("HIDDEN", self.hidden),
             ("BLOCK_PAIRS", BLOCK_PAIRS),
             ("NARROW", (self.hidden <= WIDEST_NARROW).into()),
-            ("UNROLLED_GROUPS", 16),
-            ("UNROLLED_CHUNK_GROUPS", 8),
             ("CHUNK", self.chunk),
             ("TILE_SLABS", self.tile_slabs),
             ("RING_TILES", RING_TILES),

@@ -60,7 +60,8 @@ KERNEL(THREADS) head(Batch batch, Vector norm_gains, Matrix matrix, const Tables
 
 #pragma unroll
         for (int member = 0; member < 2; ++member) {
-            const int top = min(across_quad(highest.member[member], [](int a, int b) { return max(a, b); }) >> SHIFT, 127);
+            const int top =
+                min(across_quad(highest.member[member], [](int a, int b) { return max(a, b); }) >> SHIFT, 127);
             u32 sum = 0;
 #pragma unroll
             for (int i = 0; i < 8 * LOGIT_GROUPS; ++i) {
@@ -69,7 +70,8 @@ KERNEL(THREADS) head(Batch batch, Vector norm_gains, Matrix matrix, const Tables
                 const int offset = dot4(word, 0x80u << 8 * (i % 4), 128 * top + 4 * lane());
                 sum += *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(exp2) + offset);
             }
-            const u32 cost = log_sum(quad_sum(sum), tables) + 256 * (top - quad_sum(own_logit(logits, member, next_byte)));
+            const u32 cost =
+                log_sum(quad_sum(sum), tables) + 256 * (top - quad_sum(own_logit(logits, member, next_byte)));
             loss[member] += in_text(batch, time + 1) ? cost : 0;
         }
     });

@@ -20,7 +20,9 @@ KERNEL(THREADS) mlp(Batch batch, Vector norm_gains, Matrix up, Matrix down) {
         Both wide_dot = {};
         product<WIDE_GROUPS, GROUPS>(
             tape, 0, [&](int group) { return u[group]; }, [&](int group) { return perturbation(up_gain, up_a[group]); },
-            [&](int group, auto sums) { add_dot(wide_dot, wide[group] = narrow_group<UP_SHIFT>(sums), down_b[group]); });
+            [&](int group, auto sums) {
+                add_dot(wide_dot, wide[group] = narrow_group<UP_SHIFT>(sums), down_b[group]);
+            });
 
         const Both down_gain = product_gain(batch, wide_dot);
         product<GROUPS, WIDE_GROUPS>(

@@ -69,6 +69,7 @@ DEVICE Both product_gain(const Batch& batch, Both dot) {
 // One group of the perturbation ±(x·b)·a, as a function of a word.
 DEVICE auto perturbation(Both gain, Common a) {
     return [=](int word) {
-        return each_byte([&](int byte) { return add_scaled_byte(0, gain.member[member_of(word)], a.side[side_of(word)], byte); });
+        return each_byte(
+            [&](int byte) { return add_scaled_byte(0, gain.member[member_of(word)], a.side[side_of(word)], byte); });
     };
 }

@@ -14,7 +14,7 @@ template <int OUT, int IN, class Weights, class Input, class Start, class Finish
 DEVICE void product(Weights& tape, int offset, Input input, Start start, Finish finish) {
     constexpr int CHUNKS = OUT / CHUNK, DEPTH = OVERLAPS ? IN : TILE_SLABS;
     constexpr int UNROLL_INPUTS = UNROLL == GROUPS && IN <= 32 ? IN : 1;  // 32 groups are half of the registers
-    constexpr int UNROLL_CHUNKS = GROUPS <= UNROLLED_CHUNK_GROUPS ? CHUNKS : 1;
+    constexpr int UNROLL_CHUNKS = NARROW ? CHUNKS : 1;
 
     const auto start_chunk = [&](Sums& sums, int chunk) {
 #pragma unroll

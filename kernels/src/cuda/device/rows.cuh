@@ -10,7 +10,7 @@
 constexpr int GROUPS = HIDDEN / 32;
 
 // For loops over groups. Unrolled, the arrays that they index can stay in registers.
-constexpr int UNROLL = GROUPS <= UNROLLED_GROUPS ? GROUPS : 1;
+constexpr int UNROLL = HIDDEN <= 512 ? GROUPS : 1;
 
 // A thread's bytes of one group: the + and − member's of the low four channels, then of the high four.
 struct alignas(16) Fragment {

@@ -44,7 +44,9 @@ class Tape<BYTES, false> {
     const i8* global;
     u32 fetched = 0;  // the offset in the tape of the next tile to fetch
     u32 next = 0;     // counts the tiles used
-    const bool fills = __shfl_sync(ALL_LANES, warp(), 0) == 0;  // shuffled, so that the compiler knows it uniform
+
+    // Shuffled, so that the compiler knows that the whole warp agrees.
+    const bool fills = __shfl_sync(ALL_LANES, warp(), 0) == 0;
 
     static DEVICE u32 slot(u32 tile) { return shared_base() + tile % RING_TILES * TILE_BYTES; }
 

@@ -49,7 +49,8 @@ DEVICE void start_multiply(Sums& sums, Fragment (&x)[DEPTH], u32 slabs) {
     }
     warpgroup_begin();
 #pragma unroll
-    for (int slab = 0; slab < DEPTH; ++slab) warpgroup_mma(sums.value, x[slab].word, describe_slab(slabs) + slab * SLAB_BYTES / 16);
+    for (int slab = 0; slab < DEPTH; ++slab)
+        warpgroup_mma(sums.value, x[slab].word, describe_slab(slabs) + slab * SLAB_BYTES / 16);
     warpgroup_commit();
 }
 

@@ -36,7 +36,8 @@ DEVICE void add_from_warp(u64* total, u64 value) {
 }
 
 // Also writes each rounded weight where the forward pass reads it: `places` gives that for each run of 4.
-KERNEL(THREADS) apply(int* master, i8* weights, Applied* applied, const i64* votes, const u32* places, Update update, u32 count) {
+KERNEL(THREADS)
+apply(int* master, i8* weights, Applied* applied, const i64* votes, const u32* places, Update update, u32 count) {
     Applied own = {};
     for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) {
         const u32 place = places[i / 4];

@@ -39,7 +39,8 @@ DEVICE void make_operand(u32 (&channels)[8], u64 seed, u32 first_pair, u32 place
 
 // Block (x, y) adds patch x's votes from every gridDim.y-th run of 128 pairs. `fitness` is a byte a pair, padded with
 // zeros to `pairs`, a multiple of 32. A pair adds at most 3,844, so the host gives a block at most 2¹⁹ of them.
-KERNEL(32 * WARPS) sum_votes(u64* votes, const Patch* patches, const u32* fitness, u64 seed, u32 first_pair, u32 pairs) {
+KERNEL(32 * WARPS)
+sum_votes(u64* votes, const Patch* patches, const u32* fitness, u64 seed, u32 first_pair, u32 pairs) {
     constexpr u32 ONES = 0x01010101;
     __shared__ int totals[128][32];  // [accumulator][lane]
     for (int i = warp(); i < 128; i += WARPS) totals[i][lane()] = 0;
@@ -70,7 +71,9 @@ KERNEL(32 * WARPS) sum_votes(u64* votes, const Patch* patches, const u32* fitnes
 
     for (u32 i = threadIdx.x; i < 64 * 64; i += 32 * WARPS) {
         const u32 row = i / 64, column = i % 64;
-        const int total = totals[row % 8 / 2 * 32 + column % 8 * 4 + row % 2 * 2 + column / 8 % 2][row / 8 * 4 + column / 16];
-        if (row < patch.rows && column < patch.columns) atomicAdd(&votes[patch.at + row * patch.stride + column], u64(i64(total)));
+        const int total =
+            totals[row % 8 / 2 * 32 + column % 8 * 4 + row % 2 * 2 + column / 8 % 2][row / 8 * 4 + column / 16];
+        if (row < patch.rows && column < patch.columns)
+            atomicAdd(&votes[patch.at + row * patch.stride + column], u64(i64(total)));
     }
 }
