@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Simulates 1 to 1,024 GPUs from measured costs, and rewrites scaling.svg and the last section of scaling.md."""
+
+from dataclasses import dataclass
+from math import ceil, log2
+from pathlib import Path
+
+# A step of the `large` preset on one H100.
+FORWARD_SECONDS = 78e-3
+UPDATE_SECONDS = 1.48e-3
+MEASURED_PAIRS = 32_768
+MEASURED_WINDOW = 100
+GRANULE = 8448
+
+# `brood bench fleet` at 1,024 workers.
+COORDINATOR_SECONDS_PER_PAIR = 10.8e-9
+COORDINATOR_SECONDS_PER_WORKER = 32e-6
+
+# Assumed, not measured.
+LINK_BYTES_PER_SECOND = 100e9 / 8
+HOP_SECONDS = 5e-6
+ROUND_TRIP_SECONDS = 100e-6
+
+# One 64-bit vote for each weight of the 6 × 256 model.
+VOTE_BYTES = 8 * 4_856_064
+GPUS = [2**power for power in range(11)]
+
+
+@dataclass
+class Case:
+    """A run of the 6 × 256 model, with a population that is fixed or that grows with the fleet."""
+
+    name: str
+    colour: str
+    window: int
+    all_reduce: bool
+    members_per_gpu: int = 0
+    members: int = 0
+
+    def speed(self, gpus: int) -> float:
+        """Tokens a second, if no part of a step overlaps another."""
+        pairs = (self.members or self.members_per_gpu * gpus) / 2
+        granules = ceil(pairs / gpus / GRANULE) / ceil(MEASURED_PAIRS / GRANULE)
+        forward = FORWARD_SECONDS * granules * self.window / MEASURED_WINDOW
+        copies_of_fitness = 1 if self.all_reduce else gpus
+        wire = ROUND_TRIP_SECONDS + pairs * (4 + copies_of_fitness / 2) / LINK_BYTES_PER_SECOND
+        update = pairs * copies_of_fitness / gpus * UPDATE_SECONDS / MEASURED_PAIRS
+        if self.all_reduce:
+            # Twice round a ring, each hop with one GPU's part of the votes.
+            update += 2 * (gpus - 1) * (HOP_SECONDS + VOTE_BYTES / gpus / LINK_BYTES_PER_SECOND)
+        coordinator = pairs * COORDINATOR_SECONDS_PER_PAIR + gpus * COORDINATOR_SECONDS_PER_WORKER
+        return 2 * pairs * self.window / (forward + wire + update + coordinator)
+
+    def efficiency(self, gpus: int) -> float:
+        return self.speed(gpus) / (gpus * self.speed(1))
+
+
+CASES = [
+    Case("Long windows, all-reduce", "#0072b2", 1024, True, members_per_gpu=16_384),
+    Case("Long windows, default update", "#009e73", 1024, False, members_per_gpu=16_384),
+    Case("large on each GPU, all-reduce", "#d55e00", 100, True, members_per_gpu=65_536),
+    Case("large shared out, all-reduce", "#cc79a7", 100, True, members=65_536),
+]
+
+
+def table() -> str:
+    rows = [["GPUs", *(case.name for case in CASES)], ["---:"] * (len(CASES) + 1)]
+    for gpus in GPUS:
+        cells = (f"{case.efficiency(gpus):.0%} ({case.speed(gpus) / 1e9:.2f}G)" for case in CASES)
+        rows.append([f"{gpus:,}", *cells])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def plot() -> str:
+    def x(gpus: int) -> float:
+        return 60 + 46 * log2(gpus)
+
+    def y(share: float) -> float:
+        return 300 - 250 * share
+
+    def text(left: float, top: float, words: str, anchor: str, colour: str = "#333") -> str:
+        return f'<text x="{left:.0f}" y="{top:.0f}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
+
+    parts = ['<rect width="760" height="350" fill="white"/>']
+    parts.append(text(60, 26, "Simulated efficiency of the 6 × 256 model, with 100 Gb/s links", "start"))
+    for share in (0, 0.2, 0.4, 0.6, 0.8, 1):
+        parts.append(f'<path d="M{x(1)} {y(share)}H{x(GPUS[-1])}" stroke="#ddd"/>')
+        parts.append(text(52, y(share) + 4, f"{share:.0%}", "end"))
+    parts += [text(x(gpus), 318, f"{gpus:,}", "middle") for gpus in GPUS] + [text(x(32), 340, "GPUs", "middle")]
+    for case in CASES:
+        points = " ".join(f"{x(gpus):.0f},{y(case.efficiency(gpus)):.1f}" for gpus in GPUS)
+        parts.append(f'<polyline points="{points}" fill="none" stroke="{case.colour}" stroke-width="2.5"/>')
+        parts.append(text(x(GPUS[-1]) + 8, y(case.efficiency(GPUS[-1])) + 4, case.name, "start", case.colour))
+    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 350" font-family="sans-serif" font-size="13">'
+    return "\n".join([head, *parts, "</svg>\n"])
+
+
+def main() -> None:
+    page, heading = Path(__file__).with_name("scaling.md"), "### Results\n"
+    measured = (
+        f"From a forward pass of {FORWARD_SECONDS * 1e3:g} ms and an update of {UPDATE_SECONDS * 1e3:g} ms for a step of "
+        "`large` on one H100.\nEach cell is the simulated efficiency, and in brackets the tokens a second."
+    )
+    before = page.read_text(encoding="utf-8").split(heading)[0]
+    picture = "![Simulated efficiency against the number of GPUs](scaling.svg)"
+    page.write_text(f"{before}{heading}\n{measured}\n\n{table()}\n\n{picture}\n", encoding="utf-8")
+    page.with_suffix(".svg").write_text(plot(), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
