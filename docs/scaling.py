@@ -87,10 +87,12 @@ def plot() -> str:
         parts.append(f'<path d="M{x(1)} {y(share)}H{x(GPUS[-1])}" stroke="#ddd"/>')
         parts.append(text(52, y(share) + 4, f"{share:.0%}", "end"))
     parts += [text(x(gpus), 318, f"{gpus:,}", "middle") for gpus in GPUS] + [text(x(32), 340, "GPUs", "middle")]
-    for case in CASES:
+    label_top = 0.0
+    for case in sorted(CASES, key=lambda case: -case.efficiency(GPUS[-1])):
+        label_top = max(label_top + 16, y(case.efficiency(GPUS[-1])) + 4)
         points = " ".join(f"{x(gpus):.0f},{y(case.efficiency(gpus)):.1f}" for gpus in GPUS)
         parts.append(f'<polyline points="{points}" fill="none" stroke="{case.colour}" stroke-width="2.5"/>')
-        parts.append(text(x(GPUS[-1]) + 8, y(case.efficiency(GPUS[-1])) + 4, case.name, "start", case.colour))
+        parts.append(text(x(GPUS[-1]) + 8, label_top, case.name, "start", case.colour))
     head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 350" font-family="sans-serif" font-size="13">'
     return "\n".join([head, *parts, "</svg>\n"])
 
