@@ -1,13 +1,15 @@
 //! Runs the state machine against real workers, a real clock and a real folder.
 //!
-//! The sockets and the machine share one thread, so a step's last answer becomes the next step's orders without a
-//! thread hop. A second thread writes the folder, and the caller's own gets the events.
+//! In a small fleet the sockets and the machine share one thread, so a step's last answer becomes the next step's orders
+//! without a thread hop. A large fleet's sockets get threads of their own. Another thread writes the folder, and the
+//! caller's own gets the events.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 use brood_proto::{Error, Stop};
+use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::event::{Event, Summary};
@@ -20,6 +22,13 @@ use crate::service::{self, Arrival, Outgoing, Session};
 
 const ARRIVALS: usize = 256;
 const EVENTS: usize = 4096;
+
+/// The thread that runs the machine has this name.
+pub(crate) const MACHINE_THREAD: &str = "machine";
+
+/// The workers that a thread for sockets is started for, and the most such threads.
+const WORKERS_PER_THREAD: usize = 64;
+const MOST_SOCKET_THREADS: usize = 16;
 
 /// After the run, workers that were reconnecting get this long to hear of it, and all get as long to hang up.
 const LINGER: Duration = Duration::from_millis(1500);
@@ -61,7 +70,9 @@ pub fn coordinate(
     };
     let (step, summary) = std::thread::scope(|scope| {
         let recording = scope.spawn(|| recorder.run(items));
-        let driving = scope.spawn(|| driver.serve(listener, options, stop, recorded));
+        let driving = std::thread::Builder::new().name(MACHINE_THREAD.into());
+        let driving = driving.spawn_scoped(scope, || driver.serve(listener, options, stop, recorded));
+        let driving = driving.expect("the system has room for a thread");
         warnings.into_iter().map(Event::Warning).chain(told).for_each(on_event);
         let rethrow = |panic| std::panic::resume_unwind(panic);
         (
@@ -71,6 +82,18 @@ pub fn coordinate(
     });
     let (summary, step) = (summary?, step?);
     Ok(summary.or(earlier).map_or(Outcome::Stopped { step }, Outcome::Finished))
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Whichever it is, the machine stays on the thread that calls `block_on`.
+fn runtime_for(workers: usize) -> std::io::Result<Runtime> {
+    match (workers / WORKERS_PER_THREAD).min(cores() - 1).min(MOST_SOCKET_THREADS) {
+        0 => Builder::new_current_thread().enable_all().build(),
+        threads => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
+    }
 }
 
 struct Driver {
@@ -95,7 +118,7 @@ impl Driver {
         recorded: oneshot::Receiver<()>,
     ) -> Result<u64, Error> {
         let broken = |error: std::io::Error| Error::Failure(format!("cannot serve: {error}"));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(broken)?;
+        let runtime = runtime_for(self.expected).map_err(broken)?;
         let result = runtime.block_on(async {
             let ((sender, arrivals), closing) = (mpsc::channel(ARRIVALS), Stop::new());
             let texts = [self.brief.corpus.clone()].into_iter().chain(self.brief.valid.clone()).collect();
@@ -123,7 +146,7 @@ impl Driver {
         let mut ticks = tokio::time::interval(Duration::from_secs_f64(TICK));
 
         let mut stopped = std::pin::pin!(stop.cancelled());
-        let core_to_spare = std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= 8);
+        let core_to_spare = cores() >= 8;
         while keep_serving || !self.is_done() {
             let polls = core_to_spare && self.machine.expects_answers_soon();
             tokio::select! {

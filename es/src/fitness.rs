@@ -18,31 +18,27 @@ impl Fitness {
     /// The largest magnitude. Times a noise value it still fits int8.
     pub const MAX: i8 = 4;
 
-    /// Shapes all of a step's advantages. Under the threshold rule fitness is the advantage's sign. Otherwise it is
-    /// 1.5 times the advantage over the mean absolute advantage, rounded into ±4.
+    /// Shapes all of a step's advantages, as [`Shaper`] does.
     pub fn shape(rule: Rule, advantages: &[i32]) -> Self {
-        let thresholds: [u32; 4] = match rule {
-            Rule::Threshold => [1, u32::MAX, u32::MAX, u32::MAX],
-            Rule::Accumulate => {
-                // |fitness| ≥ k exactly when 3·pairs·|advantage| ≥ (2k − 1)·total, which needs no division per pair.
-                let total = advantages.iter().map(|a| u64::from(a.unsigned_abs())).sum::<u64>().max(1);
-                let divisor = 3 * advantages.len().max(1) as u64;
-                [1, 3, 5, 7].map(|odd| (odd * total).div_ceil(divisor).try_into().unwrap_or(u32::MAX))
-            }
-        };
-        let shaped = |&advantage: &i32| {
-            let reached = |&threshold| i8::from(advantage.unsigned_abs() >= threshold);
-            let magnitude = thresholds.iter().map(reached).fold(0, i8::wrapping_add);
-            if advantage < 0 { magnitude.wrapping_neg() } else { magnitude }
-        };
-        Self::pack(&advantages.iter().map(shaped).collect::<Vec<_>>())
+        let total = advantages.iter().map(|advantage| u64::from(advantage.unsigned_abs())).sum();
+        let mut shaper = Shaper::new(rule, advantages.len(), total);
+        shaper.extend(advantages.iter().copied());
+        shaper.finish()
     }
 
     fn pack(values: &[i8]) -> Self {
+        let mut fitness = Self::default();
+        fitness.append(values);
+        fitness
+    }
+
+    /// There must be an even number of pairs so far.
+    fn append(&mut self, values: &[i8]) {
         let (twos, rest) = values.as_chunks::<2>();
-        let last = rest.iter().map(|&low| low as u8 & 0xf);
-        let packed = twos.iter().map(|&[low, high]| (low as u8 & 0xf) | (high as u8) << 4).chain(last).collect();
-        Self { packed, len: values.len() }
+        let halves = twos.iter().map(|two| u16::from_le_bytes(two.map(|value| value as u8)) & 0x0f0f);
+        self.packed.extend(halves.map(|halves| (halves | halves >> 4) as u8));
+        self.packed.extend(rest.iter().map(|&low| low as u8 & 0xf));
+        self.len += values.len();
     }
 
     /// Takes back what [`Self::packed`] gave for `len` pairs, or `None` if those bytes cannot have come from it.
@@ -92,9 +88,58 @@ impl Fitness {
     }
 
     fn sum(&self, term: impl Fn(i8) -> u8) -> u64 {
-        // 2²⁵ pairs of at most 16 each fit 32 bits.
-        let both = |[low, high]: [i8; 2]| u32::from(term(low) + term(high));
-        self.packed.iter().map(|&byte| both(unpack(byte))).fold(0, u32::wrapping_add).into()
+        // A block's 2,048 pairs of at most 16 each fit 16 bits, which makes for wide vectors.
+        let both = |[low, high]: [i8; 2]| u16::from(term(low).wrapping_add(term(high)));
+        let block = |bytes: &[u8]| bytes.iter().map(|&byte| both(unpack(byte))).fold(0, u16::wrapping_add);
+        self.packed.chunks(1024).map(|bytes| u64::from(block(bytes))).sum()
+    }
+}
+
+/// Shapes a step's advantages a shard at a time, with no copy of them all.
+///
+/// Under the threshold rule fitness is the advantage's sign. Otherwise it is 1.5 times the advantage over the mean
+/// absolute advantage, rounded into ±4.
+#[derive(Debug)]
+pub struct Shaper {
+    /// The least absolute advantage for a fitness of 1, 2, 3 and 4.
+    thresholds: [u32; 4],
+    fitness: Fitness,
+    /// Shaped and not yet packed. Between shards, at most one.
+    loose: Vec<i8>,
+}
+
+impl Shaper {
+    /// For a step of so many `pairs`, whose absolute advantages add up to `total`.
+    pub fn new(rule: Rule, pairs: usize, total: u64) -> Self {
+        // |fitness| ≥ k exactly when 3·pairs·|advantage| ≥ (2k − 1)·total, which needs no division per pair.
+        let least = |odd: u64| (odd * total.max(1)).div_ceil(3 * pairs.max(1) as u64).try_into().unwrap_or(u32::MAX);
+        let thresholds = match rule {
+            Rule::Threshold => [1, u32::MAX, u32::MAX, u32::MAX],
+            Rule::Accumulate => [1, 3, 5, 7].map(least),
+        };
+        Self {
+            thresholds,
+            fitness: Fitness { packed: Vec::with_capacity(pairs.div_ceil(2)), len: 0 },
+            loose: Vec::new(),
+        }
+    }
+
+    /// Takes the next pairs' advantages.
+    pub fn extend(&mut self, advantages: impl Iterator<Item = i32>) {
+        let thresholds = self.thresholds;
+        self.loose.extend(advantages.map(|advantage| {
+            let reached = |threshold| i32::from(advantage.unsigned_abs() >= threshold);
+            let (magnitude, sign) = (thresholds.into_iter().map(reached).sum::<i32>(), advantage >> 31);
+            ((magnitude ^ sign) - sign) as i8
+        }));
+        let even = self.loose.len() & !1;
+        self.fitness.append(self.loose.drain(..even).as_slice());
+    }
+
+    /// The fitness of all the pairs given.
+    pub fn finish(mut self) -> Fitness {
+        self.fitness.append(&self.loose);
+        self.fitness
     }
 }
 
@@ -116,6 +161,9 @@ mod tests {
             let expected: Vec<i8> = advantages.iter().map(|&a| rounded(a.into()) as i8).collect();
             let fitness = Fitness::shape(Rule::Accumulate, &advantages);
             prop_assert_eq!(&fitness.values(), &expected);
+            let mut in_shards = Shaper::new(Rule::Accumulate, raw.len(), total as u64);
+            advantages.chunks(3).for_each(|shard| in_shards.extend(shard.iter().copied()));
+            prop_assert_eq!(&in_shards.finish(), &fitness);
             prop_assert_eq!(fitness.energy(), expected.iter().map(|&f| (f * f) as u64).sum::<u64>());
             prop_assert_eq!(fitness.non_zero(), expected.iter().filter(|&&f| f != 0).count() as u64);
             let signs: Vec<i8> = advantages.iter().map(|a| a.signum() as i8).collect();

@@ -3,9 +3,9 @@
 mod stand_in;
 
 use std::cell::Cell;
-use std::fmt;
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
+use std::{fmt, fs};
 
 use brood_corpus::Cache;
 use brood_es::Request;
@@ -14,6 +14,7 @@ use futures_util::future::try_join_all;
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
+use crate::driver::MACHINE_THREAD;
 use crate::{FleetOptions, ListenOptions, Listener, Run, RunOptions, UpdateMode, coordinate};
 
 /// Steps that are not timed: they take the first snapshot, form the group and grow the buffers.
@@ -50,6 +51,9 @@ pub struct FleetReport {
     pub seconds_per_worker: f64,
     /// The rest, for each pair.
     pub seconds_per_pair: f64,
+    /// The part of the coordinator's time that is on the state machine's thread, where the system says. In a fleet
+    /// of 64 or more the rest is on other threads.
+    pub machine_seconds: Option<f64>,
     /// The most memory that the process has had, with the stand-ins', where the system says.
     pub peak_memory_bytes: Option<u64>,
 }
@@ -60,14 +64,23 @@ struct Reading {
     wall: Instant,
     /// The processor time of every other thread.
     coordinator: f64,
+    machine: Option<f64>,
 }
 
 impl Reading {
     fn now() -> Self {
         let [process, own] = [ClockId::ProcessCPUTime, ClockId::ThreadCPUTime].map(clock_gettime);
         let coordinator = (process.tv_sec - own.tv_sec) as f64 + (process.tv_nsec - own.tv_nsec) as f64 / 1e9;
-        Self { wall: Instant::now(), coordinator }
+        Self { wall: Instant::now(), coordinator, machine: machine_seconds() }
     }
+}
+
+/// The processor time of the state machine's thread, as Linux gives it.
+fn machine_seconds() -> Option<f64> {
+    let read = |thread: &fs::DirEntry, name| fs::read_to_string(thread.path().join(name)).unwrap_or_default();
+    let thread =
+        fs::read_dir("/proc/self/task").ok()?.flatten().find(|it| read(it, "comm").trim() == MACHINE_THREAD)?;
+    read(&thread, "schedstat").split(' ').next()?.parse::<f64>().ok().map(|nanos| nanos / 1e9)
 }
 
 /// The mean of the timed steps.
@@ -75,6 +88,7 @@ struct Timing {
     tokens: u64,
     wall: f64,
     coordinator: f64,
+    machine: Option<f64>,
 }
 
 /// Runs `bench`, and then the same fleet with almost no pairs, to tell the cost of a pair from that of a worker.
@@ -94,6 +108,7 @@ pub fn bench_fleet(bench: &FleetBench) -> Result<FleetReport, Error> {
         coordinator_seconds: whole.coordinator,
         seconds_per_worker: bare.coordinator / f64::from(bench.workers),
         seconds_per_pair: (whole.coordinator - bare.coordinator).max(0.0) * 2.0 / (bench.population - few) as f64,
+        machine_seconds: whole.machine,
         peak_memory_bytes,
     })
 }
@@ -128,7 +143,8 @@ fn time(bench: &FleetBench) -> Result<Timing, Error> {
     })?;
     let steps = bench.steps as f64;
     let (wall, coordinator) = ((last.wall - first.wall).as_secs_f64(), last.coordinator - first.coordinator);
-    Ok(Timing { tokens, wall: wall / steps, coordinator: coordinator / steps })
+    let machine = last.machine.zip(first.machine).map(|(last, first)| (last - first) / steps);
+    Ok(Timing { tokens, wall: wall / steps, coordinator: coordinator / steps, machine })
 }
 
 /// Runs the whole fleet on this thread. Returns the clocks when the timed steps began and ended.
@@ -149,7 +165,7 @@ fn stand_ins(bench: &FleetBench, local: &(Server, Credentials)) -> Result<[Readi
 }
 
 fn peak_memory() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let status = fs::read_to_string("/proc/self/status").ok()?;
     let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
     kib.parse::<u64>().ok().map(|kib| kib << 10)
 }
@@ -166,6 +182,9 @@ impl fmt::Display for FleetReport {
             self.seconds_per_pair * 1e9,
             self.seconds_per_worker * 1e6
         )?;
+        if let Some(seconds) = self.machine_seconds {
+            write!(f, "\n             {:.2} ms of it on the state machine's thread", seconds * 1e3)?;
+        }
         self.peak_memory_bytes
             .map_or(Ok(()), |bytes| write!(f, "\nmemory       {} MB at most, with the stand-ins", bytes / 1_000_000))
     }

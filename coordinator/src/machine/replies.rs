@@ -4,7 +4,7 @@ use brood_proto::wire::{Done, Sample, report};
 
 use super::member::{Errand, Pending, Witness};
 use super::membership::printable;
-use super::round::{Answer, Job, Ticket};
+use super::round::{Answer, Job, Ticket, advantages};
 use super::{Machine, Seconds, WorkerId};
 use crate::event::Event;
 
@@ -99,7 +99,7 @@ impl Machine {
     }
 
     fn count_done(&mut self, id: WorkerId, pending: Pending, done: Done, elapsed: Seconds) -> Result<(), Malformed> {
-        self.check_values(pending.errand, &done)?;
+        let magnitude = self.check_values(pending.errand, &done)?;
         let member = self.member(id);
         if pending.updates {
             member.overhead.observe((elapsed - seconds(done.job_nanos)).max(seconds(done.update_nanos)));
@@ -123,19 +123,27 @@ impl Machine {
             Errand::NameGroup(group) => self.invite_ranks(group, done.values),
             Errand::JoinGroup(group) => self.count_rank(group),
             Errand::Shard { ticket, .. } => {
-                self.accept(ticket, id, Answer { values: done.values, sum: done.sum, weights_hash: done.weights_hash })
+                let Done { values, sum, weights_hash, .. } = done;
+                self.accept(ticket, id, Answer { values, sum, weights_hash, magnitude })
             }
         }
         Ok(())
     }
 
-    fn check_values(&self, errand: Errand, done: &Done) -> Result<(), Malformed> {
+    /// Returns the answer's [`Answer::magnitude`], which the same pass over advantages gives.
+    fn check_values(&self, errand: Errand, done: &Done) -> Result<u64, Malformed> {
+        let mut magnitude = 0;
         let (fits, fault) = match errand {
             Errand::Shard { job: Job::Evaluate, items, .. } => {
                 let limit = self.plan.loss_limit();
-                let advantages = done.values.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes));
-                let largest = advantages.fold(0, |largest, advantage| advantage.unsigned_abs().max(largest));
-                let in_range = largest <= limit && done.sum <= 2 * items as u64 * u64::from(limit);
+                let mut in_range = done.sum <= 2 * items as u64 * u64::from(limit);
+                // The limit is below 2³¹, so a size over it sets the top bit. That uses vectors; a maximum would not.
+                let mut spare = 0;
+                for size in advantages(&done.values).map(i32::unsigned_abs) {
+                    magnitude += u64::from(size);
+                    spare |= limit.wrapping_sub(size);
+                }
+                in_range &= spare >> 31 == 0;
                 (done.values.len() == 4 * items && in_range, "advantages of the wrong number, or out of range")
             }
             Errand::Shard { job: Job::Snapshot, .. } => {
@@ -145,7 +153,7 @@ impl Machine {
             Errand::NameGroup(_) => (done.values.len() <= MAX_GROUP_ID_BYTES, "an oversized group id"),
             _ => (done.values.is_empty(), "values that were not asked for"),
         };
-        if fits { Ok(()) } else { Err(fault) }
+        if fits { Ok(magnitude) } else { Err(fault) }
     }
 
     fn witness(&mut self, id: WorkerId, pending: Pending, done: &Done) {

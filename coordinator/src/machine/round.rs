@@ -30,6 +30,13 @@ pub(super) struct Answer {
     pub values: Bytes,
     pub sum: u64,
     pub weights_hash: String,
+    /// Of advantages, the sum of their absolute values.
+    pub magnitude: u64,
+}
+
+/// The advantages that an evaluation's values hold.
+pub(super) fn advantages(values: &[u8]) -> impl Iterator<Item = i32> {
+    values.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes))
 }
 
 #[derive(Debug, Default)]

@@ -1,10 +1,10 @@
 //! The course of a run: what follows what at the head.
 
-use brood_es::Fitness;
+use brood_es::Shaper;
 
 use super::history::{Cost, Entry, History, Snapshot};
 use super::member::Estimate;
-use super::round::{Job, Round, Shard, Ticket};
+use super::round::{Job, Round, Shard, Ticket, advantages};
 use super::{Command, Machine, Record, Seconds, WorkerId};
 use crate::event::{Event, Metrics};
 
@@ -204,10 +204,9 @@ impl Machine {
         let witnesses = self.agree(digest);
         let mut shards: Vec<&Shard> = round.shards.iter().collect();
         shards.sort_by_key(|shard| shard.items);
-        let mut advantages = Vec::with_capacity(self.plan.settings.pairs() as usize);
-        for shard in shards {
-            advantages.extend(shard.answer().values.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes)));
-        }
+        let (settings, total) = (&self.plan.settings, shards.iter().map(|shard| shard.answer().magnitude).sum());
+        let mut shaper = Shaper::new(settings.rule, settings.pairs() as usize, total);
+        shards.into_iter().for_each(|shard| shaper.extend(advantages(&shard.answer().values)));
         let reports = || self.members.values().filter_map(|member| member.witness);
         let busiest = reports().max_by(|a, b| (a.forward + a.update).total_cmp(&(b.forward + b.update)));
         let busiest = busiest.unwrap_or_default();
@@ -217,7 +216,7 @@ impl Machine {
             witnesses,
             loss: round.sum(),
             cost: Cost { forward: busiest.forward, update: busiest.update, workers, ..Cost::default() },
-            ..Entry::new(self.history.head(), &Fitness::shape(self.plan.settings.rule, &advantages))
+            ..Entry::new(self.history.head(), &shaper.finish())
         });
         if self.snapshot_due() { self.begin_round(Job::Snapshot) } else { self.begin_forming() }
     }
