@@ -4,6 +4,7 @@
 
 mod cpu;
 mod cuda;
+pub mod decode;
 mod device;
 mod error;
 mod group;

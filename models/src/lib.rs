@@ -13,6 +13,8 @@
 //! ```
 
 mod egg;
+#[doc(hidden)]
+pub mod engine;
 mod error;
 mod generate;
 mod model;
