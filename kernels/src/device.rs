@@ -9,6 +9,8 @@ use brood_es::State;
 
 use crate::cpu::Cpu;
 use crate::cuda::{self, Gpu};
+use crate::decode::plan::Plan;
+use crate::decode::{Capacity, Engine, Program};
 use crate::error::{Error, Result};
 use crate::group::{self, Group};
 use crate::trainer::Trainer;
@@ -131,6 +133,15 @@ impl Device {
         match &self.0 {
             Kind::Cpu(cpu) => cpu.trainer(state),
             Kind::Gpu(gpu) => gpu.trainer(state),
+        }
+    }
+
+    /// Puts a floating-point model on the device, to decode with.
+    pub fn engine(&self, program: Program, capacity: Capacity) -> Result<Engine> {
+        let plan = Plan::new(program, capacity)?;
+        match &self.0 {
+            Kind::Cpu(cpu) => cpu.engine(plan),
+            Kind::Gpu(_) => Err(Error::Usage("decoding needs --device cpu".into())),
         }
     }
 

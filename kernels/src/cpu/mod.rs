@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod batch;
+mod decode;
 mod isa;
 mod layer;
 mod limit;
@@ -24,13 +25,14 @@ use brood_es::State;
 
 use self::isa::WithIsa;
 use self::simd::{Isa, Lanes};
+pub(crate) use self::team::Team;
 use self::trainer::CpuTrainer;
 use crate::error::{Error, Result};
 use crate::trainer::Trainer;
 
 const MAX_THREADS: usize = 4096;
 
-fn cores() -> NonZeroUsize {
+pub(crate) fn cores() -> NonZeroUsize {
     std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
 }
 

@@ -26,6 +26,7 @@ pub enum Want<'a> {
 
 /// How to draw one token: temperature, then top-k, then top-p. Among equal logits the lower id ranks first.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
 pub struct Draw {
     /// Divides the logits. At 0 the likeliest token is taken.
     pub temperature: f32,

@@ -1,16 +1,27 @@
 //! Turns a checkpoint in the hub's layout into a [`Decoder`]: ids in, logits or tokens out, and no text.
 
+mod checkpoint;
+mod config;
+mod family;
+mod rope;
+mod wiring;
+
 use std::path::Path;
 
 use brood_kernels::Device;
+use brood_kernels::decode::{Capacity, Engine};
 pub use brood_kernels::decode::{Draw, Dtype, Feed, Output, Want};
 
+use self::checkpoint::Checkpoint;
+use self::config::Config;
+use self::wiring::{Weights, Wiring};
 use crate::error::{Error, Result};
 
 /// How to load a checkpoint.
 #[derive(Clone, Debug)]
 pub struct LoadOptions {
-    /// Converts the matrices. Without it, each keeps the format that it is stored in.
+    /// The format of the matrices and the cache. Without it, each matrix keeps its own, and the cache takes that of
+    /// the embeddings. Widening to `f32` is exact, so it is left to the instruction that loads a weight.
     pub dtype: Option<Dtype>,
     /// The most sequences at once. A slot's cache grows with its sequence, so an unused slot costs nothing.
     pub slots: usize,
@@ -49,6 +60,11 @@ pub trait Decoder: Send {
     /// The tokens that a slot has read since it was cleared.
     fn position(&self, slot: usize) -> usize;
 
+    /// The bytes that the slots' caches take on the device.
+    fn cache_bytes(&self) -> usize {
+        0
+    }
+
     /// Empties a slot for a new sequence. Slots start empty.
     fn clear(&mut self, slot: usize);
 
@@ -57,12 +73,52 @@ pub trait Decoder: Send {
     fn step(&mut self, feeds: &[Feed<'_>]) -> Result<Vec<Output>>;
 }
 
+impl Decoder for Engine {
+    fn limits(&self) -> Limits {
+        let Capacity { slots, context, sinks, .. } = self.capacity();
+        Limits { vocabulary: self.vocabulary(), slots, context, sinks }
+    }
+
+    fn position(&self, slot: usize) -> usize {
+        Engine::position(self, slot)
+    }
+
+    fn cache_bytes(&self) -> usize {
+        Engine::cache_bytes(self)
+    }
+
+    fn clear(&mut self, slot: usize) {
+        Engine::clear(self, slot);
+    }
+
+    fn step(&mut self, feeds: &[Feed<'_>]) -> Result<Vec<Output>> {
+        Engine::step(self, feeds).map_err(Error::from_device)
+    }
+}
+
 /// Refuses a `config.json` that [`load`] would refuse, without the weights.
 pub fn check_config(path: &Path) -> Result<()> {
-    Err(Error::Input(format!("{}: no family reads it", path.display())))
+    let (family, config) = family::identify(Config::open(path)?)?;
+    family(&config, &mut Wiring::new(Weights::Random { seed: 0, dtype: Dtype::F32 }, None, path))?;
+    config.unknown().map(drop)
 }
 
 /// Puts the checkpoint in `folder` on a device.
-pub fn load(folder: &Path, _device: &Device, _options: &LoadOptions) -> Result<Box<dyn Decoder>> {
-    Err(Error::Input(format!("{}: no family reads it", folder.display())))
+pub fn load(folder: &Path, device: &Device, options: &LoadOptions) -> Result<Box<dyn Decoder>> {
+    let is_config = options.random_weights.is_some() && folder.is_file();
+    let path = if is_config { folder.to_owned() } else { folder.join("config.json") };
+    let (family, config) = family::identify(Config::open(&path)?)?;
+    let weights = match options.random_weights {
+        Some(seed) => Weights::Random { seed, dtype: options.dtype.map_or_else(|| config.dtype(), Ok)? },
+        None => Weights::Stored(Checkpoint::open(folder)?),
+    };
+    let mut wiring = Wiring::new(weights, options.dtype, folder);
+    let reach = family(&config, &mut wiring)?;
+    for key in config.unknown()? {
+        tracing::warn!("{}: the setting {key:?} is unknown, and is not used", path.display());
+    }
+    let (program, context) = (wiring.finish(), reach.context(options.context)?);
+    let cache = options.dtype.unwrap_or(program.dtype());
+    let capacity = Capacity { slots: options.slots, context, sinks: options.sinks, cache };
+    Ok(Box::new(device.engine(program, capacity).map_err(Error::from_device)?))
 }

@@ -1,0 +1,32 @@
+//! Lets threads write side by side into the same rows.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+/// Some columns of every row of a `[height][width]` array.
+pub(super) struct Columns<'a> {
+    start: *mut f32,
+    height: usize,
+    width: usize,
+    pub(super) range: Range<usize>,
+    array: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: it is an exclusive borrow of floats.
+unsafe impl Send for Columns<'_> {}
+
+impl<'a> Columns<'a> {
+    /// Cuts an array into strips of `strip` columns. The last may be narrower.
+    pub(super) fn split(array: &'a mut [f32], width: usize, strip: usize) -> Vec<Self> {
+        let (start, height) = (array.as_mut_ptr(), array.len() / width);
+        let at = |first| Self { start, height, width, range: first..width.min(first + strip), array: PhantomData };
+        (0..width).step_by(strip).map(at).collect()
+    }
+
+    #[inline(always)]
+    pub(super) fn row(&mut self, row: usize) -> &mut [f32] {
+        assert!(row < self.height);
+        // SAFETY: this lies within the borrowed array, and no other strip has these columns.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.width + self.range.start), self.range.len()) }
+    }
+}

@@ -1,0 +1,88 @@
+//! OpenELM: heads and widths grow from layer to layer, and queries and keys are normed.
+
+use brood_kernels::decode::{Function, Value};
+
+use super::{Config, Reach, Wiring, inverse_root, reach};
+use crate::engine::rope;
+use crate::error::Result;
+
+pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
+    let (hidden, layers) = (config.size("model_dim", 1280)?, config.layers("num_transformer_layers", 16)?);
+    let (head_dim, epsilon) = (config.head_dim("head_dim", 64)?, config.epsilon()?);
+    let (function, normed) =
+        (config.activation("activation_fn_name", Function::Silu)?, config.flag("normalize_qk_projections", true)?);
+    let mut reach = reach(config, "max_context_length", 2048)?;
+    let theta = config.number("rope_freq_constant")?.unwrap_or(10_000.0);
+    let rope = rope::Defaults { theta, ..rope::Defaults::PLAIN }.read(config, None, head_dim, &mut reach)?;
+    let (vocabulary, tied) = (config.size("vocab_size", 32000)?, config.flag("share_input_output_layers", true)?);
+    refuse_variants(config)?;
+
+    let root = net.root(&["transformer"]);
+    let [table, head] = net.ends(&format!("{root}.token_embeddings.weight"), vocabulary, hidden, tied)?;
+    let mut x = net.embed(table, 1.0);
+    for layer in 0..layers {
+        let name = |part: &str| format!("{root}.layers.{layer}.{part}");
+        let [query_width, key_width] = attention_widths(config, net, &name("attn"), [layer, layers], head_dim)?;
+        let y = net.rms_norm(&name("attn_norm"), x, hidden, epsilon)?;
+        let [mut queries, mut keys, values] =
+            project(net, &name("attn.qkv_proj.weight"), y, [query_width, key_width, key_width])?;
+        if normed {
+            queries = net.rms_norm(&name("attn.q_norm"), queries, head_dim, epsilon)?;
+            keys = net.rms_norm(&name("attn.k_norm"), keys, head_dim, epsilon)?;
+        }
+        let cache = net.store([keys, values], head_dim, &rope, None);
+        let y = net.attend(queries, cache, inverse_root(head_dim));
+        let y = net.linear(&name("attn.out_proj"), y, hidden, false)?;
+        x = net.add(x, y, 1.0);
+        let stored = net.sides(&name("ffn.proj_2.weight"));
+        let inner = stored.map_or_else(|| planned_inner(config, [layer, layers], hidden), |[_, inner]| Ok(inner))?;
+        let y = net.rms_norm(&name("ffn_norm"), x, hidden, epsilon)?;
+        let [gate, up] = project(net, &name("ffn.proj_1.weight"), y, [inner; 2])?;
+        let y = net.gate(gate, function, up);
+        let y = net.linear(&name("ffn.proj_2"), y, hidden, false)?;
+        x = net.add(x, y, 1.0);
+    }
+    let x = net.pick(x);
+    let x = net.rms_norm(&format!("{root}.norm"), x, hidden, epsilon)?;
+    net.product(x, head, None);
+    Ok(reach)
+}
+
+fn refuse_variants(config: &Config) -> Result<()> {
+    // These only say how the tensors' sizes, or the length of a table of angles, were arrived at.
+    config.pass_over(&["ffn_dim_divisor", "ffn_multipliers", "num_gqa_groups", "qkv_multipliers", "rope_max_length"]);
+    if !config.flag("ffn_with_glu", true)? {
+        return Err(config.refuse("ffn_with_glu", "but OpenELM is supported only with its gated MLP"));
+    }
+    match config.text("normalization_layer_name")? {
+        None | Some("rms_norm") => Ok(()),
+        Some(_) => Err(config.refuse("normalization_layer_name", "but only rms_norm is supported")),
+    }
+}
+
+/// The products of `x` with the matrices that are stacked in one tensor.
+fn project<const N: usize>(net: &mut Wiring, name: &str, x: Value, widths: [usize; N]) -> Result<[Value; N]> {
+    Ok(net.stack(name, widths, x.width())?.map(|matrix| net.product(x, matrix, None)))
+}
+
+/// The widths of a layer's queries and keys: as the config lists them, or else as its tensors have them.
+fn attention_widths(config: &Config, net: &Wiring, name: &str, at: [usize; 2], head_dim: usize) -> Result<[usize; 2]> {
+    let [layer, layers] = at;
+    let sides = |part: &str| net.sides(&format!("{name}.{part}.weight"));
+    let stored = sides("out_proj").zip(sides("qkv_proj"));
+    let stored = stored.map(|([_, queries], [all, _])| (queries / head_dim, all.saturating_sub(queries) / 2 / head_dim));
+    let listed = config.sizes("num_query_heads", layers)?.zip(config.sizes("num_kv_heads", layers)?);
+    match listed.map(|(heads, key_heads)| (heads[layer], key_heads[layer])).or(stored) {
+        Some((heads @ 1.., key_heads)) if heads.is_multiple_of(key_heads) => Ok([heads * head_dim, key_heads * head_dim]),
+        _ => Err(config.refuse("num_kv_heads", format!("but layer {layer} needs one that divides its num_query_heads"))),
+    }
+}
+
+/// The MLP's width where no tensor gives it: the nearest multiple of the divisor, unless that loses over a tenth.
+fn planned_inner(config: &Config, [layer, layers]: [usize; 2], hidden: usize) -> Result<usize> {
+    let multipliers = config.numbers("ffn_multipliers", layers)?;
+    let multipliers = multipliers.ok_or_else(|| config.refuse("ffn_multipliers", "but the MLP's width needs it"))?;
+    let (wanted, divisor) = (multipliers[layer] * hidden as f64, config.size("ffn_dim_divisor", 256)? as f64);
+    let nearest = (wanted / divisor).round().max(1.0) * divisor;
+    Ok(if nearest < 0.9 * wanted { nearest + divisor } else { nearest } as usize)
+}

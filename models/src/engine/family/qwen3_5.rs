@@ -1,0 +1,134 @@
+//! Qwen3.5: layers of gated DeltaNet, with gated attention at intervals.
+
+use brood_kernels::decode::{Delta, Function, MAX_DELTA_KEY, Rope, Value};
+
+use super::{Config, Reach, Wiring, inverse_root, reach};
+use crate::engine::rope;
+use crate::error::Result;
+
+pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
+    let (hidden, layers) = (config.size("hidden_size", 4096)?, config.layers("num_hidden_layers", 32)?);
+    let (inner, epsilon) = (config.size("intermediate_size", 12288)?, config.epsilon()?);
+    let function = config.activation("hidden_act", Function::Silu)?;
+    let mut reach = reach(config, "max_position_embeddings", 32768)?;
+    let (attention, delta_net) = (Attention::read(config, &mut reach)?, DeltaNet::read(config, function)?);
+    let interval = config.size("full_attention_interval", 4)?;
+    let at_intervals = || (1..=layers).map(|count| count % interval == 0).collect();
+    let full_layers = config.full_layers(layers, "linear_attention")?.unwrap_or_else(at_intervals);
+    let (vocabulary, tied) = (config.size("vocab_size", 248_320)?, config.flag("tie_word_embeddings", false)?);
+
+    let root = net.root(&["model.language_model", "model"]);
+    let [table, head] = net.ends(&format!("{root}.embed_tokens.weight"), vocabulary, hidden, tied)?;
+    let mut x = net.embed(table, 1.0);
+    for (layer, is_full) in full_layers.into_iter().enumerate() {
+        let name = |part: &str| format!("{root}.layers.{layer}.{part}");
+        let y = norm(net, &name("input_layernorm"), x, hidden, epsilon)?;
+        let y = match is_full {
+            true => attention.wire(net, &name("self_attn"), y, epsilon)?,
+            false => delta_net.wire(net, &name("linear_attn"), y, epsilon)?,
+        };
+        x = net.add(x, y, 1.0);
+        let y = norm(net, &name("post_attention_layernorm"), x, hidden, epsilon)?;
+        let y = net.mlp(&name("mlp"), y, inner, function, false)?;
+        x = net.add(x, y, 1.0);
+    }
+    let x = net.pick(x);
+    let x = norm(net, &format!("{root}.norm"), x, hidden, epsilon)?;
+    net.product(x, head, None);
+    Ok(reach)
+}
+
+/// An RMS norm whose gain is 1 more than its weight.
+fn norm(net: &mut Wiring, name: &str, x: Value, width: usize, epsilon: f32) -> Result<Value> {
+    let weight = net.vector(&format!("{name}.weight"), &[width], 0.0)?;
+    Ok(net.norm(x, weight.iter().map(|weight| 1.0 + weight).collect(), epsilon))
+}
+
+struct Attention {
+    heads: usize,
+    key_heads: usize,
+    head_dim: usize,
+    has_bias: bool,
+    rope: Rope,
+}
+
+impl Attention {
+    fn read(config: &Config, reach: &mut Reach) -> Result<Self> {
+        if !config.flag("attn_output_gate", true)? {
+            return Err(config.refuse("attn_output_gate", "but Qwen3.5 is supported only with its gate"));
+        }
+        let (heads, head_dim) = (config.size("num_attention_heads", 16)?, config.head_dim("head_dim", 256)?);
+        let defaults = rope::Defaults { share: 0.25, ..rope::Defaults::PLAIN };
+        Ok(Self {
+            heads,
+            key_heads: config.key_heads("num_key_value_heads", 4, heads)?,
+            head_dim,
+            has_bias: config.flag("attention_bias", false)?,
+            rope: defaults.read(config, rope::section(config)?, head_dim, reach)?,
+        })
+    }
+
+    fn wire(&self, net: &mut Wiring, name: &str, x: Value, epsilon: f32) -> Result<Value> {
+        let (name, dim) = (|part: &str| format!("{name}.{part}"), self.head_dim);
+        let both = net.linear(&name("q_proj"), x, 2 * self.heads * dim, self.has_bias)?;
+        let [queries, gate] = [0, dim].map(|start| net.select(both, start, dim, 2 * dim));
+        let queries = norm(net, &name("q_norm"), queries, dim, epsilon)?;
+        let keys = net.linear(&name("k_proj"), x, self.key_heads * dim, self.has_bias)?;
+        let keys = norm(net, &name("k_norm"), keys, dim, epsilon)?;
+        let values = net.linear(&name("v_proj"), x, self.key_heads * dim, self.has_bias)?;
+        let cache = net.store([keys, values], dim, &self.rope, None);
+        let y = net.attend(queries, cache, inverse_root(dim));
+        let y = net.gate(gate, Function::Sigmoid, y);
+        net.linear(&name("o_proj"), y, x.width(), self.has_bias)
+    }
+}
+
+struct DeltaNet {
+    heads: usize,
+    key_heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+    taps: usize,
+    function: Function,
+}
+
+impl DeltaNet {
+    fn read(config: &Config, function: Function) -> Result<Self> {
+        let heads = config.size("linear_num_value_heads", 32)?;
+        Ok(Self {
+            heads,
+            key_heads: config.key_heads("linear_num_key_heads", 16, heads)?,
+            key_dim: config.whole("linear_key_head_dim", 1, MAX_DELTA_KEY)?.unwrap_or(128),
+            value_dim: config.size("linear_value_head_dim", 128)?,
+            taps: config.size("linear_conv_kernel_dim", 4)?,
+            function,
+        })
+    }
+
+    fn wire(&self, net: &mut Wiring, name: &str, x: Value, epsilon: f32) -> Result<Value> {
+        let (name, heads, key_dim) = (|part: &str| format!("{name}.{part}"), self.heads, self.key_dim);
+        let (key_width, value_width) = (self.key_heads * key_dim, heads * self.value_dim);
+        let width = 2 * key_width + value_width;
+        let mixed = net.linear(&name("in_proj_qkv"), x, width, false)?;
+        let taps = net.vector(&name("conv1d.weight"), &[width, 1, self.taps], 0.5)?;
+        let mixed = net.convolve(mixed, taps);
+        let mixed = net.map(mixed, self.function);
+        // Scaling a head to `length` is an RMS norm with a constant gain.
+        let mut scaled = |start: usize, length: f32| {
+            let part = net.select(mixed, start, key_width, width);
+            net.norm(part, vec![length * inverse_root(key_dim); key_dim], 1e-6 / key_dim as f32)
+        };
+        let (queries, keys) = (scaled(0, inverse_root(key_dim)), scaled(key_width, 1.0));
+        let values = net.select(mixed, 2 * key_width, value_width, width);
+        let [time_weights] = net.stack(&name("in_proj_a.weight"), [heads], x.width())?;
+        let time_bias = net.vector(&name("dt_bias"), &[heads], 0.0)?;
+        let times = net.product(x, time_weights, Some(time_bias));
+        let strengths = net.linear(&name("in_proj_b"), x, heads, false)?;
+        let rates = net.vector(&name("A_log"), &[heads], -2.0)?.into_iter().map(f32::exp).collect();
+        let y = net.delta(Delta { queries, keys, values, times, strengths, key_dim }, rates);
+        let y = net.rms_norm(&name("norm"), y, self.value_dim, epsilon)?;
+        let gate = net.linear(&name("in_proj_z"), x, value_width, false)?;
+        let y = net.gate(gate, Function::Silu, y);
+        net.linear(&name("out_proj"), y, x.width(), false)
+    }
+}
