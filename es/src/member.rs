@@ -47,6 +47,11 @@ impl<'a> Member<'a> {
         Self { model, perturbation, states: vec![vec![0; shape.hidden()]; shape.layers()] }
     }
 
+    /// Trades its GRU states for `states`, so that a text can be put aside and taken up again.
+    pub fn swap_states(&mut self, states: &mut Vec<Vec<i8>>) {
+        std::mem::swap(&mut self.states, states);
+    }
+
     /// Reads a byte and gives the logits of the next.
     pub fn step(&mut self, byte: u8) -> [i8; VOCABULARY] {
         let shape = self.model.shape();

@@ -10,12 +10,26 @@ pub enum Error {
     /// The device failed.
     #[error("{0}")]
     Device(String),
+    /// The hub failed, or its files could not be stored.
+    #[error("{0}")]
+    Download(String),
 }
 
 /// A model's result.
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    pub(crate) fn file(path: &std::path::Path, problem: impl std::fmt::Display) -> Self {
+        Self::Input(format!("{}: {problem}", path.display()))
+    }
+
+    /// The same kind of failure, in other words.
+    pub(crate) fn reworded(mut self, reword: impl FnOnce(&str) -> String) -> Self {
+        let (Self::Input(message) | Self::Device(message) | Self::Download(message)) = &mut self;
+        *message = reword(message);
+        self
+    }
+
     pub(crate) fn from_device(error: brood_kernels::Error) -> Self {
         match error {
             brood_kernels::Error::Usage(message) => Self::Input(message),

@@ -18,10 +18,13 @@ pub fn open(path: &Path) -> Result<Model> {
     let file = if is_folder { path.join(MODEL_FILE) } else { path.to_owned() };
     let named = |path: &Path, problem: String| Error::Input(format!("{}: {problem}", path.display()));
     let reader = File::open(&file).map_err(|error| match error.kind() {
-        ErrorKind::NotFound if is_folder => {
-            named(path, format!("the folder has no {MODEL_FILE}; a run writes one with its first snapshot"))
+        ErrorKind::NotFound if is_folder => named(
+            path,
+            format!("the folder has no {MODEL_FILE}, which a run writes with its first snapshot, and no config.json"),
+        ),
+        ErrorKind::NotFound => {
+            named(path, "no such model; give an EGG .safetensors file, a folder, or a hub id such as OWNER/NAME".into())
         }
-        ErrorKind::NotFound => named(path, "no such model; give an EGG .safetensors file or a run folder".into()),
         _ => named(&file, format!("cannot be read: {error}")),
     })?;
     file::read(reader).map_err(|damage| named(&file, damage.to_string()))

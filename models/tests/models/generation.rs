@@ -29,12 +29,11 @@ fn only_a_seed_repeats_a_text() {
 
 #[test]
 fn streamed_pieces_join_into_the_text() {
-    let model = Model::open(TRAINED).unwrap();
+    let mut model = Model::open(TRAINED).unwrap();
     let mut sampling = seeded(Some(3));
     sampling.temperature = 50.0;
-    let mut generation = model.generate(&the(), &sampling).unwrap();
-    let streamed: String = generation.by_ref().map(|token| token.unwrap().text).collect();
-    let completion = generation.complete().unwrap();
+    let streamed: String = model.generate(&the(), &sampling).unwrap().map(|token| token.unwrap().text).collect();
+    let completion = model.generate(&the(), &sampling).unwrap().complete().unwrap();
     let bytes: Vec<u8> = completion.token_ids.iter().map(|&id| id as u8).collect();
     assert!(!bytes.is_ascii());
     assert_eq!(streamed, String::from_utf8_lossy(&bytes));

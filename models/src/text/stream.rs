@@ -1,6 +1,6 @@
 //! Turns tokens' bytes into text that is safe to show: whole characters, and no part of a stop string.
 
-pub(super) struct TextStream {
+pub(crate) struct TextStream {
     stops: Vec<String>,
     /// The start of a character; at most three bytes.
     partial: Vec<u8>,
@@ -9,12 +9,12 @@ pub(super) struct TextStream {
 }
 
 impl TextStream {
-    pub(super) fn new(stops: Vec<String>) -> Self {
+    pub(crate) fn new(stops: Vec<String>) -> Self {
         Self { stops, partial: Vec::new(), held: String::new() }
     }
 
     /// The text that `bytes` make certain, and whether a stop string follows it. The `last` bytes release all.
-    pub(super) fn push(&mut self, bytes: &[u8], last: bool) -> (String, bool) {
+    pub(crate) fn push(&mut self, bytes: &[u8], last: bool) -> (String, bool) {
         self.partial.extend(bytes);
         let whole = self.partial.len() - if last { 0 } else { unfinished(&self.partial) };
         self.held += &String::from_utf8_lossy(self.partial.drain(..whole).as_slice());

@@ -1,0 +1,149 @@
+//! Drives a batcher on the caller's thread, as iterators.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::{Batcher, Completion, Event, FinishReason, Sampling, Ticket, Token};
+use crate::engine::Decoder;
+use crate::error::Result;
+use crate::text::Vocabulary;
+
+/// The most completions that wait for an earlier one to end.
+const REORDERED: usize = 16_384;
+
+pub(crate) enum Held<'a> {
+    Lent(&'a mut dyn Decoder),
+    Owned(Box<dyn Decoder + 'a>),
+}
+
+impl Held<'_> {
+    fn get(&mut self) -> &mut dyn Decoder {
+        match self {
+            Self::Lent(decoder) => *decoder,
+            Self::Owned(decoder) => decoder.as_mut(),
+        }
+    }
+}
+
+/// A batcher with its decoder. It leaves the slots as it found them.
+pub(crate) struct Driver<'a> {
+    decoder: Held<'a>,
+    batcher: Batcher,
+}
+
+impl<'a> Driver<'a> {
+    pub(crate) fn new(mut decoder: Held<'a>, vocabulary: Arc<Vocabulary>) -> Self {
+        Self { batcher: Batcher::new(decoder.get(), vocabulary), decoder }
+    }
+
+    fn step(&mut self) -> Result<Vec<(Ticket, Event)>> {
+        self.batcher.step(self.decoder.get())
+    }
+}
+
+impl Drop for Driver<'_> {
+    fn drop(&mut self) {
+        self.batcher.dismiss(self.decoder.get());
+    }
+}
+
+/// A generation under way. Iterate it to stream tokens in constant memory, or [`complete`](Self::complete) it.
+pub struct Generation<'a> {
+    driver: Driver<'a>,
+    prompt_ids: Vec<u32>,
+    /// Why it ended, or the error that ended it.
+    end: Option<Result<FinishReason>>,
+}
+
+impl<'a> Generation<'a> {
+    pub(crate) fn new(mut driver: Driver<'a>, prompt_ids: Vec<u32>, sampling: &Sampling) -> Result<Self> {
+        driver.batcher.join(prompt_ids.clone(), sampling)?;
+        Ok(Self { driver, prompt_ids, end: None })
+    }
+
+    /// Makes the remaining tokens. Those that were already streamed are not given again.
+    pub fn complete(mut self) -> Result<Completion> {
+        let mut completion = Completion::new(std::mem::take(&mut self.prompt_ids));
+        loop {
+            match self.end.take() {
+                Some(end) => return Ok(Completion { finish_reason: end?, ..completion }),
+                None => self.next().transpose()?.iter().for_each(|token| completion.push(token)),
+            }
+        }
+    }
+}
+
+impl Iterator for Generation<'_> {
+    type Item = Result<Token>;
+
+    fn next(&mut self) -> Option<Result<Token>> {
+        let mut made = None;
+        while made.is_none() && self.end.is_none() {
+            let events = self.driver.step().unwrap_or_else(|error| {
+                (made, self.end) = (Some(Err(error.clone())), Some(Err(error)));
+                Vec::new()
+            });
+            for (_, event) in events {
+                match event {
+                    Event::Token(token) => made = Some(Ok(token)),
+                    Event::End(reason) => self.end = Some(Ok(reason)),
+                }
+            }
+        }
+        made
+    }
+}
+
+/// The completions of many prompts, in their order. A prompt joins the batch as soon as a slot is free.
+pub struct Completions<'a> {
+    driver: Driver<'a>,
+    sampling: Sampling,
+    waiting: VecDeque<Vec<u32>>,
+    /// Those that have joined and are not given yet, each with whether it has ended.
+    begun: VecDeque<(Completion, bool)>,
+    /// The ticket of the first of them.
+    given: u64,
+}
+
+impl<'a> Completions<'a> {
+    pub(crate) fn new(driver: Driver<'a>, prompts: VecDeque<Vec<u32>>, sampling: &Sampling) -> Result<Self> {
+        let mut this = Self { driver, sampling: sampling.clone(), waiting: prompts, begun: VecDeque::new(), given: 0 };
+        this.admit()?;
+        Ok(this)
+    }
+
+    /// With nothing under way there must be room, so the batcher is asked anyway, and says why there is none.
+    fn admit(&mut self) -> Result<()> {
+        while (self.begun.is_empty() || (self.driver.batcher.room() > 0 && self.begun.len() < REORDERED))
+            && let Some(prompt) = self.waiting.pop_front()
+        {
+            self.driver.batcher.join(prompt.clone(), &self.sampling)?;
+            self.begun.push_back((Completion::new(prompt), false));
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self) -> Result<Option<Completion>> {
+        self.admit()?;
+        while self.begun.front().is_some_and(|(_, ended)| !ended) {
+            for (Ticket(number), event) in self.driver.step()? {
+                let (completion, ended) = &mut self.begun[(number - self.given) as usize];
+                match event {
+                    Event::Token(token) => completion.push(&token),
+                    Event::End(reason) => (completion.finish_reason, *ended) = (reason, true),
+                }
+            }
+            self.admit()?;
+        }
+        self.given += 1;
+        Ok(self.begun.pop_front().map(|(completion, _)| completion))
+    }
+}
+
+impl Iterator for Completions<'_> {
+    type Item = Result<Completion>;
+
+    fn next(&mut self) -> Option<Result<Completion>> {
+        self.advance().inspect_err(|_| (self.waiting, self.begun) = Default::default()).transpose()
+    }
+}

@@ -1,0 +1,79 @@
+//! How to open a model.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use brood_kernels::{Device, DeviceOptions};
+
+use crate::engine::LoadOptions;
+use crate::error::{Error, Result};
+
+const MOST_SLOTS: usize = 4096;
+
+/// How to open a model. Start from the default and set fields.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// `auto` (the default), `cpu`, `cuda` or `cuda:N`. An EGG model always generates on the CPU.
+    pub device: String,
+    /// CPU threads; by default one for each core.
+    pub threads: Option<NonZeroUsize>,
+    /// Compiled kernels are kept under this folder, if there is one.
+    pub cache_dir: Option<PathBuf>,
+    /// `f32`, `f16` or `bf16` converts the weights. With `f32`, activations and the cache are in `f32` too.
+    pub dtype: Option<String>,
+    /// A `tokenizer.json`, a folder or a hub id, to use in place of the model's own tokenizer.
+    pub tokenizer: Option<PathBuf>,
+    /// The most tokens that a sequence attends to; by default the model's own limit.
+    pub context: Option<usize>,
+    /// Lets a sequence go on past the context: this many first tokens stay, and the oldest of the rest are forgotten.
+    pub sinks: Option<usize>,
+    /// The most sequences at once, from 1 to 4,096; 32 by default.
+    pub slots: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            device: "auto".into(),
+            threads: None,
+            cache_dir: None,
+            dtype: None,
+            tokenizer: None,
+            context: None,
+            sinks: None,
+            slots: 32,
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn open_device(&self) -> Result<Device> {
+        let options = DeviceOptions { threads: self.threads, cache_dir: self.cache_dir.clone() };
+        self.device.parse().and_then(|choice| Device::open(choice, &options)).map_err(Error::from_device)
+    }
+
+    pub(crate) fn for_checkpoint(&self) -> Result<LoadOptions> {
+        let &Self { slots, context, sinks, .. } = self;
+        if !(1..=MOST_SLOTS).contains(&slots) {
+            return Err(Error::Input(format!("a batch of {slots} slots is not possible; use 1 to {MOST_SLOTS}")));
+        }
+        let dtype = self.dtype.as_deref().map(str::parse).transpose().map_err(Error::from_device)?;
+        Ok(LoadOptions { dtype, slots, context, sinks, ..LoadOptions::default() })
+    }
+
+    /// Refuses what would have no effect on an EGG model.
+    #[doc(hidden)]
+    pub fn check_for_egg(&self) -> Result<()> {
+        self.device.parse::<brood_kernels::DeviceChoice>().map_err(Error::from_device)?;
+        self.for_checkpoint()?;
+        let (name, reason) = match self {
+            Self { dtype: Some(_), .. } => ("dtype", "its weights are int8"),
+            Self { tokenizer: Some(_), .. } => ("tokenizer", "its tokens are bytes"),
+            Self { context: Some(_), .. } => ("context", "it has no cache, and reads any length"),
+            Self { sinks: Some(_), .. } => ("sinks", "it has no cache, and reads any length"),
+            _ => return Ok(()),
+        };
+        Err(Error::Input(format!("--{name} does not apply to an EGG model: {reason}")))
+    }
+}
