@@ -3,6 +3,7 @@
 mod commands;
 mod failure;
 mod options;
+mod prompts;
 mod screen;
 mod signals;
 

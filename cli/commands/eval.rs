@@ -1,49 +1,56 @@
 //! `brood eval`.
 
-use std::time::{Duration, Instant};
-
-use brood_corpus::Cache;
+use brood_corpus::{Cache, Corpus};
 use brood_kernels::Device;
-use brood_models::internal::{Score, score, weights_hash};
+use brood_models::internal::{device_name, evaluate, is_pretrained, score, weights_hash};
+use serde_json::{Value, json};
 
-use super::saved;
+use super::{load, saved};
 use crate::failure::{Failure, Result};
 use crate::options::Eval;
-use crate::screen::units::{counted, time};
-use crate::screen::{log, output};
+use crate::screen::meter::Meter;
+use crate::screen::output;
+use crate::screen::units::counted;
 
 pub fn run(flags: &Eval) -> Result<()> {
-    let device = Device::open(flags.device.device, &flags.device.options())?;
-    let model = saved::model(&flags.model)?;
-    let cache = flags.device.cache.dir();
-    let corpus = Cache::new(&cache).build(&flags.text.sources(&flags.text.data, [cache, flags.model.clone()]))?;
-    let len = corpus.as_ref().len();
-    if len < 2 {
-        return Err(Failure::file(&flags.text.data[0], "one byte is too short to score; pass more text"));
-    }
-    let score = score(&model, &device, corpus.as_ref(), progress(len))?;
-    let json = serde_json::json!({
-        "bits_per_byte": score.bits_per_byte(),
-        "bytes": score.bytes,
-        "device": device.name(),
-        "weights_hash": weights_hash(&model),
-        "corpus_hash": corpus.hash(),
-    });
-    let text = format!("{:.4} bits per byte, over {}", score.bits_per_byte(), counted(score.bytes, "byte"));
-    output::result(&flags.output, &json, &text)
+    let (bits_per_byte, bytes, mut json) =
+        if is_pretrained(&flags.model.name) { pretrained(flags)? } else { egg(flags)? };
+    (json["bits_per_byte"], json["bytes"]) = (bits_per_byte.into(), bytes.into());
+    output::result(&flags.output, &json, &format!("{bits_per_byte:.4} bits per byte, over {}", counted(bytes, "byte")))
 }
 
-fn progress(len: usize) -> impl FnMut(Score) {
-    let (started, terminal) = (Instant::now(), log::is_terminal());
-    let every = Duration::from_millis(if terminal { 200 } else { 10_000 });
-    let mut shown = started;
-    move |score| {
-        if shown.elapsed() >= every {
-            shown = Instant::now();
-            let done = score.bytes as f64 / len as f64;
-            let left = time((started.elapsed().as_secs_f64() * (1.0 - done) / done).ceil());
-            let line = format!("scored {:.0}%  {:.4} bits per byte  {left} left", 100.0 * done, score.bits_per_byte());
-            if terminal { log::show_panel(line) } else { log::line(&line) }
-        }
+/// Bits per byte, bytes, and what else `--json` tells.
+type Scored = (f64, u64, Value);
+
+fn egg(flags: &Eval) -> Result<Scored> {
+    flags.model.options(&flags.device, flags.context).check_for_egg()?;
+    let device = Device::open(flags.device.device, &flags.device.options())?;
+    let (model, corpus) = (saved::model(&flags.model.name)?, corpus(flags)?);
+    let mut show = progress(&corpus);
+    let score = score(&model, &device, corpus.as_ref(), |score| show(score.bytes, score.bits_per_byte()))?;
+    let json = json!({ "device": device.name(), "weights_hash": weights_hash(&model), "corpus_hash": corpus.hash() });
+    Ok((score.bits_per_byte(), score.bytes, json))
+}
+
+fn pretrained(flags: &Eval) -> Result<Scored> {
+    let corpus = corpus(flags)?;
+    let mut model = load::model(&flags.model.name, &flags.model.options(&flags.device, flags.context), &flags.device)?;
+    let mut show = progress(&corpus);
+    let score = evaluate(&mut model, corpus.as_ref(), flags.context, |score| show(score.bytes, score.bits_per_byte()))?;
+    let json = json!({ "device": device_name(&model), "tokens": score.tokens, "corpus_hash": corpus.hash() });
+    Ok((score.bits_per_byte(), score.bytes, json))
+}
+
+fn corpus(flags: &Eval) -> Result<Corpus> {
+    let cache = flags.device.cache.dir();
+    let corpus = Cache::new(&cache).build(&flags.text.sources(&flags.text.data, [cache, flags.model.name.clone()]))?;
+    if corpus.as_ref().len() < 2 {
+        return Err(Failure::file(&flags.text.data[0], "one byte is too short to score; pass more text"));
     }
+    Ok(corpus)
+}
+
+fn progress(corpus: &Corpus) -> impl FnMut(u64, f64) {
+    let (mut meter, len) = (Meter::new(0.0), corpus.as_ref().len());
+    move |bytes, loss| meter.show(bytes as f64 / len as f64, || format!("scored at {loss:.4} bits per byte"))
 }

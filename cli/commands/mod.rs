@@ -4,6 +4,7 @@ mod bench;
 mod eval;
 mod generate;
 mod lead;
+mod load;
 mod local;
 mod open;
 mod prepare;

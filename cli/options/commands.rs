@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use brood_coordinator::{FleetOptions, UpdateMode};
 use brood_es::Request;
-use brood_models::{Prompt, Sampling};
 use brood_proto::Server;
-use clap::{ArgGroup, Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 
+use super::decoding::{Generate, ModelFlags};
 use super::fleet::{ApiKeyFlag, DialFlags, FleetFlags, ListenFlags};
 use super::groups::{CacheFlag, ConfigFlag, DataFlags, DeviceFlags, JsonFlag, RunFlags, ShapeFlags};
 use super::values;
@@ -115,77 +115,17 @@ pub struct Prepare {
 
 #[derive(Args, Debug)]
 pub struct Eval {
-    /// A .safetensors file, or a run folder
-    #[arg(long, value_name = "MODEL")]
-    pub model: PathBuf,
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// Score a pretrained model in windows of this many tokens [default: 2048, or its limit if that is less]
+    #[arg(long, value_name = "N", value_parser = values::size, help_heading = "Model")]
+    pub context: Option<usize>,
     #[command(flatten)]
     pub text: DataFlags,
     #[command(flatten)]
     pub device: DeviceFlags,
     #[command(flatten)]
     pub output: JsonFlag,
-}
-
-#[derive(Args, Debug)]
-#[command(group(ArgGroup::new("start").required(true)))]
-pub struct Generate {
-    /// A .safetensors file, or a run folder
-    #[arg(long, value_name = "MODEL")]
-    pub model: PathBuf,
-    /// The text to continue
-    #[arg(long, value_name = "TEXT", group = "start", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// The tokens to continue, such as 73,116. An EGG model's tokens are bytes
-    #[arg(long, value_name = "IDS", group = "start", value_delimiter = ',', value_parser = values::token_id)]
-    prompt_ids: Vec<u32>,
-    #[command(flatten)]
-    pub sampling: SamplingFlags,
-    #[command(flatten)]
-    pub device: DeviceFlags,
-    #[command(flatten)]
-    pub output: JsonFlag,
-}
-
-impl Generate {
-    pub fn prompt(&self) -> Prompt {
-        self.prompt.clone().map_or_else(|| Prompt::Ids(self.prompt_ids.clone()), Prompt::Text)
-    }
-}
-
-#[derive(Args, Debug)]
-#[command(next_help_heading = "Sampling")]
-pub struct SamplingFlags {
-    /// The most new tokens
-    #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().max_tokens)]
-    max_tokens: usize,
-    /// Divides the logits; 0 is greedy
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().temperature)]
-    temperature: f64,
-    /// Choose among the N likeliest tokens; 0 is all
-    #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().top_k)]
-    top_k: usize,
-    /// Choose among the likeliest tokens that together have this probability
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().top_p)]
-    top_p: f64,
-    /// Makes the choices repeatable [default: a random one]
-    #[arg(long, value_name = "N", value_parser = values::count)]
-    seed: Option<u64>,
-    /// End before this text; may be given more than once
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-    /// Go on past an end-of-text token; EGG has none
-    #[arg(long)]
-    ignore_eos: bool,
-}
-
-impl SamplingFlags {
-    pub fn sampling(&self) -> Sampling {
-        let mut sampling = Sampling::default();
-        (sampling.max_tokens, sampling.temperature) = (self.max_tokens, self.temperature);
-        (sampling.top_k, sampling.top_p, sampling.seed) = (self.top_k, self.top_p, self.seed);
-        (sampling.stop, sampling.ignore_eos) = (self.stop.clone(), self.ignore_eos);
-        sampling
-    }
 }
 
 #[derive(Args, Debug)]

@@ -2,6 +2,7 @@
 
 mod commands;
 mod config;
+mod decoding;
 mod fleet;
 mod groups;
 mod layers;
@@ -10,5 +11,6 @@ mod reference;
 mod values;
 
 pub use commands::*;
+pub use decoding::*;
 pub use groups::*;
 pub use layers::parse;

@@ -4,6 +4,7 @@ mod advice;
 mod curve;
 pub mod escape;
 pub mod log;
+pub mod meter;
 pub mod output;
 mod panel;
 pub mod progress;

@@ -24,6 +24,14 @@ pub fn result(format: &JsonFlag, value: &impl Serialize, text: &str) -> Result<(
     if !format.json {
         return write(&format!("{}\n", text.trim_end()));
     }
+    json_line(value)
+}
+
+/// Writes `value` as one line of JSON.
+pub fn json_line(value: &impl Serialize) -> Result<()> {
+    if io::stdout().is_terminal() {
+        log::clear_panel();
+    }
     let json = serde_json::to_string(value).map_err(|cause| Failure::Other(format!("cannot write JSON: {cause}")))?;
     write(&format!("{}\n", escape::json(&json)))
 }

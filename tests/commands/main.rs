@@ -2,11 +2,17 @@
 
 #[path = "../harness/mod.rs"]
 mod harness;
+#[path = "../../models/tests/tiny/mod.rs"]
+mod tiny;
 
 mod bench;
 mod data;
 mod exactness;
+mod hub;
 mod init_from;
 mod models;
+mod pretrained;
+mod prompts;
 mod refusals;
 mod runs;
+mod smollm2;

@@ -46,6 +46,7 @@ impl Desk {
             command.env_remove(name);
         }
         command.envs([("BROOD_DEVICE", "cpu"), ("BROOD_LISTEN", "127.0.0.1:0"), ("BROOD_CACHE_DIR", "cache")]);
+        command.envs([("HF_HUB_OFFLINE", "1"), ("HF_HUB_CACHE", "hub"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]);
         command.args(arguments.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
         command
     }
