@@ -2,7 +2,7 @@
 
 use brood_corpus::{Cache, Corpus};
 use brood_kernels::Device;
-use brood_models::internal::{device_name, evaluate, is_pretrained, score, weights_hash};
+use brood_models::internal::{check_for_egg, device_name, evaluate, is_pretrained, score, weights_hash};
 use serde_json::{Value, json};
 
 use super::{load, saved};
@@ -23,7 +23,7 @@ pub fn run(flags: &Eval) -> Result<()> {
 type Scored = (f64, u64, Value);
 
 fn egg(flags: &Eval) -> Result<Scored> {
-    flags.model.options(&flags.device, flags.context).check_for_egg()?;
+    check_for_egg(&flags.model.options(&flags.device, flags.context))?;
     let device = Device::open(flags.device.device, &flags.device.options())?;
     let (model, corpus) = (saved::model(&flags.model.name)?, corpus(flags)?);
     let mut show = progress(&corpus);

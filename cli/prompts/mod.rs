@@ -112,7 +112,7 @@ fn from_json(path: &Path, text: &str, field: Option<&str>) -> Result<Vec<Entry>>
         let start = text.len() - text[values.byte_offset()..].trim_ascii_start().len();
         (line, counted) = (line + text[counted..start].matches('\n').count(), start);
         let Some(value) = values.next() else { break };
-        let fix = "give one JSON value to a line, or plain prompts in a .txt file";
+        let fix = r#"give one JSON value to a line, such as "text" or {"prompt": "text"}"#;
         match value.map_err(|cause| Place::Line(line).failure(path, format!("bad JSON: {cause}; {fix}")))? {
             Value::Array(items)
                 if index == 0 && record::are_prompts(&items) && text[values.byte_offset()..].trim().is_empty() =>

@@ -44,5 +44,6 @@ pub mod internal {
     pub use crate::hub::Download;
     pub use crate::model::{device_name, generate, into_parts, prompt_ids};
     pub use crate::open::{from_egg, is_pretrained, load};
+    pub use crate::options::check_for_egg;
     pub use crate::text::Vocabulary;
 }

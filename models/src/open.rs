@@ -6,10 +6,10 @@ use std::sync::Arc;
 use crate::egg::{self, EggDecoder};
 use crate::engine::{self, Decoder};
 use crate::error::Result;
-use crate::hub::{CONFIG_FILE, Download, HubId, Repository};
+use crate::hub::{Download, HubId, Repository};
 use crate::model::Model;
-use crate::options::Options;
-use crate::text::{TOKENIZER_FILE, Vocabulary};
+use crate::options::{Options, check_for_egg};
+use crate::text::{CONFIG_FILE, TOKENIZER_FILE, Vocabulary};
 
 /// Whether `name` is a folder in the hub's layout or a hub id, and so not an EGG model.
 pub fn is_pretrained(name: &Path) -> bool {
@@ -34,7 +34,7 @@ pub fn load(name: &Path, options: &Options, progress: &mut dyn FnMut(Download<'_
 
 /// An EGG model that is in memory already.
 pub fn from_egg(model: brood_es::Model, options: &Options) -> Result<Model> {
-    options.check_for_egg()?;
+    check_for_egg(options)?;
     let decoder: Box<dyn Decoder> = Box::new(EggDecoder::new(model, options.slots));
     Ok(Model { decoder, vocabulary: Arc::new(Vocabulary::bytes()), device: "CPU".into() })
 }

@@ -61,19 +61,18 @@ impl Options {
         let dtype = self.dtype.as_deref().map(str::parse).transpose().map_err(Error::from_device)?;
         Ok(LoadOptions { dtype, slots, context, sinks, ..LoadOptions::default() })
     }
+}
 
-    /// Refuses what would have no effect on an EGG model.
-    #[doc(hidden)]
-    pub fn check_for_egg(&self) -> Result<()> {
-        self.device.parse::<brood_kernels::DeviceChoice>().map_err(Error::from_device)?;
-        self.for_checkpoint()?;
-        let (name, reason) = match self {
-            Self { dtype: Some(_), .. } => ("dtype", "its weights are int8"),
-            Self { tokenizer: Some(_), .. } => ("tokenizer", "its tokens are bytes"),
-            Self { context: Some(_), .. } => ("context", "it has no cache, and reads any length"),
-            Self { sinks: Some(_), .. } => ("sinks", "it has no cache, and reads any length"),
-            _ => return Ok(()),
-        };
-        Err(Error::Input(format!("--{name} does not apply to an EGG model: {reason}")))
-    }
+/// Refuses what would have no effect on an EGG model.
+pub fn check_for_egg(options: &Options) -> Result<()> {
+    options.device.parse::<brood_kernels::DeviceChoice>().map_err(Error::from_device)?;
+    options.for_checkpoint()?;
+    let (name, reason) = match options {
+        Options { dtype: Some(_), .. } => ("dtype", "its weights are int8"),
+        Options { tokenizer: Some(_), .. } => ("tokenizer", "its tokens are bytes"),
+        Options { context: Some(_), .. } => ("context", "it has no cache, and reads any length"),
+        Options { sinks: Some(_), .. } => ("sinks", "it has no cache, and reads any length"),
+        _ => return Ok(()),
+    };
+    Err(Error::Input(format!("--{name} does not apply to an EGG model: {reason}")))
 }

@@ -16,9 +16,8 @@ use self::client::Client;
 use self::environment::Environment;
 pub(crate) use self::id::HubId;
 use crate::error::{Error, Result};
-use crate::text::{MODEL_SETTINGS, TOKENIZER_FILE, TOKENIZER_SETTINGS, read_json};
+use crate::text::{CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_FILE, TOKENIZER_SETTINGS, read_json};
 
-pub(crate) const CONFIG_FILE: &str = "config.json";
 const WEIGHTS_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 

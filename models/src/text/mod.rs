@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::settings::{MODEL_SETTINGS, TOKENIZER_SETTINGS, read_json};
+pub(crate) use self::settings::{CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_SETTINGS, read_json};
 pub(crate) use self::stream::TextStream;
 pub(crate) use self::tokenizer::TOKENIZER_FILE;
 use self::tokenizer::Tokenizer;
@@ -70,7 +70,9 @@ impl Vocabulary {
     /// That of the checkpoint in `folder`, with its own tokenizer, if it has one, unless another's file is given.
     pub(crate) fn open(folder: &Path, tokenizer: Option<&Path>) -> Result<Self> {
         let own = Some(folder.join(TOKENIZER_FILE)).filter(|file| file.symlink_metadata().is_ok());
-        let tokenizer = tokenizer.or(own.as_deref()).map(Tokenizer::open).transpose()?;
+        let config = read_json(&folder.join(CONFIG_FILE))?;
+        let open = |file| Tokenizer::open(file, config["model_type"].as_str());
+        let tokenizer = tokenizer.or(own.as_deref()).map(open).transpose()?;
         let (mut starts, mut ends) = settings::start_and_end_ids(folder)?;
         if let Some(tokenizer) = &tokenizer {
             starts.splice(..0, tokenizer.named("bos_token"));

@@ -6,11 +6,13 @@ use std::io::{ErrorKind, Read};
 use std::path::Path;
 
 use serde_json::Value;
+use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 
 use crate::error::{Error, Result};
 
+pub(crate) const CONFIG_FILE: &str = "config.json";
 /// What is read from a model's folder for its BOS and EOS ids.
-pub(crate) const MODEL_SETTINGS: [&str; 2] = ["config.json", "generation_config.json"];
+pub(crate) const MODEL_SETTINGS: [&str; 2] = [CONFIG_FILE, "generation_config.json"];
 /// What is read from a tokenizer's folder. Any of them may be absent.
 pub(crate) const TOKENIZER_SETTINGS: [&str; 3] =
     ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
@@ -67,6 +69,8 @@ pub(super) struct TokenizerSettings {
     /// Such as `eos_token`, with the token's text.
     pub(super) named: BTreeMap<String, String>,
     pub(super) chat_template: Option<String>,
+    /// For the class `LlamaTokenizer`, which parts of a text get a space before them.
+    pub(super) llama_spaces: Option<PrependScheme>,
 }
 
 impl TokenizerSettings {
@@ -83,6 +87,15 @@ impl TokenizerSettings {
             one => Some(one),
         };
         let chat_template = read_text(&template)?.or(inline.and_then(Value::as_str).map(String::from));
-        Ok(Self { named: named.collect(), chat_template })
+        Ok(Self { named: named.collect(), chat_template, llama_spaces: llama_spaces(&config) })
     }
+}
+
+fn llama_spaces(config: &Value) -> Option<PrependScheme> {
+    let scheme = match (config["add_prefix_space"].as_bool(), config["legacy"].as_bool()) {
+        (Some(false), _) => PrependScheme::Never,
+        (_, Some(true)) => PrependScheme::Always,
+        _ => PrependScheme::First,
+    };
+    matches!(config["tokenizer_class"].as_str(), Some("LlamaTokenizer" | "LlamaTokenizerFast")).then_some(scheme)
 }

@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use tokenizers::pre_tokenizers::metaspace::Metaspace;
+use tokenizers::{ModelWrapper, NormalizerWrapper};
+
 use super::settings::{TokenizerSettings, read_text};
 use super::spelling::Spelling;
 use super::{Message, chat};
@@ -19,7 +22,8 @@ pub(super) struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(super) fn open(file: &Path) -> Result<Self> {
+    /// `model_type` is that of the model that it is for.
+    pub(super) fn open(file: &Path, model_type: Option<&str>) -> Result<Self> {
         if file.extension().is_some_and(|extension| extension == "model") {
             let fix = format!("give the {TOKENIZER_FILE} that `save_pretrained` in transformers makes of it");
             return Err(Error::file(file, format!("a SentencePiece file; {fix}")));
@@ -30,6 +34,13 @@ impl Tokenizer {
         // A file saved after fine-tuning may still cut and pad every text to that run's length.
         inner.with_padding(None).with_truncation(None).map_err(wrong)?;
         let settings = TokenizerSettings::read(file.parent().unwrap_or(file))?;
+        // Old files of Llama 2's kind add a space after every special token, and before a text that has one already.
+        // `transformers` goes by the settings instead, for all but Mistral.
+        let is_sentence_piece = matches!(inner.get_model(), ModelWrapper::BPE(model) if model.byte_fallback);
+        if let Some(scheme) = settings.llama_spaces.filter(|_| is_sentence_piece && model_type != Some("mistral")) {
+            inner.with_normalizer(None::<NormalizerWrapper>).map_err(wrong)?;
+            inner.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+        }
         Ok(Self { spelling: Spelling::new(inner.get_decoder()), inner, settings })
     }
 

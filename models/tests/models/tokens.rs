@@ -37,6 +37,26 @@ fn bos_comes_once_where_the_tokenizer_wants_it() {
 }
 
 #[test]
+fn an_old_llama_tokenizer_adds_spaces_as_its_settings_say() {
+    let mut old = tiny::sentence_piece();
+    old["pre_tokenizer"] = Value::Null;
+    old["normalizer"] = json!({ "type": "Sequence", "normalizers": [
+        { "type": "Prepend", "prepend": "▁" },
+        { "type": "Replace", "pattern": { "String": " " }, "content": "▁" },
+    ] });
+    let folder = folder(&old);
+    let encoded = |settings: Value, prompt| {
+        fs::write(folder.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
+        Model::open(&folder).unwrap().encode(&text(prompt)).unwrap()
+    };
+    let class = |key: &str, value: bool| json!({ "tokenizer_class": "LlamaTokenizer", key: value });
+    assert_eq!(encoded(json!({}), " a</s>a"), [BOS, 32, SPACE_A, EOS, SPACE_A]);
+    assert_eq!(encoded(class("legacy", false), " a</s>a"), [BOS, SPACE_A, EOS, 97]);
+    assert_eq!(encoded(class("legacy", true), " a</s>a"), [BOS, SPACE_A, EOS, SPACE_A]);
+    assert_eq!(encoded(class("add_prefix_space", false), "a</s>a"), [BOS, 97, EOS, 97]);
+}
+
+#[test]
 fn tokens_spell_the_text_that_they_were_cut_from() {
     let all: String = " a 🐣 雏<thé>".chars().chain('\0'..='\u{ff}').collect();
     for tokenizer in [tiny::byte_level(), tiny::sentence_piece()] {
