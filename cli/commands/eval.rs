@@ -52,5 +52,9 @@ fn corpus(flags: &Eval) -> Result<Corpus> {
 
 fn progress(corpus: &Corpus) -> impl FnMut(u64, f64) {
     let (mut meter, len) = (Meter::new(0.0), corpus.as_ref().len());
-    move |bytes, loss| meter.show(bytes as f64 / len as f64, || format!("scored at {loss:.4} bits per byte"))
+    move |bytes, loss| {
+        meter.show(bytes as f64 / len as f64, || {
+            format!("{loss:.4} bits per byte, over {} so far", counted(bytes, "byte"))
+        });
+    }
 }

@@ -2,10 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::units::time;
-use super::{escape, log};
-
-const BAR: usize = 20;
+use super::log;
+use super::panel::{self, Bar};
 
 /// A job that ends soon shows nothing.
 pub struct Meter {
@@ -22,16 +20,14 @@ impl Meter {
     }
 
     /// `done` is a share, from 0 to 1.
-    pub fn show(&mut self, done: f64, detail: impl FnOnce() -> String) {
+    pub fn show(&mut self, done: f64, status: impl FnOnce() -> String) {
         if self.shown.elapsed() < Duration::from_millis(if self.terminal { 200 } else { 10_000 }) {
             return;
         }
         self.shown = Instant::now();
-        let left = self.started.elapsed().as_secs_f64() * (1.0 - done) / (done - self.head_start);
-        let left = if left.is_normal() && left > 0.0 { format!("  {} left", time(left.ceil())) } else { String::new() };
-        let line = escape::line(&format!("{:.0}%  {}{left}", 100.0 * done, detail()));
-        let full = "█".repeat((done.min(1.0) * BAR as f64) as usize);
-        if self.terminal { log::show_panel(format!("{full:░<BAR$} {line}")) } else { log::line(&line) }
+        let seconds_left = self.started.elapsed().as_secs_f64() * (1.0 - done) / (done - self.head_start);
+        let bar = Bar { done, seconds_left, status: status() };
+        if self.terminal { log::show_panel(panel::draw(None, None, &bar, log::size())) } else { log::line(&bar.line()) }
     }
 }
 
