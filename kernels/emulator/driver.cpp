@@ -70,6 +70,7 @@ int cuMemFree_v2(char* address) {
 
 int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, char*) { return !memset(to, value, bytes); }
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, char*) { return !memcpy(to, from, bytes); }
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, char*) { return !memcpy(to, from, bytes); }
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, char*) { return !memcpy(to, from, bytes); }
 
 // A "cubin" is a shared library, which ends with its section headers. Its file stays open to keep its name unique.

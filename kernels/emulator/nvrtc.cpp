@@ -37,7 +37,8 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
     std::string pattern = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
     const std::filesystem::path folder = mkdtemp(pattern.data());
     for (int i = 0; i < count; ++i) {
-        if (strcmp(names[i], "ptx.cuh") != 0) std::ofstream(folder / names[i]) << headers[i];
+        const bool is_replaced = std::filesystem::exists(std::filesystem::path(EMULATOR) / names[i]);
+        if (!is_replaced) std::ofstream(folder / names[i]) << headers[i];
     }
     std::ofstream file(folder / "program.cpp");
     file << "#include \"threads.h\"\n" << source;

@@ -4,6 +4,7 @@
 // next barrier before another starts, so a missing barrier gives a wrong result.
 #pragma once
 #include <assert.h>
+#include <math.h>
 #include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
@@ -46,9 +47,12 @@ static void stop(Stop why) {
     if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
 }
 
+// A coroutine serves block after block, since starting one takes system calls.
 static void start() {
-    kernel(arguments);
-    stop(Stop::end);
+    for (;;) {
+        kernel(arguments);
+        stop(Stop::end);
+    }
 }
 
 static Stop run_thread(unsigned index) {
@@ -72,7 +76,7 @@ static Stop run_warp(unsigned first) {
 }
 
 static void run_block(unsigned count) {
-    memset(threads, 0, sizeof threads);
+    for (unsigned index = 0; index < count; ++index) threads[index].exchanges = 0;
     memset(shared, 0xa5, shared_bytes);
     for (Stop stop = Stop::barrier; stop != Stop::end;) {
         stop = run_warp(0);
@@ -135,6 +139,10 @@ struct alignas(16) uint4 {
 inline void __syncthreads() { emulator::stop(emulator::Stop::barrier); }
 inline uint4 __ldcg(const uint4* address) { return *address; }
 inline void __stcg(uint4* address, uint4 value) { *address = value; }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 inline int __clz(unsigned value) { return __builtin_clz(value); }
 
 template <class Value>

@@ -141,7 +141,7 @@ impl Device {
         let plan = Plan::new(program, capacity)?;
         match &self.0 {
             Kind::Cpu(cpu) => cpu.engine(plan),
-            Kind::Gpu(_) => Err(Error::Usage("decoding needs --device cpu".into())),
+            Kind::Gpu(gpu) => gpu.engine(plan),
         }
     }
 

@@ -13,11 +13,14 @@ use crate::error::Result;
 
 macro_rules! embed {
     ($name:literal) => {
-        [$name, include_str!(concat!("device/", $name))]
+        embed!("", $name)
+    };
+    ($folder:literal, $name:literal) => {
+        [$name, include_str!(concat!("device/", $folder, $name))]
     };
 }
 
-const HEADERS: [[&str; 2]; 7] = [
+const HEADERS: [[&str; 2]; 10] = [
     embed!("batch.cuh"),
     embed!("noise.cuh"),
     embed!("ptx.cuh"),
@@ -25,6 +28,9 @@ const HEADERS: [[&str; 2]; 7] = [
     embed!("tape.cuh"),
     embed!("tensor_core.cuh"),
     embed!("types.cuh"),
+    embed!("decode/", "floats.cuh"),
+    embed!("decode/", "half.cuh"),
+    embed!("decode/", "pass.cuh"),
 ];
 
 /// A `.cu` file's name and text.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod compile;
+mod decode;
 mod forward;
 mod launch;
 mod layout;

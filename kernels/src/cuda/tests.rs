@@ -8,7 +8,7 @@ use super::*;
 use crate::scalar::ScalarTrainer;
 use crate::twin::{self, Open};
 
-fn or_skip<T>(found: Result<T>) -> Option<T> {
+pub(super) fn or_skip<T>(found: Result<T>) -> Option<T> {
     found
         .inspect_err(|cause| {
             assert!(std::env::var_os("BROOD_TEST_GPU").is_none(), "{cause}");
@@ -19,7 +19,7 @@ fn or_skip<T>(found: Result<T>) -> Option<T> {
         .ok()
 }
 
-fn gpu() -> Option<Gpu> {
+pub(super) fn gpu() -> Option<Gpu> {
     or_skip(match count() {
         Ok(0) => Err(Error::Usage("no GPU".into())),
         counted => counted.and_then(|_| Gpu::open(0, None)),

@@ -143,7 +143,8 @@ impl Checkpoint {
 
 fn shard_name<'a>(index: &Path, home: &'a Value) -> Result<&'a str> {
     let is_inside = |name: &&str| {
-        !name.contains(char::is_control) && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+        !name.contains(char::is_control)
+            && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
     };
     home.as_str().filter(is_inside).ok_or_else(|| named(index, format!("the shard {home} is not a file in its folder")))
 }
@@ -170,7 +171,10 @@ fn damage(error: &SafeTensorError, file: &[u8]) -> String {
     use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
     match error {
         HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => {
-            format!("the file is truncated or padded: its {} bytes do not match its header; download it again", file.len())
+            format!(
+                "the file is truncated or padded: its {} bytes do not match its header; download it again",
+                file.len()
+            )
         }
         _ => format!("not a safetensors file ({}); download it again", error.to_string().escape_debug()),
     }

@@ -15,16 +15,51 @@ const MAX_LAYERS: usize = 1024;
 
 /// Parts of the names of settings that do not reach a decoder's logits.
 const HARMLESS: &[&str] = &[
-    "architectures", "attn_implementation", "auto_map", "chunk_size_feed_forward", "cache", "dropout", "dtype",
-    "gradient_checkpointing", "id2label", "initializer_range", "is_llama_config", "label2id", "max_window_layers",
-    "model_type", "mtp_", "name_or_path", "output_attentions", "output_hidden_states", "pretraining_tp", "problem_type",
-    "return_dict", "token_id", "transformers", "unsloth",
+    "architectures",
+    "attn_implementation",
+    "auto_map",
+    "chunk_size_feed_forward",
+    "cache",
+    "dropout",
+    "dtype",
+    "gradient_checkpointing",
+    "id2label",
+    "initializer_range",
+    "is_llama_config",
+    "label2id",
+    "max_window_layers",
+    "model_type",
+    "mtp_",
+    "name_or_path",
+    "output_attentions",
+    "output_hidden_states",
+    "pretraining_tp",
+    "problem_type",
+    "return_dict",
+    "token_id",
+    "transformers",
+    "unsloth",
 ];
 
 /// Parts of the names of settings that do. One that no family asks for is refused; other unknown ones get a warning.
 const MATHEMATICAL: &[&str] = &[
-    "_act", "activation", "alibi", "attention", "attn", "bias", "clip", "logit", "multiplier", "norm", "qk", "residual",
-    "rope", "rotary", "scal", "softcap", "window",
+    "_act",
+    "activation",
+    "alibi",
+    "attention",
+    "attn",
+    "bias",
+    "clip",
+    "logit",
+    "multiplier",
+    "norm",
+    "qk",
+    "residual",
+    "rope",
+    "rotary",
+    "scal",
+    "softcap",
+    "window",
 ];
 
 /// A JSON object of settings. A null counts as absent.

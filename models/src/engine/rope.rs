@@ -47,7 +47,13 @@ impl Defaults {
     pub(super) const PLAIN: Self = Self { kind: "default", theta: 10_000.0, share: 1.0 };
 
     /// Reads the RoPE of heads of `head_dim`. Settings in `section` win over those in `config`.
-    pub(super) fn read(self, config: &Config, section: Option<Config>, head_dim: usize, reach: &mut Reach) -> Result<Rope> {
+    pub(super) fn read(
+        self,
+        config: &Config,
+        section: Option<Config>,
+        head_dim: usize,
+        reach: &mut Reach,
+    ) -> Result<Rope> {
         let own = section.as_ref().unwrap_or(config);
         let either = |key: &str| Ok::<_, Error>(own.number(key)?.or(config.number(key)?));
         let theta = either("rope_theta")?.unwrap_or(self.theta);
@@ -57,7 +63,9 @@ impl Defaults {
         let kind = section.as_ref().map_or(Ok(Some(self.kind)), |section| section.text(kind_key))?.unwrap_or("default");
         if share > 1.0 || turning % 2 == 1 && kind != "proportional" {
             let holder = if own.has("partial_rotary_factor") { own } else { config };
-            return Err(holder.refuse("partial_rotary_factor", format!("but must turn whole pairs of a head of {head_dim}")));
+            return Err(
+                holder.refuse("partial_rotary_factor", format!("but must turn whole pairs of a head of {head_dim}"))
+            );
         }
         const ORIGINAL: &str = "original_max_position_embeddings";
         let original = config.tokens(ORIGINAL)?.or(own.tokens(ORIGINAL)?).unwrap_or(reach.tokens) as f64;
@@ -111,7 +119,8 @@ fn llama3(section: &Config, plain: impl Iterator<Item = f64>, original: f64) -> 
 fn yarn(section: &Config, plain: Vec<f64>, theta: f64, original: f64, tokens: f64) -> Result<Rope> {
     let (factor, pairs) = (section.number("factor")?.unwrap_or(tokens / original), plain.len() as f64);
     let sharpness = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-    let gain = match (section.number("attention_factor")?, section.number("mscale")?, section.number("mscale_all_dim")?) {
+    let gain = match (section.number("attention_factor")?, section.number("mscale")?, section.number("mscale_all_dim")?)
+    {
         (Some(gain), ..) => gain,
         (None, Some(above), Some(below)) => sharpness(above) / sharpness(below),
         _ => sharpness(1.0),

@@ -18,7 +18,10 @@ const MAX_VECTOR: usize = 16 * MAX_WIDTH;
 pub(super) enum Weights {
     Stored(Checkpoint),
     /// Drawn at a scale that keeps activations near 1.
-    Random { seed: u64, dtype: Dtype },
+    Random {
+        seed: u64,
+        dtype: Dtype,
+    },
 }
 
 pub(super) struct Wiring {
@@ -116,8 +119,17 @@ impl Wiring {
     }
 
     /// The matrices that lie one under another in a tensor.
-    pub(super) fn stack<const N: usize>(&mut self, name: &str, rows: [usize; N], columns: usize) -> Result<[MatrixId; N]> {
-        let values = self.values(name, &[rows.into_iter().fold(0, usize::saturating_add), columns], (columns as f32).sqrt().recip())?;
+    pub(super) fn stack<const N: usize>(
+        &mut self,
+        name: &str,
+        rows: [usize; N],
+        columns: usize,
+    ) -> Result<[MatrixId; N]> {
+        let values = self.values(
+            name,
+            &[rows.into_iter().fold(0, usize::saturating_add), columns],
+            (columns as f32).sqrt().recip(),
+        )?;
         let dtype = self.dtype.filter(|&dtype| dtype != Dtype::F32).unwrap_or(values.dtype());
         let mut end = 0;
         Ok(rows.map(|rows| {
@@ -154,7 +166,14 @@ impl Wiring {
     }
 
     /// The module `name`, a gated MLP.
-    pub(super) fn mlp(&mut self, name: &str, x: Value, inner: usize, function: Function, has_bias: bool) -> Result<Value> {
+    pub(super) fn mlp(
+        &mut self,
+        name: &str,
+        x: Value,
+        inner: usize,
+        function: Function,
+        has_bias: bool,
+    ) -> Result<Value> {
         let gate = self.linear(&format!("{name}.gate_proj"), x, inner, has_bias)?;
         let up = self.linear(&format!("{name}.up_proj"), x, inner, has_bias)?;
         let gated = self.gate(gate, function, up);
@@ -179,7 +198,9 @@ impl Wiring {
             let spare: Vec<_> = tensors.keys().filter(|name| name.starts_with(&self.layers)).filter(is_spare).collect();
             if let Some(first) = spare.first() {
                 let (source, count) = (self.source.display(), spare.len());
-                tracing::warn!("{source}: config.json has no use for {count} of the layers' tensors, such as {first:?}");
+                tracing::warn!(
+                    "{source}: config.json has no use for {count} of the layers' tensors, such as {first:?}"
+                );
             }
         }
         self.program

@@ -138,7 +138,8 @@ impl CpuBackend {
     fn compute(&mut self, node: &Node, pass: &Pass, out: &mut [f32]) {
         let Self { plan, cores, copies, buffers, slots, .. } = self;
         let (program, width, height) = (&plan.program, node.out.width, pass.height(node.picked));
-        let part = |x: Value, rows: std::ops::Range<usize>| &buffers[plan.home(x)][rows.start * x.width..rows.end * x.width];
+        let part =
+            |x: Value, rows: std::ops::Range<usize>| &buffers[plan.home(x)][rows.start * x.width..rows.end * x.width];
         let all = |x: Value| part(x, 0..height);
         let weights = |index: usize| {
             let matrix = &program.matrices[index];
@@ -169,7 +170,9 @@ impl CpuBackend {
                 let groups = out.chunks_mut(len).zip(all(x).chunks(stride));
                 groups.for_each(|(out, x)| out.copy_from_slice(&x[start..start + len]));
             }
-            Op::Store { keys, values, cache } => attention::store(plan, &cache, &pass.rows, [keys, values].map(all), slots),
+            Op::Store { keys, values, cache } => {
+                attention::store(plan, &cache, &pass.rows, [keys, values].map(all), slots)
+            }
             Op::Attend { queries, cache, scale } => {
                 Attention { plan, cache: &cache, slots, scale }.attend(cores, &pass.rows, all(queries), out);
             }
@@ -184,7 +187,8 @@ impl CpuBackend {
                 for run in &pass.runs {
                     let [queries, keys, values, times, strengths] =
                         [queries, keys, values, times, strengths].map(|x| part(x, run.rows()));
-                    let (rates, out) = (&program.vectors[rates.0], &mut out[run.rows().start * width..][..values.len()]);
+                    let (rates, out) =
+                        (&program.vectors[rates.0], &mut out[run.rows().start * width..][..values.len()]);
                     let rows = DeltaRows { queries, keys, values, times, strengths, rates, key_dim };
                     rows.run(cores, &mut slots[run.slot as usize][memory], out);
                 }

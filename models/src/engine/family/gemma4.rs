@@ -56,7 +56,14 @@ pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
 }
 
 /// Every layer's own input, side by side: an embedding of the token mixed with a projection of `x`.
-fn layer_inputs(config: &Config, net: &mut Wiring, root: &str, x: Value, layers: usize, ids: usize) -> Result<Option<Value>> {
+fn layer_inputs(
+    config: &Config,
+    net: &mut Wiring,
+    root: &str,
+    x: Value,
+    layers: usize,
+    ids: usize,
+) -> Result<Option<Value>> {
     let width = config.whole("hidden_size_per_layer_input", 0, MAX_WIDTH)?.unwrap_or(256);
     let rows = config.whole("vocab_size_per_layer_input", if width == 0 { 0 } else { ids }, MAX_WIDTH)?;
     if width == 0 {
@@ -96,7 +103,9 @@ impl Attention {
         for (layer, borrower) in all.iter().enumerate().skip(owners) {
             let lender = all[..owners].iter().rfind(|owner| owner.window == borrower.window);
             if lender.is_none_or(|lender| lender.head_dim != borrower.head_dim) {
-                return Err(config.refuse("num_kv_shared_layers", format!("which leaves layer {layer} no keys to borrow")));
+                return Err(
+                    config.refuse("num_kv_shared_layers", format!("which leaves layer {layer} no keys to borrow"))
+                );
             }
         }
         Ok(all)

@@ -31,7 +31,9 @@ pub(super) fn identify(outer: Config) -> Result<(Family, Config)> {
 }
 
 fn refuse_other_weights(config: &Config) -> Result<()> {
-    if let Some(key) = config.keys().find(|key| ["quantization_config", "quantization", "compression_config"].contains(key)) {
+    if let Some(key) =
+        config.keys().find(|key| ["quantization_config", "quantization", "compression_config"].contains(key))
+    {
         return Err(config.refuse(key, "but quantised checkpoints are not supported; use one in f32, f16 or bf16"));
     }
     // Gemma 4 has a switch, and while it is off the sizes of the experts mean nothing.

@@ -70,11 +70,16 @@ fn attention_widths(config: &Config, net: &Wiring, name: &str, at: [usize; 2], h
     let [layer, layers] = at;
     let sides = |part: &str| net.sides(&format!("{name}.{part}.weight"));
     let stored = sides("out_proj").zip(sides("qkv_proj"));
-    let stored = stored.map(|([_, queries], [all, _])| (queries / head_dim, all.saturating_sub(queries) / 2 / head_dim));
+    let stored =
+        stored.map(|([_, queries], [all, _])| (queries / head_dim, all.saturating_sub(queries) / 2 / head_dim));
     let listed = config.sizes("num_query_heads", layers)?.zip(config.sizes("num_kv_heads", layers)?);
     match listed.map(|(heads, key_heads)| (heads[layer], key_heads[layer])).or(stored) {
-        Some((heads @ 1.., key_heads)) if heads.is_multiple_of(key_heads) => Ok([heads * head_dim, key_heads * head_dim]),
-        _ => Err(config.refuse("num_kv_heads", format!("but layer {layer} needs one that divides its num_query_heads"))),
+        Some((heads @ 1.., key_heads)) if heads.is_multiple_of(key_heads) => {
+            Ok([heads * head_dim, key_heads * head_dim])
+        }
+        _ => {
+            Err(config.refuse("num_kv_heads", format!("but layer {layer} needs one that divides its num_query_heads")))
+        }
     }
 }
 

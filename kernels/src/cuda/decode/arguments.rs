@@ -1,0 +1,74 @@
+//! The structures that the decoding kernels take. An address is a `u64`, and 0 is null.
+
+use cudarc::driver::DeviceRepr;
+
+use crate::decode::Function;
+use crate::decode::pass::{Chosen, Pick, Row, Run};
+use crate::decode::ring::Ring;
+
+/// `Pass` in `pass.cuh`.
+#[repr(C)]
+pub(super) struct Pass {
+    pub(super) rows: u64,
+    pub(super) runs: u64,
+    pub(super) picks: u64,
+    pub(super) memories: u64,
+    pub(super) memories_per_slot: u64,
+}
+
+/// `Product` in `product.cu`.
+#[repr(C)]
+pub(super) struct Product {
+    pub(super) out: u64,
+    pub(super) x: u64,
+    pub(super) weights: u64,
+    pub(super) bias: u64,
+    pub(super) rows: u32,
+    pub(super) inputs: u32,
+    pub(super) outputs: u32,
+}
+
+/// `Cache` in `attention.cu`.
+#[repr(C)]
+pub(super) struct Cache {
+    pub(super) ring: Ring,
+    pub(super) turns: u64,
+    pub(super) pairs: u32,
+    pub(super) gain: f32,
+    pub(super) memory: u32,
+    pub(super) heads: u32,
+    pub(super) head_dim: u32,
+}
+
+/// `Delta` in `recurrent.cu`.
+#[repr(C)]
+pub(super) struct Delta {
+    /// Queries, keys, values, times and strengths.
+    pub(super) inputs: [u64; 5],
+    pub(super) rates: u64,
+    pub(super) heads: u32,
+    pub(super) key_heads: u32,
+    pub(super) key_dim: u32,
+}
+
+macro_rules! device_repr {
+    ($($name:ty),+) => {$(
+        // SAFETY: it is `repr(C)`, and holds only numbers.
+        unsafe impl DeviceRepr for $name {}
+    )+};
+}
+
+device_repr!(Pass, Product, Cache, Delta, Row, Run, Pick, Chosen);
+
+/// A `Function` of `rowwise.cu`, and its parameter.
+pub(super) fn function(function: Function) -> (u32, f32) {
+    match function {
+        Function::Silu => (0, 0.0),
+        Function::Gelu => (1, 0.0),
+        Function::GeluTanh => (2, 0.0),
+        Function::Sigmoid => (3, 0.0),
+        Function::Clamp(limit) => (4, limit),
+        Function::SoftCap(cap) => (5, cap),
+        Function::Scale(factor) => (6, factor),
+    }
+}

@@ -1,0 +1,155 @@
+//! Runs decoding programs on a GPU. `device/decode/` holds the kernels.
+//!
+//! A pass is copied to fixed addresses, and kernels find each slot's memories through a table. So no launch's
+//! arguments change as sequences grow, join or leave.
+
+mod arguments;
+mod kernels;
+mod launches;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, DriverError};
+
+use self::kernels::Kernels;
+use super::Gpu;
+use super::launch::{address, download};
+use crate::cpu::{Team, cores};
+use crate::decode::pass::{Backend, Chosen, PASS_PICKS, PASS_ROWS, Pass, Pick, Row, Run};
+use crate::decode::plan::Plan;
+use crate::decode::{Engine, Matrix};
+use crate::error::{Error, Result};
+
+/// Weights go to the GPU through this much host memory.
+const STAGING_BYTES: usize = 16 << 20;
+const FOR_MODEL: &str = "the model; stop other programs on it, or use a smaller model";
+const FOR_CACHE: &str = "the cache; lower --context, or decode fewer sequences at once";
+
+struct GpuBackend {
+    plan: Arc<Plan>,
+    stream: Arc<CudaStream>,
+    kernels: Kernels,
+    matrices: Vec<CudaSlice<u8>>,
+    vectors: Vec<CudaSlice<f32>>,
+    ropes: Vec<CudaSlice<u64>>,
+    buffers: Vec<CudaSlice<f32>>,
+    rows: CudaSlice<Row>,
+    runs: CudaSlice<Run>,
+    picks: CudaSlice<Pick>,
+    chosen: CudaSlice<Chosen>,
+    /// Each slot's memories, and their addresses as `[slots][memories]`.
+    slots: Vec<Vec<CudaSlice<u8>>>,
+    memories: CudaSlice<u64>,
+}
+
+impl Gpu {
+    pub(crate) fn engine(&self, plan: Plan) -> Result<Engine> {
+        plan.check_fit(self.free_bytes()?, &self.name())?;
+        let (plan, stream, team) = (Arc::new(plan), self.context.new_stream()?, Team::new(cores())?);
+        let (program, slots) = (&plan.program, plan.capacity.slots);
+        let backend = GpuBackend {
+            kernels: Kernels::load(self, &plan)?,
+            matrices: all(&program.matrices, |matrix| upload_matrix(&stream, &team, matrix))?,
+            vectors: all(&program.vectors, |vector| upload(&stream, vector))?,
+            ropes: all(&program.ropes, |rope| upload(&stream, &rope.turns))?,
+            buffers: all(&plan.buffers, |&len| allocate(&stream, len, FOR_MODEL))?,
+            rows: allocate(&stream, PASS_ROWS, FOR_MODEL)?,
+            runs: allocate(&stream, PASS_ROWS, FOR_MODEL)?,
+            picks: allocate(&stream, PASS_PICKS, FOR_MODEL)?,
+            chosen: allocate(&stream, PASS_PICKS, FOR_MODEL)?,
+            slots: (0..slots).map(|_| Vec::new()).collect(),
+            memories: allocate(&stream, slots * program.memories.len(), FOR_MODEL)?,
+            plan: plan.clone(),
+            stream,
+        };
+        Ok(Engine::new(plan, Box::new(backend)))
+    }
+}
+
+fn all<T, U>(items: &[T], make: impl Fn(&T) -> Result<U>) -> Result<Vec<U>> {
+    items.iter().map(make).collect()
+}
+
+/// Room for `len` values, with any contents.
+fn allocate<T: DeviceRepr>(stream: &Arc<CudaStream>, len: usize, purpose: &str) -> Result<CudaSlice<T>> {
+    // SAFETY: only numbers are kept here, and any bits are a number.
+    unsafe { stream.alloc(len.max(1)) }.map_err(|error| match error {
+        DriverError(CUDA_ERROR_OUT_OF_MEMORY) => Error::Usage(format!("the GPU has no memory left for {purpose}")),
+        error => error.into(),
+    })
+}
+
+/// Here and below, the source of a copy is pageable memory, which the driver has read when it returns.
+fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> Result<CudaSlice<T>> {
+    let mut buffer = allocate(stream, values.len(), FOR_MODEL)?;
+    if !values.is_empty() {
+        stream.memcpy_htod(values, &mut buffer)?;
+    }
+    Ok(buffer)
+}
+
+fn upload_matrix(stream: &Arc<CudaStream>, team: &Team, matrix: &Matrix) -> Result<CudaSlice<u8>> {
+    let mut buffer = allocate(stream, matrix.bytes(), FOR_MODEL)?;
+    let mut staging = vec![0; STAGING_BYTES.min(matrix.bytes())];
+    for start in (0..matrix.bytes()).step_by(STAGING_BYTES) {
+        let piece = &mut staging[..STAGING_BYTES.min(matrix.bytes() - start)];
+        matrix.fill(team, start, piece)?;
+        stream.memcpy_htod(&*piece, &mut buffer.slice_mut(start..))?;
+    }
+    Ok(buffer)
+}
+
+impl Backend for GpuBackend {
+    fn reserve(&mut self, slot: usize, sizes: &[usize]) -> Result<()> {
+        let held = &mut self.slots[slot];
+        for (index, &size) in sizes.iter().enumerate() {
+            if held.get(index).is_some_and(|memory| memory.len() >= size) {
+                continue;
+            }
+            let mut grown = allocate(&self.stream, size, FOR_CACHE)?;
+            self.stream.memset_zeros(&mut grown)?;
+            let mut entry = self.memories.slice_mut(slot * sizes.len() + index..);
+            self.stream.memcpy_htod(&[address(&grown)], &mut entry)?;
+            match held.get_mut(index) {
+                Some(memory) => {
+                    self.stream.memcpy_dtod(memory, &mut grown)?;
+                    *memory = grown;
+                }
+                None => held.push(grown),
+            }
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, slot: usize) {
+        self.slots[slot].clear();
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        self.slots.iter().flatten().map(CudaSlice::len).sum()
+    }
+
+    fn run(&mut self, pass: &Pass) -> Result<Vec<Chosen>> {
+        self.stream.memcpy_htod(&pass.rows, &mut self.rows)?;
+        self.stream.memcpy_htod(&pass.runs, &mut self.runs)?;
+        if !pass.picks.is_empty() {
+            self.stream.memcpy_htod(&pass.picks, &mut self.picks)?;
+        }
+        for node in self.plan.program.nodes.iter().filter(|node| pass.height(node.picked) > 0) {
+            self.launch(node, pass)?;
+        }
+        if pass.picks.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.choose(pass.picks.len())?;
+        download(&self.stream, &self.chosen.slice(..pass.picks.len()))
+    }
+
+    fn logits(&mut self, pick: usize) -> Result<Vec<f32>> {
+        let (buffer, width) = (&self.buffers[self.plan.home(self.plan.logits())], self.plan.logits().width);
+        download(&self.stream, &buffer.slice(pick * width..(pick + 1) * width))
+    }
+}

@@ -1,0 +1,56 @@
+// The operations that treat each row alone. But for the norm, a thread has one number, and blockIdx.y is its row.
+#include "floats.cuh"
+#include "pass.cuh"
+
+DEVICE u32 column() { return blockIdx.x * THREADS + threadIdx.x; }
+
+KERNEL(THREADS) embed_ids(float* out, u32 width, Pass pass, const void* table, Dtype dtype, float scale) {
+    if (column() >= width) return;
+    out[blockIdx.y * width + column()] = widen(dtype, table, u64(pass.rows[blockIdx.y].id) * width + column()) * scale;
+}
+
+// A warp has one group of `len` numbers.
+KERNEL(THREADS) norm_groups(float* out, u32 width, const float* x, const float* gain, u32 len, float epsilon) {
+    const u32 group = column() / 32;
+    if (group >= width / len) return;
+    const u32 first = blockIdx.y * width + group * len;
+    float squares = 0;
+    for (u32 i = lane(); i < len; i += 32) squares += x[first + i] * x[first + i];
+    const float scale = 1.0f / sqrtf(warp_sum(squares) / len + epsilon);
+    for (u32 i = lane(); i < len; i += 32) out[first + i] = x[first + i] * scale * gain[i];
+}
+
+enum Function : u32 { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP, SCALE };
+
+DEVICE float apply(Function function, float parameter, float x) {
+    constexpr float ROOT_8_OVER_PI = 1.5957691216f, ROOT_HALF = 0.7071067812f;
+    switch (function) {
+        case SILU: return x * sigmoid(x);
+        case GELU: return 0.5f * x * (1.0f + erff(x * ROOT_HALF));
+        case GELU_TANH: return x * sigmoid(ROOT_8_OVER_PI * (x + 0.044715f * x * x * x));
+        case SIGMOID: return sigmoid(x);
+        case CLAMP: return x < -parameter ? -parameter : x > parameter ? parameter : x;
+        case SOFT_CAP: return parameter * tanhf(x / parameter);
+        default: return x * parameter;
+    }
+}
+
+// `times` may be null.
+KERNEL(THREADS) map_numbers(float* out, u32 width, const float* x, Function function, float parameter, const float* times) {
+    const u32 at = blockIdx.y * width + column();
+    if (column() < width) out[at] = apply(function, parameter, x[at]) * (times ? times[at] : 1.0f);
+}
+
+KERNEL(THREADS) add_numbers(float* out, u32 width, const float* x, const float* y, float scale) {
+    const u32 at = blockIdx.y * width + column();
+    if (column() < width) out[at] = (x[at] + y[at]) * scale;
+}
+
+KERNEL(THREADS) select_columns(float* out, u32 width, const float* x, u32 start, u32 len, u32 stride) {
+    const u32 at = blockIdx.y * width + column();
+    if (column() < width) out[at] = x[at / len * stride + start + at % len];
+}
+
+KERNEL(THREADS) pick_rows(float* out, u32 width, Pass pass, const float* x) {
+    if (column() < width) out[blockIdx.y * width + column()] = x[pass.picks[blockIdx.y].row * width + column()];
+}
