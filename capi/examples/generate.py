@@ -8,12 +8,12 @@ import ctypes
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, byref, c_char, c_char_p, c_double, c_float, c_int, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_size_t, c_uint32, c_void_p
 
 TOKENS = 20
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
-OnToken = ctypes.CFUNCTYPE(c_int, c_void_p, c_uint32, c_double, POINTER(c_char), c_size_t)
+OnToken = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_uint32, ctypes.c_double, c_void_p, c_size_t)
 
 
 class Feed(ctypes.Structure):
@@ -69,10 +69,10 @@ class Model:
         """Call `show` with each piece of text, and return the finish reason."""
         failures: list[BaseException] = []
 
-        def on_token(_user: object, _id: int, _logprob: float, text: c_char_p, size: int) -> int:
+        def on_token(_user: object, _id: int, _logprob: float, text: int, size: int) -> int:
             try:
                 show(ctypes.string_at(text, size).decode())
-            except BaseException as failure:  # ctypes would print it and go on.
+            except BaseException as failure:  # noqa: BLE001 (ctypes would print it and go on)
                 failures.append(failure)
             return len(failures)
 
@@ -87,7 +87,9 @@ class Model:
         """Feed each slot its ids as one batch, and return each one's next logits."""
         size = self.library.brood_vocabulary_size(self.handle)
         rows = [(c_float * size)() if logits else None for _ in feeds]
-        batch = [Feed(slot, (c_uint32 * len(ids))(*ids), len(ids), row) for (slot, ids), row in zip(feeds.items(), rows)]
+        batch = [
+            Feed(slot, (c_uint32 * len(ids))(*ids), len(ids), row) for (slot, ids), row in zip(feeds.items(), rows)
+        ]
         self.check(self.library.brood_step(self.handle, (Feed * len(batch))(*batch), len(batch)))
         return [list(row or ()) for row in rows]
 

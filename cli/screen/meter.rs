@@ -21,7 +21,8 @@ impl Meter {
 
     /// `done` is a share, from 0 to 1.
     pub fn show(&mut self, done: f64, status: impl FnOnce() -> String) {
-        if self.shown.elapsed() < Duration::from_millis(if self.terminal { 200 } else { 10_000 }) {
+        let every = Duration::from_millis(if self.terminal { 200 } else { 10_000 });
+        if self.shown.elapsed() < every || done <= self.head_start {
             return;
         }
         self.shown = Instant::now();

@@ -72,6 +72,7 @@ fn settings_that_cannot_be_followed_are_refused() {
         desk.run(&format!("generate --model llama --prompt a {flags}")).exits(2).says(cause);
     }
     desk.run("generate --model llama --prompt-ids 1,272").exits(2).says("id 272 is outside");
+    desk.run("generate --model llama/model.safetensors --prompt a").exits(2).says("give its folder");
     desk.write("egg.safetensors", include_bytes!("../../models/tests/oracle/books-2x64.safetensors"));
     for flags in ["--dtype f32", "--tokenizer llama", "--context 9", "--sinks 1"] {
         desk.run(&format!("generate --model egg.safetensors --prompt a {flags}")).exits(2).says("does not apply");

@@ -27,5 +27,7 @@ pub fn open(path: &Path) -> Result<Model> {
         }
         _ => named(&file, format!("cannot be read: {error}")),
     })?;
-    file::read(reader).map_err(|damage| named(&file, damage.to_string()))
+    let hint =
+        if file.with_file_name("config.json").exists() { "; for a pretrained model, give its folder" } else { "" };
+    file::read(reader).map_err(|damage| named(&file, format!("{damage}{hint}")))
 }

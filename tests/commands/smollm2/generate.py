@@ -73,7 +73,9 @@ def bits_per_byte(model: Any, tokenizer: Any, text: str) -> float:
     nats = 0.0
     for start in range(0, len(ids) - 1, WINDOW):
         window = torch.tensor(ids[start : start + WINDOW + 1])
-        nats += torch.nn.functional.cross_entropy(model(window[None, :-1]).logits[0], window[1:], reduction="sum").item()
+        nats += torch.nn.functional.cross_entropy(
+            model(window[None, :-1]).logits[0], window[1:], reduction="sum"
+        ).item()
     return nats / math.log(2) / len(text.encode())
 
 
