@@ -1,8 +1,9 @@
 //! Tokenizers, chat templates, and the tokens that begin and end a text.
 
 use std::fs;
+use std::path::Path;
 
-use brood_models::{Completion, FinishReason, Message, Model, Prompt, Sampling};
+use brood_models::{Completion, FinishReason, Message, Model, Options, Prompt, Sampling};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -12,6 +13,13 @@ fn folder(tokenizer: &Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     tiny::write(folder.path(), tokenizer);
     folder
+}
+
+/// On the CPU, since a GPU would compile its kernels anew for each model.
+fn open(folder: impl AsRef<Path>) -> brood_models::Result<Model> {
+    let mut options = Options::default();
+    options.device = "cpu".into();
+    Model::open_with(folder, &options)
 }
 
 fn text(text: &str) -> Prompt {
@@ -24,14 +32,14 @@ fn chat() -> Prompt {
 
 #[test]
 fn bos_comes_once_where_the_tokenizer_wants_it() {
-    let model = Model::open(folder(&tiny::sentence_piece())).unwrap();
+    let model = open(folder(&tiny::sentence_piece())).unwrap();
     assert_eq!(model.encode(&text("a")).unwrap(), [BOS, SPACE_A]);
     assert_eq!(model.encode(&text("<s> a")).unwrap(), [BOS, SPACE_A]);
     assert_eq!(model.encode(&text("")).unwrap(), [BOS]);
     assert_eq!(model.encode(&chat()).unwrap(), [BOS, 83, 120, TURN, 85, 121, TURN, 65]);
     assert_eq!(model.encode(&Prompt::Ids(vec![BOS, BOS])).unwrap(), [BOS, BOS]);
 
-    let model = Model::open(folder(&tiny::byte_level())).unwrap();
+    let model = open(folder(&tiny::byte_level())).unwrap();
     assert_eq!(model.encode(&text("é a")).unwrap(), [0xc3, 0xa9, SPACE_A]);
     assert_eq!(model.encode(&text("")).unwrap(), [BOS]);
 }
@@ -47,7 +55,7 @@ fn an_old_llama_tokenizer_adds_spaces_as_its_settings_say() {
     let folder = folder(&old);
     let encoded = |settings: Value, prompt| {
         fs::write(folder.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
-        Model::open(&folder).unwrap().encode(&text(prompt)).unwrap()
+        open(&folder).unwrap().encode(&text(prompt)).unwrap()
     };
     let class = |key: &str, value: bool| json!({ "tokenizer_class": "LlamaTokenizer", key: value });
     assert_eq!(encoded(json!({}), " a</s>a"), [BOS, 32, SPACE_A, EOS, SPACE_A]);
@@ -60,7 +68,7 @@ fn an_old_llama_tokenizer_adds_spaces_as_its_settings_say() {
 fn tokens_spell_the_text_that_they_were_cut_from() {
     let all: String = " a 🐣 雏<thé>".chars().chain('\0'..='\u{ff}').collect();
     for tokenizer in [tiny::byte_level(), tiny::sentence_piece()] {
-        let model = Model::open(folder(&tokenizer)).unwrap();
+        let model = open(folder(&tokenizer)).unwrap();
         let ids = model.encode(&text(&all)).unwrap();
         assert!(ids.contains(&THINK));
         assert_eq!(model.decode(&ids).unwrap(), all);
@@ -71,7 +79,7 @@ fn tokens_spell_the_text_that_they_were_cut_from() {
 #[test]
 fn a_template_file_beats_the_settings_which_may_hold_several() {
     let folder = folder(&tiny::byte_level());
-    let encoded = || Model::open(&folder).unwrap().encode(&chat());
+    let encoded = || open(&folder).unwrap().encode(&chat());
     let settings = |value: Value| fs::write(folder.path().join("tokenizer_config.json"), value.to_string()).unwrap();
     settings(json!({}));
     assert!(encoded().unwrap_err().to_string().contains("no chat template"));
@@ -88,7 +96,7 @@ fn sampled(folder: &TempDir, change: impl FnOnce(&mut Sampling)) -> Completion {
     let mut sampling = Sampling::default();
     (sampling.seed, sampling.max_tokens) = (Some(1), 60);
     change(&mut sampling);
-    Model::open(folder).unwrap().generate(&text("a"), &sampling).unwrap().complete().unwrap()
+    open(folder).unwrap().generate(&text("a"), &sampling).unwrap().complete().unwrap()
 }
 
 #[test]
@@ -132,7 +140,7 @@ fn a_damaged_tokenizer_is_named() {
         [("{\"model\":", "is not a tokenizer"), ("version https://git-lfs.github.com/spec/v1", "LFS")]
     {
         fs::write(folder.path().join("tokenizer.json"), content).unwrap();
-        let error = Model::open(&folder).unwrap_err().to_string();
+        let error = open(&folder).unwrap_err().to_string();
         assert!(error.contains("tokenizer.json") && error.contains(cause), "{error}");
     }
 }
