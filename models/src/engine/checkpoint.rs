@@ -22,21 +22,17 @@ const MAX_JSON_BYTES: u64 = 16 << 20;
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 const IS_POINTER: &str = "this is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder";
 
-fn named(path: &Path, problem: impl Display) -> Error {
-    Error::Input(format!("{}: {problem}", path.display()))
-}
-
 fn unreadable(path: &Path, error: io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::NotFound => named(path, "the file is missing; download it again"),
-        _ => named(path, format!("cannot be read: {error}")),
+        io::ErrorKind::NotFound => Error::file(path, "the file is missing; download it again"),
+        _ => Error::file(path, format!("cannot be read: {error}")),
     }
 }
 
 /// Opens a plain file. Opening a pipe could wait for ever.
 fn open(path: &Path) -> Result<File> {
     if !fs::metadata(path).map_err(|error| unreadable(path, error))?.is_file() {
-        return Err(named(path, "this is not a file"));
+        return Err(Error::file(path, "this is not a file"));
     }
     File::open(path).map_err(|error| unreadable(path, error))
 }
@@ -45,13 +41,16 @@ pub(super) fn read_json(path: &Path) -> Result<Map<String, Value>> {
     let mut bytes = Vec::new();
     open(path)?.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes).map_err(|error| unreadable(path, error))?;
     if bytes.len() as u64 > MAX_JSON_BYTES {
-        return Err(named(path, format!("the file is over {} MiB, too large to be settings", MAX_JSON_BYTES >> 20)));
+        return Err(Error::file(
+            path,
+            format!("the file is over {} MiB, too large to be settings", MAX_JSON_BYTES >> 20),
+        ));
     }
     if bytes.starts_with(LFS_POINTER) {
-        return Err(named(path, IS_POINTER));
+        return Err(Error::file(path, IS_POINTER));
     }
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    serde_json::from_slice(json).map_err(|error| named(path, format!("not a JSON object: {error}")))
+    serde_json::from_slice(json).map_err(|error| Error::file(path, format!("not a JSON object: {error}")))
 }
 
 struct Shard {
@@ -70,7 +69,7 @@ pub(super) struct Tensor {
 
 impl Tensor {
     pub(super) fn refuse(&self, name: &str, problem: impl Display) -> Error {
-        named(&self.shard.path, format!("tensor {name} {problem}"))
+        Error::file(&self.shard.path, format!("tensor {name} {problem}"))
     }
 
     pub(super) fn values(&self, name: &str) -> Result<Arc<dyn Values>> {
@@ -124,12 +123,12 @@ impl Checkpoint {
         if !has(INDEX) {
             let pickled = has("pytorch_model.bin") || has("pytorch_model.bin.index.json");
             let advice = if pickled { "convert its pytorch_model.bin to safetensors" } else { "download the weights" };
-            return Err(named(folder, format!("the folder has no {SINGLE} and no {INDEX}; {advice}")));
+            return Err(Error::file(folder, format!("the folder has no {SINGLE} and no {INDEX}; {advice}")));
         }
         let index_path = folder.join(INDEX);
         let index = read_json(&index_path)?;
         let homes = index.get("weight_map").and_then(Value::as_object);
-        let homes = homes.ok_or_else(|| named(&index_path, "it has no weight_map; download it again"))?;
+        let homes = homes.ok_or_else(|| Error::file(&index_path, "it has no weight_map; download it again"))?;
         let shards = homes.values().map(|home| shard_name(&index_path, home)).collect::<Result<BTreeSet<_>>>()?;
         let mut tensors = BTreeMap::new();
         for shard in shards {
@@ -146,7 +145,9 @@ fn shard_name<'a>(index: &Path, home: &'a Value) -> Result<&'a str> {
         !name.contains(char::is_control)
             && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
     };
-    home.as_str().filter(is_inside).ok_or_else(|| named(index, format!("the shard {home} is not a file in its folder")))
+    home.as_str()
+        .filter(is_inside)
+        .ok_or_else(|| Error::file(index, format!("the shard {home} is not a file in its folder")))
 }
 
 fn read_shard(path: &Path) -> Result<BTreeMap<String, Tensor>> {
@@ -156,9 +157,10 @@ fn read_shard(path: &Path) -> Result<BTreeMap<String, Tensor>> {
     // be cut short while it is in use.
     let map = unsafe { Mmap::map(&file) }.map_err(|error| unreadable(path, error))?;
     if map.starts_with(LFS_POINTER) {
-        return Err(named(path, IS_POINTER));
+        return Err(Error::file(path, IS_POINTER));
     }
-    let (header_len, header) = SafeTensors::read_metadata(&map).map_err(|error| named(path, damage(&error, &map)))?;
+    let (header_len, header) =
+        SafeTensors::read_metadata(&map).map_err(|error| Error::file(path, damage(&error, &map)))?;
     let (start, shard) = (size_of::<u64>() + header_len, Arc::new(Shard { path: path.into(), file, map }));
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let bytes = start + info.data_offsets.0..start + info.data_offsets.1;

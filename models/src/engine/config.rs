@@ -107,6 +107,15 @@ impl Config {
         self.settings.extend(outer.settings.get(key).filter(|value| !value.is_null()).map(|v| (key.into(), v.clone())));
     }
 
+    /// Refuses a setting of the maths that lies in the outer object, where it has no effect, unless it is here too.
+    pub(super) fn refuse_misplaced(&self, outer: &Self) -> Result<()> {
+        let differs = |key: &&str| outer.settings.get(*key) != self.settings.get(*key);
+        let misplaced =
+            outer.keys().filter(differs).find(|key| is_among(MATHEMATICAL, key) && !is_among(HARMLESS, key));
+        let advice = format!("but has no effect there; move it into {}", self.prefix.trim_end_matches('.'));
+        misplaced.map_or(Ok(()), |key| Err(outer.refuse(key, advice)))
+    }
+
     fn get<'a, T>(&'a self, key: &str, kind: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
         self.pass_over(&[key]);
         let value = self.settings.get(key).filter(|value| !value.is_null());
@@ -228,13 +237,16 @@ impl Config {
 
     /// The settings that were not asked for and may or may not matter. One that surely does is an error.
     pub(super) fn unknown(&self) -> Result<Vec<&str>> {
-        let is_among = |parts: &[&str], key: &str| parts.iter().any(|part| key.contains(part));
         let unknown: Vec<_> = self.unasked().into_iter().filter(|key| !is_among(HARMLESS, key)).collect();
         match unknown.iter().find(|key| is_among(MATHEMATICAL, key)) {
             Some(key) => Err(self.unsupported(key)),
             None => Ok(unknown),
         }
     }
+}
+
+fn is_among(parts: &[&str], key: &str) -> bool {
+    parts.iter().any(|part| key.contains(part))
 }
 
 fn positive(value: &Value) -> Option<f64> {

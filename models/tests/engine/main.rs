@@ -14,6 +14,11 @@ fn cpu() -> Device {
     Device::open(DeviceChoice::Cpu, &DeviceOptions::default()).unwrap()
 }
 
+/// An emulated GPU is so slow that checks give it shorter texts.
+fn is_emulated(device: &Device) -> bool {
+    device.name().contains("emulated")
+}
+
 /// Runs a check on the GPU, if there is one. Its kernels are compiled once for the whole check.
 fn on_gpu(check: impl FnOnce(&Device)) {
     use std::io::Write;
@@ -24,8 +29,8 @@ fn on_gpu(check: impl FnOnce(&Device)) {
         Err(cause) => {
             assert!(std::env::var_os("BROOD_TEST_GPU").is_none(), "{cause}");
             // Straight to stderr, which the harness does not capture.
-            let test = std::thread::current();
-            writeln!(std::io::stderr(), "SKIPPED {}: no GPU", test.name().unwrap_or_default()).unwrap();
+            let (test, mut stderr) = (std::thread::current(), std::io::stderr());
+            writeln!(stderr, "SKIPPED {}: no GPU", test.name().unwrap_or_default()).unwrap();
         }
     }
 }

@@ -30,7 +30,7 @@ fn compare(gpu: &Device, config: &str, changes: &Value) {
     let (mut config, file) = (serde_json::from_str(config).unwrap(), tempfile::NamedTempFile::new().unwrap());
     fixture::change(&mut config, changes);
     // An emulated GPU is too slow, and too small, for a real vocabulary or a long prompt.
-    let is_emulated = gpu.name().contains("emulated");
+    let is_emulated = crate::is_emulated(gpu);
     if is_emulated {
         fixture::change(&mut config, &json!({"vocab_size": 500}));
         config.pointer_mut("/text_config/vocab_size_per_layer_input").into_iter().for_each(|size| *size = 500.into());

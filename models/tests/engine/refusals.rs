@@ -77,6 +77,19 @@ fn settings_that_cannot_be_honoured_are_named() {
 }
 
 #[test]
+fn a_setting_outside_the_text_config_is_not_passed_over() {
+    let copy = fixture::changed("qwen3_5", &json!({}));
+    let (path, mut config) =
+        (copy.path().join("config.json"), fixture::read::<Value>(&copy.path().join("config.json")));
+    config["rms_norm_eps"] = config["text_config"]["rms_norm_eps"].clone();
+    fs::write(&path, config.to_string()).unwrap();
+    assert_eq!(check_config(&path), Ok(()));
+    config["rope_scaling"] = json!({"rope_type": "yarn", "factor": 4});
+    fs::write(&path, config.to_string()).unwrap();
+    assert_names(check_config(&path), &["rope_scaling", "text_config"]);
+}
+
+#[test]
 fn no_value_of_any_setting_causes_a_panic() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for name in ["llama", "qwen3_5", "gemma4", "openelm"] {

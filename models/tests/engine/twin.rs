@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::fixture::{self, distance};
+use crate::is_emulated;
 
 /// In `f32`, only the order of sums differs from the reference's.
 const F32_TOLERANCE: f32 = 0.001;
@@ -33,7 +34,7 @@ fn check_greedy(device: &Device, dtype: Option<Dtype>) {
     for name in fixture::ALL {
         let (mut decoder, Expected { bf16_error, prompts }) = (fixture::open(name, device, dtype, 1), expected(name));
         let tolerance = if dtype == Some(Dtype::F32) { F32_TOLERANCE } else { bf16_error.max(0.01) };
-        for want in prompts {
+        for want in &prompts[..if is_emulated(device) { 1 } else { prompts.len() }] {
             let (ids, logprobs) = fixture::greedy(&mut *decoder, &want.prompt_ids, want.token_ids.len());
             let error = distance(&logprobs, &want.logprobs);
             println!("{name}, prompt of {}: off by {error:.1e}, tolerance {tolerance:.1e}", want.prompt_ids.len());
@@ -116,7 +117,10 @@ struct Stream {
 pub fn sinks_agree_with_recomputed_positions_in_flat_memory(device: &Device) {
     let Streams { context, ids, cases } = fixture::read(&fixture::path("streams.json"));
     assert!(ids.len() > 20 * context);
-    for Stream { fixture: name, sinks, changes, logprobs } in cases {
+    for Stream { fixture: name, sinks, changes, mut logprobs } in cases {
+        if is_emulated(device) {
+            logprobs.truncate(3 * context);
+        }
         let options =
             LoadOptions { dtype: Some(Dtype::F32), context: Some(context), sinks: Some(sinks), ..Default::default() };
         let mut decoder = load(fixture::changed(&name, &changes).path(), device, &options).unwrap();

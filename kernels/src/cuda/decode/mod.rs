@@ -102,6 +102,20 @@ fn upload_matrix(stream: &Arc<CudaStream>, team: &Team, matrix: &Matrix) -> Resu
     Ok(buffer)
 }
 
+impl GpuBackend {
+    /// Freeing is the one call before which cudarc does not make the context current, and this thread may be new.
+    fn bind(&self) {
+        let context = self.stream.context();
+        context.record_err(context.bind_to_thread());
+    }
+}
+
+impl Drop for GpuBackend {
+    fn drop(&mut self) {
+        self.bind();
+    }
+}
+
 impl Backend for GpuBackend {
     fn reserve(&mut self, slot: usize, sizes: &[usize]) -> Result<()> {
         let held = &mut self.slots[slot];
@@ -125,6 +139,7 @@ impl Backend for GpuBackend {
     }
 
     fn release(&mut self, slot: usize) {
+        self.bind();
         self.slots[slot].clear();
     }
 

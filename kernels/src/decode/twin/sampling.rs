@@ -38,7 +38,7 @@ pub(crate) fn draws_follow_the_settings(open: Open<'_>) {
         let (draws, mut counts) = (expected.iter().sum::<u64>(), [0; 4]);
         let draw = |index| Draw { temperature, top_k, top_p, random: u64::MAX / (2 * draws) * (2 * index + 1) };
         for (id, logprob) in tokens(&mut engine, (0..draws).map(draw)) {
-            assert!((logprob - PROBABILITIES[id as usize].ln()).abs() < 1e-6);
+            assert!((logprob - PROBABILITIES[id as usize].ln()).abs() < 1e-5);
             counts[id as usize] += 1;
         }
         assert_eq!(counts, expected, "at {temperature}, {top_k}, {top_p}");

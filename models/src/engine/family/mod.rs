@@ -27,6 +27,7 @@ pub(super) fn identify(outer: Config) -> Result<(Family, Config)> {
     };
     let Some(mut text) = text else { return Ok((family, outer)) };
     ["tie_word_embeddings", "dtype", "torch_dtype"].into_iter().for_each(|key| text.inherit(&outer, key));
+    text.refuse_misplaced(&outer)?;
     Ok((family, text))
 }
 
