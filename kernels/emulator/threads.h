@@ -9,7 +9,9 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #define __device__
 #define __global__
@@ -23,7 +25,7 @@ static struct {
 
 namespace emulator {
 
-enum class Stop { exchange, barrier, end };
+enum class Stop { exchange, poll, barrier, end };
 
 constexpr unsigned MOST_THREADS = 512, STACK_BYTES = 128 << 10;
 
@@ -78,9 +80,14 @@ static Stop run_warp(unsigned first) {
 static void run_block(unsigned count) {
     for (unsigned index = 0; index < count; ++index) threads[index].exchanges = 0;
     memset(shared, 0xa5, shared_bytes);
-    for (Stop stop = Stop::barrier; stop != Stop::end;) {
-        stop = run_warp(0);
-        for (unsigned first = 32; first < count; first += 32) assert(run_warp(first) == stop);
+    std::vector<Stop> warps(count / 32, Stop::poll);
+    const auto all = [&](Stop stop) { return std::count(warps.begin(), warps.end(), stop) == count / 32; };
+    while (!all(Stop::end)) {
+        if (all(Stop::barrier)) warps.assign(count / 32, Stop::poll);
+        assert(std::count(warps.begin(), warps.end(), Stop::poll) > 0);  // or some warp missed a barrier
+        for (unsigned warp = 0; warp < count / 32; ++warp) {
+            if (warps[warp] == Stop::poll) warps[warp] = run_warp(32 * warp);
+        }
     }
 }
 
@@ -102,7 +109,7 @@ const Value* gather(Value own) {
 }
 
 static unsigned char* shared_at(unsigned address, unsigned bytes) {
-    assert(address + bytes <= shared_bytes && address % bytes == 0);
+    assert(address + bytes <= shared_bytes && address % std::min(bytes, 16u) == 0);
     return shared + address;
 }
 
@@ -126,10 +133,10 @@ static void run_grid(void (*body)(void**), unsigned x, unsigned y, unsigned coun
 
 }  // namespace emulator
 
-#define LAUNCHER(name)                                                                                              \
-    extern "C" __attribute__((visibility("default"))) void launch_##name(unsigned x, unsigned y, unsigned threads,  \
-                                                                         unsigned bytes, void** values) {           \
-        emulator::run_grid([](void** values) { emulator::call(name, values); }, x, y, threads, bytes, values);      \
+#define LAUNCHER(name)                                                                                             \
+    extern "C" __attribute__((visibility("default"))) void launch_##name(unsigned x, unsigned y, unsigned threads, \
+                                                                         unsigned bytes, void** values) {          \
+        emulator::run_grid([](void** values) { emulator::call(name, values); }, x, y, threads, bytes, values);     \
     }
 
 struct alignas(16) uint4 {
@@ -137,11 +144,14 @@ struct alignas(16) uint4 {
 };
 
 inline void __syncthreads() { emulator::stop(emulator::Stop::barrier); }
+inline void __syncwarp() { emulator::stop(emulator::Stop::exchange); }
 inline uint4 __ldcg(const uint4* address) { return *address; }
 inline void __stcg(uint4* address, uint4 value) { *address = value; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
-inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return static_cast<unsigned __int128>(a) * b >> 64;
+}
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 inline int __clz(unsigned value) { return __builtin_clz(value); }
 
@@ -158,6 +168,11 @@ Value max(Value a, Value b) {
 template <class Value>
 void atomicAdd(Value* address, Value value) {
     *address += value;
+}
+
+template <class Value>
+Value __shfl_sync(unsigned, Value value, int lane) {
+    return emulator::gather(value)[lane];
 }
 
 template <class Value>

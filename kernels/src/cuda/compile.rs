@@ -20,9 +20,11 @@ macro_rules! embed {
     };
 }
 
-const HEADERS: [[&str; 2]; 10] = [
+const HEADERS: &[[&str; 2]] = &[
     embed!("batch.cuh"),
     embed!("noise.cuh"),
+    embed!("perturbation.cuh"),
+    embed!("product.cuh"),
     embed!("ptx.cuh"),
     embed!("rows.cuh"),
     embed!("tape.cuh"),
@@ -70,7 +72,7 @@ impl Gpu {
 
     fn cubin(&self, program: &Program) -> Result<Vec<u8>> {
         let options = program.options(&self.architecture, self.limits.warpgroups);
-        let compile = || self.nvrtc.compile(program.source, &HEADERS, &options);
+        let compile = || self.nvrtc.compile(program.source, HEADERS, &options);
         let Some(folder) = &self.kernel_cache else { return compile() };
         let key = blake3::hash(format!("{:?}", (self.nvrtc.version, program.source, HEADERS, &options)).as_bytes());
         cached(folder, &format!("{}-{}", program.source[0], &key.to_hex()[..32]), compile)
@@ -87,7 +89,7 @@ impl Program {
     /// Compiles for any GPU, present or not.
     #[cfg(test)]
     pub(super) fn compile(&self, nvrtc: &super::Nvrtc, architecture: &str, warpgroups: bool) -> Result<Vec<u8>> {
-        nvrtc.compile(self.source, &HEADERS, &self.options(architecture, warpgroups))
+        nvrtc.compile(self.source, HEADERS, &self.options(architecture, warpgroups))
     }
 }
 

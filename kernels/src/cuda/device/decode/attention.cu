@@ -94,8 +94,10 @@ KERNEL(THREADS) attend(float* out, u32 width, Pass pass, Cache cache, const floa
         float score = LOWEST;
         if (token < seen) {
             const bool is_newest = token >= sinks.count;
-            const u64 key = keys_at(cache, is_newest ? newest.first + (token - sinks.count) : sinks.first + token) + head_start;
-            score = scale * (dim % 8 == 0 ? dot<8>(query[is_newest], stored, key, dim) : dot<1>(query[is_newest], stored, key, dim));
+            const u64 key =
+                keys_at(cache, is_newest ? newest.first + (token - sinks.count) : sinks.first + token) + head_start;
+            score = scale * (dim % 8 == 0 ? dot<8>(query[is_newest], stored, key, dim)
+                                          : dot<1>(query[is_newest], stored, key, dim));
             value_starts[threadIdx.x] = key + cache_width;
         }
         const float warp_top = warp_max(score);

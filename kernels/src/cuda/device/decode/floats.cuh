@@ -7,10 +7,13 @@ using u16 = unsigned short;
 
 enum Dtype : u32 { F32, F16, BF16 };
 
-DEVICE float widen_half(Dtype dtype, u32 bits) { return dtype == F16 ? from_f16(u16(bits)) : __uint_as_float(bits << 16); }
+DEVICE float widen_half(Dtype dtype, u32 bits) {
+    return dtype == F16 ? from_f16(u16(bits)) : __uint_as_float(bits << 16);
+}
 
 DEVICE float widen(Dtype dtype, const void* array, u64 index) {
-    return dtype == F32 ? static_cast<const float*>(array)[index] : widen_half(dtype, static_cast<const u16*>(array)[index]);
+    return dtype == F32 ? static_cast<const float*>(array)[index]
+                        : widen_half(dtype, static_cast<const u16*>(array)[index]);
 }
 
 // Reads COUNT values from `index` on. COUNT is 1, or it is 8 and divides `index`, which allows 16-byte loads.
@@ -19,7 +22,8 @@ DEVICE void widen(Dtype dtype, const void* array, u64 index, float (&values)[COU
     if constexpr (COUNT == 1) {
         values[0] = widen(dtype, array, index);
     } else if (dtype == F32) {
-        const uint4 low = static_cast<const uint4*>(array)[index / 4], high = static_cast<const uint4*>(array)[index / 4 + 1];
+        const uint4 low = static_cast<const uint4*>(array)[index / 4],
+                    high = static_cast<const uint4*>(array)[index / 4 + 1];
         const u32 words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] = __uint_as_float(words[i]);

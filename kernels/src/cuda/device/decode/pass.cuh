@@ -33,6 +33,8 @@ struct Pass {
     u64 memories_per_slot;
 };
 
-DEVICE void* memory_of(const Pass& pass, u32 slot, u32 memory) { return pass.memories[slot * pass.memories_per_slot + memory]; }
+DEVICE void* memory_of(const Pass& pass, u32 slot, u32 memory) {
+    return pass.memories[slot * pass.memories_per_slot + memory];
+}
 
 static_assert(sizeof(Row) == 16 && sizeof(Run) == 12 && sizeof(Pick) == 32 && sizeof(Pass) == 40);

@@ -60,7 +60,8 @@ DEVICE void multiply(const Product& product) {
         }
     }
     const float total = scatter_sums<SUMS>(sums);
-    const u32 own = lane() / (32 / SUMS), row = first_row + own / WARP_OUTPUTS, output = first_output + own % WARP_OUTPUTS;
+    const u32 own = lane() / (32 / SUMS), row = first_row + own / WARP_OUTPUTS,
+              output = first_output + own % WARP_OUTPUTS;
     if (lane() % (32 / SUMS) == 0 && row < product.rows && output < product.outputs) {
         product.out[row * product.outputs + output] = total + (product.bias ? product.bias[output] : 0.0f);
     }

@@ -9,7 +9,9 @@ KERNEL(THREADS) convolve(float* out, u32 width, Pass pass, u32 memory, const flo
     const Run run = pass.runs[blockIdx.y];
     float* past = static_cast<float*>(memory_of(pass, run.slot, memory));
     // Of the state's rows followed by the run's.
-    const auto input = [&](u32 row) { return row < kept ? past[row * width + channel] : x[(run.first + row - kept) * width + channel]; };
+    const auto input = [&](u32 row) {
+        return row < kept ? past[row * width + channel] : x[(run.first + row - kept) * width + channel];
+    };
     for (u32 row = 0; row < run.len; ++row) {
         float sum = 0;
         for (u32 tap = 0; tap < count; ++tap) sum += taps[channel * count + tap] * input(row + tap);
@@ -35,7 +37,9 @@ KERNEL(THREADS) delta_rule(float* out, u32 width, Pass pass, u32 memory, Delta d
     const Run run = pass.runs[blockIdx.y];
     const u32 head = column / (width / delta.heads), key_head = head / (delta.heads / delta.key_heads);
     float* stored = static_cast<float*>(memory_of(pass, run.slot, memory)) + column * dim;
-    const auto part_of = [&](const float* all, int part) { return part * 32u + lane() < dim ? all[part * 32 + lane()] : 0.0f; };
+    const auto part_of = [&](const float* all, int part) {
+        return part * 32u + lane() < dim ? all[part * 32 + lane()] : 0.0f;
+    };
     float state[PARTS], key[PARTS];
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) state[part] = part_of(stored, part);
@@ -49,7 +53,8 @@ KERNEL(THREADS) delta_rule(float* out, u32 width, Pass pass, u32 memory, Delta d
             state[part] *= decay;
             recalled += state[part] * key[part];
         }
-        const float correction = sigmoid(delta.strengths[at]) * (delta.values[row * width + column] - warp_sum(recalled));
+        const float correction =
+            sigmoid(delta.strengths[at]) * (delta.values[row * width + column] - warp_sum(recalled));
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
             state[part] += correction * key[part];

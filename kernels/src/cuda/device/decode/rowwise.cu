@@ -25,18 +25,26 @@ enum Function : u32 { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP, SCALE };
 DEVICE float apply(Function function, float parameter, float x) {
     constexpr float ROOT_8_OVER_PI = 1.5957691216f, ROOT_HALF = 0.7071067812f;
     switch (function) {
-        case SILU: return x * sigmoid(x);
-        case GELU: return 0.5f * x * (1.0f + erff(x * ROOT_HALF));
-        case GELU_TANH: return x * sigmoid(ROOT_8_OVER_PI * (x + 0.044715f * x * x * x));
-        case SIGMOID: return sigmoid(x);
-        case CLAMP: return x < -parameter ? -parameter : x > parameter ? parameter : x;
-        case SOFT_CAP: return parameter * tanhf(x / parameter);
-        default: return x * parameter;
+        case SILU:
+            return x * sigmoid(x);
+        case GELU:
+            return 0.5f * x * (1.0f + erff(x * ROOT_HALF));
+        case GELU_TANH:
+            return x * sigmoid(ROOT_8_OVER_PI * (x + 0.044715f * x * x * x));
+        case SIGMOID:
+            return sigmoid(x);
+        case CLAMP:
+            return x < -parameter ? -parameter : x > parameter ? parameter : x;
+        case SOFT_CAP:
+            return parameter * tanhf(x / parameter);
+        default:
+            return x * parameter;
     }
 }
 
 // `times` may be null.
-KERNEL(THREADS) map_numbers(float* out, u32 width, const float* x, Function function, float parameter, const float* times) {
+KERNEL(THREADS)
+map_numbers(float* out, u32 width, const float* x, Function function, float parameter, const float* times) {
     const u32 at = blockIdx.y * width + column();
     if (column() < width) out[at] = apply(function, parameter, x[at]) * (times ? times[at] : 1.0f);
 }

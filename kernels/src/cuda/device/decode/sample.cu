@@ -75,7 +75,8 @@ DEVICE Share share_out(const Tokens& tokens, u64 least) {
     __shared__ u64 board[THREADS];
     const u32 each = (tokens.count + THREADS - 1) / THREADS;
     Share share = {threadIdx.x * each, min((threadIdx.x + 1) * each, tokens.count), 0, 0, 0};
-    for (u32 id = share.first; id < share.end; ++id) share.own += rank_of(tokens, id) >= least ? weight_of(tokens, id) : 0;
+    for (u32 id = share.first; id < share.end; ++id)
+        share.own += rank_of(tokens, id) >= least ? weight_of(tokens, id) : 0;
     board[threadIdx.x] = share.own;
     __syncthreads();
     for (u32 i = 0; i < THREADS; ++i) {
