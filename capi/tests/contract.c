@@ -6,15 +6,15 @@
 
 #define REFUSED(call, words) assert((call) == BROOD_BAD_INPUT && strstr(brood_last_error(), words))
 
-static brood_model *model;
+static brood_model* model;
 
-static int stop_at_third(void *seen, uint32_t id, double logprob, const char *text, size_t len) {
+static int stop_at_third(void* seen, uint32_t id, double logprob, const char* text, size_t len) {
     assert(len == 1 && (uint32_t)text[0] == id && logprob < 0);
     REFUSED(brood_clear(model, 0), "busy");
-    return ++*(int *)seen == 3;
+    return ++*(int*)seen == 3;
 }
 
-static void opening(const char *name) {
+static void opening(const char* name) {
     REFUSED(brood_open("absent", NULL, &model), "absent");
     REFUSED(brood_open(NULL, NULL, &model), "name is NULL");
     REFUSED(brood_open("\xff", NULL, &model), "UTF-8");
@@ -61,7 +61,7 @@ static void stepping(void) {
     REFUSED(brood_clear(model, 2), "no slot 2");
 }
 
-int main(int argc, char **argv) {
+int main(int argc, char** argv) {
     assert(argc == 2);
     opening(argv[1]);
     spelling();
