@@ -4,6 +4,7 @@ mod advice;
 pub mod curve;
 pub mod escape;
 pub mod log;
+pub mod meter;
 pub mod output;
 pub mod panel;
 pub mod progress;

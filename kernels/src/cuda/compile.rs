@@ -13,11 +13,14 @@ use crate::error::Result;
 
 macro_rules! embed {
     ($name:literal) => {
-        [$name, include_str!(concat!("device/", $name))]
+        embed!("", $name)
+    };
+    ($folder:literal, $name:literal) => {
+        [$name, include_str!(concat!("device/", $folder, $name))]
     };
 }
 
-const HEADERS: [[&str; 2]; 9] = [
+const HEADERS: &[[&str; 2]] = &[
     embed!("batch.cuh"),
     embed!("noise.cuh"),
     embed!("perturbation.cuh"),
@@ -27,6 +30,9 @@ const HEADERS: [[&str; 2]; 9] = [
     embed!("tape.cuh"),
     embed!("tensor_core.cuh"),
     embed!("types.cuh"),
+    embed!("decode/", "floats.cuh"),
+    embed!("decode/", "half.cuh"),
+    embed!("decode/", "pass.cuh"),
 ];
 
 /// A `.cu` file's name and text.
@@ -66,7 +72,7 @@ impl Gpu {
 
     fn cubin(&self, program: &Program) -> Result<Vec<u8>> {
         let options = program.options(&self.architecture, self.limits.warpgroups);
-        let compile = || self.nvrtc.compile(program.source, &HEADERS, &options);
+        let compile = || self.nvrtc.compile(program.source, HEADERS, &options);
         let Some(folder) = &self.kernel_cache else { return compile() };
         let key = blake3::hash(format!("{:?}", (self.nvrtc.version, program.source, HEADERS, &options)).as_bytes());
         cached(folder, &format!("{}-{}", program.source[0], &key.to_hex()[..32]), compile)
@@ -83,7 +89,7 @@ impl Program {
     /// Compiles for any GPU, present or not.
     #[cfg(test)]
     pub(super) fn compile(&self, nvrtc: &super::Nvrtc, architecture: &str, warpgroups: bool) -> Result<Vec<u8>> {
-        nvrtc.compile(self.source, &HEADERS, &self.options(architecture, warpgroups))
+        nvrtc.compile(self.source, HEADERS, &self.options(architecture, warpgroups))
     }
 }
 
