@@ -7,20 +7,20 @@ mod prompts;
 mod screen;
 mod signals;
 
-use std::process::ExitCode;
+use std::io::Write;
 
 use failure::Failure;
 
-fn main() -> ExitCode {
+fn main() {
     screen::log::install();
     let result = options::parse(std::env::args_os().collect(), &std::env::vars_os().collect()).and_then(commands::run);
-    let Err(failure) = result else { return ExitCode::SUCCESS };
-    match &failure {
-        Failure::Usage(message) | Failure::Other(message) => screen::log::error(message),
-        Failure::Flags(error) => drop(error.print()),
-        // A worker may be deep in a device's library, whose exit handlers must not run under it.
-        Failure::Stopped(_) => signal_hook::low_level::exit(failure.status().into()),
-        Failure::OutputClosed => {}
+    match &result {
+        Err(Failure::Usage(message) | Failure::Other(message)) => screen::log::error(message),
+        Err(Failure::Flags(error)) => drop(error.print()),
+        Ok(()) | Err(Failure::Stopped(_) | Failure::OutputClosed) => {}
     }
-    ExitCode::from(failure.status())
+    let _ = std::io::stdout().flush();
+    // However a command ends, a worker's thread may still be inside CUDA or NCCL, which crash if their exit handlers
+    // run under it. This exit runs none.
+    signal_hook::low_level::exit(result.map_or_else(|failure| failure.status().into(), |()| 0))
 }

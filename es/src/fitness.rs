@@ -1,5 +1,7 @@
 //! Shapes a step's advantages into fitness, and packs it for the wire and the journal.
 
+use multiversion::multiversion;
+
 use crate::pairs::PairRange;
 use crate::settings::Rule;
 
@@ -20,7 +22,7 @@ impl Fitness {
 
     /// Shapes all of a step's advantages, as [`Shaper`] does.
     pub fn shape(rule: Rule, advantages: &[i32]) -> Self {
-        let total = advantages.iter().map(|advantage| u64::from(advantage.unsigned_abs())).sum();
+        let total = Sizes::of(advantages.iter().copied()).total;
         let mut shaper = Shaper::new(rule, advantages.len(), total);
         shaper.extend(advantages.iter().copied());
         shaper.finish()
@@ -125,13 +127,8 @@ impl Shaper {
     }
 
     /// Takes the next pairs' advantages.
-    pub fn extend(&mut self, advantages: impl Iterator<Item = i32>) {
-        let thresholds = self.thresholds;
-        self.loose.extend(advantages.map(|advantage| {
-            let reached = |threshold| i32::from(advantage.unsigned_abs() >= threshold);
-            let (magnitude, sign) = (thresholds.into_iter().map(reached).sum::<i32>(), advantage >> 31);
-            ((magnitude ^ sign) - sign) as i8
-        }));
+    pub fn extend(&mut self, advantages: impl ExactSizeIterator<Item = i32>) {
+        shape_onto(&mut self.loose, self.thresholds, advantages);
         let even = self.loose.len() & !1;
         self.fitness.append(self.loose.drain(..even).as_slice());
     }
@@ -140,6 +137,45 @@ impl Shaper {
     pub fn finish(mut self) -> Fitness {
         self.fitness.append(&self.loose);
         self.fitness
+    }
+}
+
+// A large fleet waits for this pass and the next, so both use AVX2 where there is any.
+#[multiversion(targets("x86_64+avx2"))]
+fn shape_onto<I: ExactSizeIterator<Item = i32>>(values: &mut Vec<i8>, thresholds: [u32; 4], advantages: I) {
+    let start = values.len();
+    values.resize(start + advantages.len(), 0);
+    for (value, advantage) in values[start..].iter_mut().zip(advantages) {
+        let [one, two, three, four] = thresholds;
+        let (size, sign) = (advantage.unsigned_abs(), advantage >> 31);
+        let reached = |threshold| i32::from(size >= threshold);
+        *value = (((reached(one) + reached(two) + reached(three) + reached(four)) ^ sign) - sign) as i8;
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn measure<I: Iterator<Item = i32>>(advantages: I) -> Sizes {
+    let mut sizes = Sizes::default();
+    for advantage in advantages {
+        sizes.total = sizes.total.wrapping_add(advantage.unsigned_abs().into());
+        sizes.largest = sizes.largest.max(advantage.unsigned_abs());
+    }
+    sizes
+}
+
+/// The absolute values of some advantages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sizes {
+    /// Their sum.
+    pub total: u64,
+    /// Their maximum.
+    pub largest: u32,
+}
+
+impl Sizes {
+    /// Takes both in one pass.
+    pub fn of(advantages: impl Iterator<Item = i32>) -> Self {
+        measure(advantages)
     }
 }
 

@@ -15,7 +15,7 @@ mod shape;
 mod state;
 mod update;
 
-pub use fitness::{Fitness, Shaper};
+pub use fitness::{Fitness, Shaper, Sizes};
 pub use fixed::Q16;
 pub use noise::StepSeed;
 pub use pairs::{Evaluation, PairRange, Shard};

@@ -126,10 +126,13 @@ impl fmt::Display for Change {
     }
 }
 
-/// 1.8·(steps/1000)^−0.3·(population/16384)^0.18, at most 2.5: longer runs and noisier votes want smaller moves.
+/// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves. The part of a move
+/// that is not noise grows with rate·√population, and training diverges when that is large. So the rate stops at
+/// 2.25·√(16384/population), and at 2.5.
 fn default_rate(steps: u64, population: u32) -> Q16 {
-    let exponent = (18 * (log2(population.into()) - log2(16_384)) - 30 * (log2(steps) - log2(1000))) / 100;
-    Q16((exp2(exponent) * 18 / 10).min(5 << 15) as u32)
+    let size = log2(population.into()) - log2(16_384);
+    let suited = exp2((18 * size - 30 * (log2(steps) - log2(1000))) / 100) * 18 / 10;
+    Q16(suited.min(exp2(-size / 2) * 9 / 4).min(5 << 15) as u32)
 }
 
 /// About 0.0004.

@@ -1,5 +1,6 @@
 //! Checks what a worker reports, and counts it.
 
+use brood_es::Sizes;
 use brood_proto::wire::{Done, Sample, report};
 
 use super::member::{Errand, Pending, Witness};
@@ -136,14 +137,9 @@ impl Machine {
         let (fits, fault) = match errand {
             Errand::Shard { job: Job::Evaluate, items, .. } => {
                 let limit = self.plan.loss_limit();
-                let mut in_range = done.sum <= 2 * items as u64 * u64::from(limit);
-                // The limit is below 2³¹, so a size over it sets the top bit. That uses vectors; a maximum would not.
-                let mut spare = 0;
-                for size in advantages(&done.values).map(i32::unsigned_abs) {
-                    magnitude += u64::from(size);
-                    spare |= limit.wrapping_sub(size);
-                }
-                in_range &= spare >> 31 == 0;
+                let sizes = Sizes::of(advantages(&done.values));
+                let in_range = sizes.largest <= limit && done.sum <= 2 * items as u64 * u64::from(limit);
+                magnitude = sizes.total;
                 (done.values.len() == 4 * items && in_range, "advantages of the wrong number, or out of range")
             }
             Errand::Shard { job: Job::Snapshot, .. } => {

@@ -35,7 +35,7 @@ pub(super) struct Answer {
 }
 
 /// The advantages that an evaluation's values hold.
-pub(super) fn advantages(values: &[u8]) -> impl Iterator<Item = i32> {
+pub(super) fn advantages(values: &[u8]) -> impl ExactSizeIterator<Item = i32> {
     values.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes))
 }
 
