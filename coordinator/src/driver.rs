@@ -143,7 +143,9 @@ impl Driver {
         keep_serving: bool,
         stop: &Stop,
     ) -> Result<(), Error> {
-        let mut ticks = tokio::time::interval(Duration::from_secs_f64(TICK));
+        // A tick looks at every worker, which in a large fleet would take a good share of this thread.
+        let tick = TICK * (1 + self.expected / 128).min(10) as f64;
+        let mut ticks = tokio::time::interval(Duration::from_secs_f64(tick));
 
         let mut stopped = std::pin::pin!(stop.cancelled());
         let core_to_spare = cores() >= 8;

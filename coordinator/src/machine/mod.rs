@@ -45,7 +45,7 @@ use crate::options::FleetOptions;
 /// A span of time, or the time since the machine was made.
 pub(crate) type Seconds = f64;
 
-/// How often the machine needs [`Input::Tick`].
+/// How often the machine wants [`Input::Tick`]. It bears a tenth of that rate.
 pub(crate) const TICK: Seconds = 0.01;
 
 const SHORT_STEP: Seconds = 0.02;
