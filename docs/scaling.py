@@ -6,20 +6,22 @@ from math import ceil, log2
 from pathlib import Path
 
 # A step of the `large` preset on one H100.
-FORWARD_SECONDS = 78e-3
-UPDATE_SECONDS = 1.48e-3
+FORWARD_SECONDS = 81.6e-3
+UPDATE_SECONDS = 1.55e-3
 MEASURED_PAIRS = 32_768
 MEASURED_WINDOW = 100
 GRANULE = 8448
 
 # `brood bench fleet` at 1,024 workers.
-COORDINATOR_SECONDS_PER_PAIR = 10.8e-9
-COORDINATOR_SECONDS_PER_WORKER = 32e-6
+COORDINATOR_SECONDS_PER_PAIR = 6.1e-9
+COORDINATOR_SECONDS_PER_WORKER = 48e-6
+MACHINE_SHARE = 27.7 / 98
 
 # Assumed, not measured.
 LINK_BYTES_PER_SECOND = 100e9 / 8
 HOP_SECONDS = 5e-6
 ROUND_TRIP_SECONDS = 100e-6
+WORKERS_PER_SOCKET_THREAD = 64
 
 # One 64-bit vote for each weight of the 6 × 256 model.
 VOTE_BYTES = 8 * 4_856_064
@@ -49,6 +51,7 @@ class Case:
             # Twice round a ring, each hop with one GPU's part of the votes.
             update += 2 * (gpus - 1) * (HOP_SECONDS + VOTE_BYTES / gpus / LINK_BYTES_PER_SECOND)
         coordinator = pairs * COORDINATOR_SECONDS_PER_PAIR + gpus * COORDINATOR_SECONDS_PER_WORKER
+        coordinator *= MACHINE_SHARE + (1 - MACHINE_SHARE) / max(gpus // WORKERS_PER_SOCKET_THREAD, 1)
         return 2 * pairs * self.window / (forward + wire + update + coordinator)
 
     def efficiency(self, gpus: int) -> float:
