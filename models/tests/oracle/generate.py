@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 from blake3 import blake3
-from safetensors.numpy import load_file
-
 from reference import Network, Weights, bits_per_byte, initial_weights
+from safetensors.numpy import load_file
 
 HERE = Path(__file__).parent
 TEXT = "The keeper of the lighthouse counted the ships, and wrote their names — café, naïve — in a book.\n".encode()
