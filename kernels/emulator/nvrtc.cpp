@@ -43,7 +43,7 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
     }
     std::ofstream file(folder / "program.cpp");
     file << "#include \"threads.h\"\n" << source;
-    const std::regex kernel(R"(KERNEL\([^)]*\) (\w+)\()");
+    const std::regex kernel(R"(KERNEL\([^)]*\)\s+(\w+)\()");
     for (std::cregex_iterator match(source, source + strlen(source), kernel), end; match != end; ++match) {
         file << "LAUNCHER(" << (*match)[1] << ")\n";
     }
