@@ -126,13 +126,14 @@ impl fmt::Display for Change {
     }
 }
 
-/// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves. The part of a move
-/// that is not noise grows with rate·√population, and training diverges when that is large. So the rate stops at
-/// 2.25·√(16384/population), and at 2.5.
-fn default_rate(steps: u64, population: u32) -> Q16 {
-    let size = log2(population.into()) - log2(16_384);
-    let suited = exp2((18 * size - 30 * (log2(steps) - log2(1000))) / 100) * 18 / 10;
-    Q16(suited.min(exp2(-size / 2) * 9 / 4).min(5 << 15) as u32)
+/// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves.
+///
+/// The part of a move that is not noise grows with rate·√(tokens in a step), and training diverges when that is large.
+/// So the rate stops at 2.25·√(2²⁰/tokens), and at 2.5. A window counts up to 64 bytes: longer ones added less.
+fn default_rate(steps: u64, population: u32, seq_len: u64) -> Q16 {
+    let exponent = (18 * (log2(population.into()) - log2(16_384)) - 30 * (log2(steps) - log2(1000))) / 100;
+    let stable = exp2((log2(1 << 20) - log2(u64::from(population) * seq_len.min(64))) / 2) * 9 / 4;
+    Q16((exp2(exponent) * 18 / 10).min(stable).min(5 << 15) as u32)
 }
 
 /// About 0.0004.
@@ -148,7 +149,7 @@ impl Request {
         let rule = self.rule.unwrap_or_default();
         let (rate, weight_decay) = match rule {
             Rule::Accumulate => {
-                let suited = Q16(default_rate(steps, population).0 >> u32::from(context.origin.is_some()));
+                let suited = Q16(default_rate(steps, population, seq_len).0 >> u32::from(context.origin.is_some()));
                 (self.rate.unwrap_or(suited), self.weight_decay.unwrap_or(DEFAULT_WEIGHT_DECAY))
             }
             Rule::Threshold if self.rate.or(self.weight_decay).is_none() => (Q16(0), Q16(0)),

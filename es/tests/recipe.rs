@@ -59,6 +59,12 @@ fn the_default_rate_follows_its_formula() {
 }
 
 #[test]
+fn short_windows_leave_a_large_population_its_rate() {
+    let rate = |seq_len| resolved(&format!(r#"{{"steps": 40, "population": 262144, "seq_len": {seq_len}}}"#)).rate;
+    assert_eq!([4, 64, 256].map(rate).map(f64::from), [2.25, 0.5625, 0.5625]);
+}
+
+#[test]
 fn bad_settings_are_named() {
     for (json, cause) in [
         (r#"{"population": 0}"#, "population is 0"),
