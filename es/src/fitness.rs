@@ -2,7 +2,6 @@
 
 use multiversion::multiversion;
 
-use crate::pairs::PairRange;
 use crate::settings::Rule;
 
 /// The fitness of consecutive pairs, each within ±4, two to a byte with the first in the low half.
@@ -26,12 +25,6 @@ impl Fitness {
         let mut shaper = Shaper::new(rule, advantages.len(), total);
         shaper.extend(advantages.iter().copied());
         shaper.finish()
-    }
-
-    fn pack(values: &[i8]) -> Self {
-        let mut fitness = Self::default();
-        fitness.append(values);
-        fitness
     }
 
     /// There must be an even number of pairs so far.
@@ -70,13 +63,6 @@ impl Fitness {
         let mut values = self.packed.iter().map(|&byte| unpack(byte)).collect::<Vec<_>>().into_flattened();
         values.truncate(self.len);
         values
-    }
-
-    /// The fitness of some of its pairs.
-    pub fn slice(&self, pairs: PairRange) -> Self {
-        let covering = &self.packed[pairs.start as usize / 2..(pairs.end as usize).div_ceil(2)];
-        let values = covering.iter().map(|&byte| unpack(byte)).collect::<Vec<_>>().into_flattened();
-        Self::pack(&values[pairs.start as usize % 2..][..pairs.len()])
     }
 
     /// The sum of squares, which scales the update.
@@ -207,11 +193,11 @@ mod tests {
         }
 
         #[test]
-        fn slices_survive_the_wire(values in prop::collection::vec(-4i8..=4, 20), start in 0u32..10, end in 10u32..=20) {
-            let pairs = PairRange::new(start, end);
-            let sent = Fitness::pack(&values).slice(pairs);
-            let received = Fitness::from_packed(sent.packed().to_vec(), pairs.len()).unwrap();
-            prop_assert_eq!(received.values(), &values[pairs.indices()]);
+        fn fitness_survives_the_wire(values in prop::collection::vec(-4i8..=4, 1..=20)) {
+            let mut sent = Fitness::default();
+            sent.append(&values);
+            let received = Fitness::from_packed(sent.packed().to_vec(), values.len()).unwrap();
+            prop_assert_eq!(received.values(), values);
         }
     }
 

@@ -36,11 +36,6 @@ impl PairRange {
         self.start..self.end
     }
 
-    /// The pairs as indices into a list with an entry for each pair of the step.
-    pub const fn indices(self) -> Range<usize> {
-        self.start as usize..self.end as usize
-    }
-
     /// Consecutive parts of at most `most` pairs, which must not be 0.
     pub fn parts(self, most: usize) -> impl Iterator<Item = Self> {
         let end = move |start: u32| (start as usize).saturating_add(most).min(self.end as usize) as u32;

@@ -87,8 +87,8 @@ impl Cpu {
     }
 
     /// Int8 operations per second, two to a multiply-add: one core's, times the threads that have a core.
-    /// The loop holds ten
-    /// accumulators and, for each, `vpdpbusd`, `sdot`, or on AVX2 `vpmaddubsw`, `vpmaddwd` and `vpaddd`.
+    /// The loop holds ten accumulators and, for each, `vpdpbusd`, `sdot`, or on AVX2 `vpmaddubsw`, `vpmaddwd` and
+    /// `vpaddd`.
     pub fn int8_limit(&self) -> Result<f64> {
         Ok((self.one_core_limit)() * self.threads.min(cores()).get() as f64)
     }

@@ -11,14 +11,16 @@ use cudarc::nvrtc::Ptx;
 use super::Gpu;
 use crate::error::Result;
 
+/// A file of `device/`, or of a folder in it, as a [`Source`].
 macro_rules! embed {
     ($name:literal) => {
         embed!("", $name)
     };
     ($folder:literal, $name:literal) => {
-        [$name, include_str!(concat!("device/", $folder, $name))]
+        [$name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/cuda/device/", $folder, $name))]
     };
 }
+pub(super) use embed;
 
 const HEADERS: &[[&str; 2]] = &[
     embed!("batch.cuh"),

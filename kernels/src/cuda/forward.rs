@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use brood_es::loss::{EXP2, LOG2};
 use brood_es::{Matrix, Shape, Shard, Vector};
-use cudarc::driver::{CudaModule, CudaSlice, CudaStream, DeviceRepr};
+use cudarc::driver::{CudaModule, CudaSlice, CudaStream};
 
-use super::launch::{Kernel, Scratch, address, download, launch};
+use super::launch::{Kernel, Scratch, address, device_repr, download, launch};
 use super::plan::{self, BLOCK_PAIRS, Limits, Plan};
 use crate::error::Result;
 
@@ -28,10 +28,7 @@ struct Batch {
 #[repr(C)]
 struct Places<const N: usize>([u32; N]);
 
-// SAFETY: plain integers in C's layout.
-unsafe impl DeviceRepr for Batch {}
-// SAFETY: as above.
-unsafe impl<const N: usize> DeviceRepr for Places<N> {}
+device_repr!(Batch, Places<2>, Places<3>, Places<8>);
 
 fn matrix(matrix: Matrix) -> Places<3> {
     Places([matrix.at, matrix.a, matrix.b].map(|place| place as u32))

@@ -37,6 +37,15 @@ macro_rules! launch {
 }
 pub(super) use launch;
 
+/// Lets kernels take these structures. Each must be `repr(C)`, and hold only numbers.
+macro_rules! device_repr {
+    ($($name:ty),+) => {$(
+        // SAFETY: it is `repr(C)`, and holds only numbers.
+        unsafe impl cudarc::driver::DeviceRepr for $name {}
+    )+};
+}
+pub(super) use device_repr;
+
 /// A buffer's address, to go in a kernel's structure.
 pub(super) fn address<T>(buffer: &CudaSlice<T>) -> u64 {
     buffer.device_ptr(buffer.stream()).0

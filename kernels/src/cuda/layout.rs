@@ -1,8 +1,8 @@
 //! Where the kernels find each weight, and which block sums its votes.
 
 use brood_es::{Matrix, Shape, Tensor};
-use cudarc::driver::DeviceRepr;
 
+use super::launch::device_repr;
 use super::plan::Plan;
 
 /// Weights move to their places in runs of this many inputs of one row.
@@ -57,8 +57,7 @@ pub(super) struct Patch {
     b: u32,
 }
 
-// SAFETY: plain integers in C's layout.
-unsafe impl DeviceRepr for Patch {}
+device_repr!(Patch);
 
 /// Cuts every tensor into patches of up to 64 × 64.
 pub(super) fn patches(shape: Shape) -> Vec<Patch> {

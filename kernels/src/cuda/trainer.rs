@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use brood_es::loss::SCORE_WINDOW;
 use brood_es::{Applied, Evaluation, PairRange, Q16, Shape, Shard, State, StepSeed, Update, member};
-use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr};
+use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::forward::{Forward, Windows};
-use super::launch::{Kernel, Scratch, download, launch};
+use super::launch::{Kernel, Scratch, device_repr, download, launch};
 use super::layout::{self, Patch};
 use super::plan::Plan;
 use super::{Gpu, compile};
@@ -35,8 +35,7 @@ struct DeviceUpdate {
     by_threshold: i64,
 }
 
-// SAFETY: plain integers in C's layout.
-unsafe impl DeviceRepr for DeviceUpdate {}
+device_repr!(DeviceUpdate);
 
 impl From<Update> for DeviceUpdate {
     fn from(update: Update) -> Self {

@@ -1,7 +1,6 @@
 //! The structures that the decoding kernels take. An address is a `u64`, and 0 is null.
 
-use cudarc::driver::DeviceRepr;
-
+use super::super::launch::device_repr;
 use crate::decode::Function;
 use crate::decode::pass::{Chosen, Pick, Row, Run};
 use crate::decode::ring::Ring;
@@ -49,13 +48,6 @@ pub(super) struct Delta {
     pub(super) heads: u32,
     pub(super) key_heads: u32,
     pub(super) key_dim: u32,
-}
-
-macro_rules! device_repr {
-    ($($name:ty),+) => {$(
-        // SAFETY: it is `repr(C)`, and holds only numbers.
-        unsafe impl DeviceRepr for $name {}
-    )+};
 }
 
 device_repr!(Pass, Product, Cache, Delta, Row, Run, Pick, Chosen);

@@ -1,7 +1,7 @@
 //! The decoding kernels, compiled for the formats that a plan uses.
 
 use super::super::Gpu;
-use super::super::compile::{Program, Source};
+use super::super::compile::{Program, Source, embed};
 use super::super::launch::Kernel;
 use crate::decode::plan::Plan;
 use crate::decode::{Dtype, MAX_DELTA_KEY, MAX_HEAD};
@@ -13,12 +13,6 @@ const SAMPLE_THREADS: usize = 256;
 /// The outputs and the rows of a product that one warp has. There may be at most 32 of them together.
 pub(super) const WARP_OUTPUTS: usize = 4;
 pub(super) const TILE_ROWS: usize = 8;
-
-macro_rules! embed {
-    ($name:literal) => {
-        [$name, include_str!(concat!("../device/decode/", $name))]
-    };
-}
 
 pub(super) struct Kernels {
     pub(super) embed: Kernel,
@@ -48,16 +42,19 @@ fn program(source: Source, constants: &[(&'static str, usize)]) -> Program {
 
 fn product(dtype: Dtype) -> Program {
     let tile = [("WARP_OUTPUTS", WARP_OUTPUTS), ("TILE_ROWS", TILE_ROWS)];
-    program(embed!("product.cu"), &[("THREADS", THREADS), ("DTYPE", dtype as usize), tile[0], tile[1]])
+    program(embed!("decode/", "product.cu"), &[("THREADS", THREADS), ("DTYPE", dtype as usize), tile[0], tile[1]])
 }
 
 /// All that a model needs if its matrices have one format.
 pub(super) fn programs(matrices: Dtype, cache: Dtype) -> [Program; 5] {
     [
-        program(embed!("rowwise.cu"), &[("THREADS", THREADS)]),
-        program(embed!("attention.cu"), &[("THREADS", THREADS), ("DTYPE", cache as usize), ("MAX_HEAD", MAX_HEAD)]),
-        program(embed!("recurrent.cu"), &[("THREADS", THREADS), ("MAX_DELTA_KEY", MAX_DELTA_KEY)]),
-        program(embed!("sample.cu"), &[("THREADS", SAMPLE_THREADS)]),
+        program(embed!("decode/", "rowwise.cu"), &[("THREADS", THREADS)]),
+        program(
+            embed!("decode/", "attention.cu"),
+            &[("THREADS", THREADS), ("DTYPE", cache as usize), ("MAX_HEAD", MAX_HEAD)],
+        ),
+        program(embed!("decode/", "recurrent.cu"), &[("THREADS", THREADS), ("MAX_DELTA_KEY", MAX_DELTA_KEY)]),
+        program(embed!("decode/", "sample.cu"), &[("THREADS", SAMPLE_THREADS)]),
         product(matrices),
     ]
 }
