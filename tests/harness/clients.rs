@@ -1,0 +1,37 @@
+//! Other people's programs that tests point at brood. `.ci/clients` installs them.
+#![allow(dead_code)]
+
+use std::io::Write;
+use std::process::{Command, Output};
+
+/// Whether the program `name` is on PATH. If it is not, the test is said to be skipped, and should return.
+pub fn has_program(name: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    or_skip(std::env::split_paths(&path).any(|dir| dir.join(name).is_file()), &format!("{name} is not on PATH"))
+}
+
+/// Whether `python3` has the package `name`. If it has not, the test is said to be skipped, and should return.
+pub fn has_python_package(name: &str) -> bool {
+    let probe = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)";
+    let found = Command::new("python3").args(["-c", probe, name]).status().is_ok_and(|status| status.success());
+    or_skip(found, &format!("python3 has no package {name}"))
+}
+
+fn or_skip(found: bool, lack: &str) -> bool {
+    if !found {
+        assert!(std::env::var_os("BROOD_TEST_CLIENTS").is_none(), "BROOD_TEST_CLIENTS is set, but {lack}");
+        // Written past the test harness, which would hide it for a test that passes.
+        let test = std::thread::current();
+        writeln!(std::io::stderr(), "SKIPPED {}: {lack}", test.name().unwrap_or_default()).unwrap();
+    }
+    found
+}
+
+/// Runs a client that must succeed, and returns its standard output.
+#[track_caller]
+pub fn output_of(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(status.success(), "{command:?} failed:\n{stdout}\n{stderr}");
+    stdout
+}
