@@ -14,7 +14,7 @@ pub struct ModelFlags {
     /// An EGG .safetensors file, a run folder, a folder in the Hugging Face layout, or a hub id: OWNER/NAME[@REVISION]
     #[arg(long = "model", value_name = "MODEL")]
     pub name: PathBuf,
-    /// Convert a pretrained model to f32, f16 or bf16. With f32, activations and the cache are f32 too
+    /// Convert a pretrained model's weights and cache to f32, f16 or bf16, or quantise its weights to int8
     #[arg(long, value_name = "NAME")]
     dtype: Option<String>,
     /// A tokenizer.json, a folder or a hub id, to use in place of the model's own tokenizer

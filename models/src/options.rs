@@ -20,7 +20,7 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
     /// Compiled kernels are kept under this folder, if there is one.
     pub cache_dir: Option<PathBuf>,
-    /// `f32`, `f16` or `bf16` converts the weights. With `f32`, activations and the cache are in `f32` too.
+    /// `f32`, `f16` or `bf16` converts the weights and the cache. `int8` quantises the weights alone.
     pub dtype: Option<String>,
     /// A `tokenizer.json`, a folder or a hub id, to use in place of the model's own tokenizer.
     pub tokenizer: Option<PathBuf>,

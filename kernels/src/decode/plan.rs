@@ -35,6 +35,8 @@ impl Capacity {
             format!("the context is {context} tokens, but must be from 1 to {MAX_CONTEXT}")
         } else if let Some(sinks) = sinks.filter(|&sinks| sinks >= context) {
             format!("{sinks} sinks leave no room in a context of {context} tokens; lower --sinks or raise --context")
+        } else if self.cache == Dtype::Int8 {
+            "the cache cannot be int8; use f32, f16 or bf16".into()
         } else {
             return Ok(());
         };
@@ -102,7 +104,7 @@ impl Plan {
 
     pub(crate) fn weight_bytes(&self) -> usize {
         let vectors = self.program.vectors.iter().map(|vector| size_of_val(&vector[..]));
-        self.program.matrices.iter().map(Matrix::bytes).chain(vectors).sum()
+        self.program.matrices.iter().map(Matrix::total_bytes).chain(vectors).sum()
     }
 
     /// Refuses a model that cannot start one sequence in `room` bytes.

@@ -2,6 +2,7 @@
 //!
 //! The kernels trust the shapes that are asserted here. A family checks its config first, so none can fail on input.
 
+use super::Dtype;
 use super::matrix::Matrix;
 use super::op::{Cache, Delta, Function, MatrixId, Memory, Node, Op, Rope, Value, VectorId};
 
@@ -114,9 +115,11 @@ impl Program {
         self.node(Op::Pick { x }, x.width)
     }
 
-    /// The format of the first matrix, which in every family is the table of embeddings.
-    pub fn dtype(&self) -> super::Dtype {
-        self.matrices[0].dtype
+    /// The format of the first matrix, which in every family is the table of embeddings. For int8 it is the format
+    /// that the table was stored in, so a cache can always take it.
+    pub fn dtype(&self) -> Dtype {
+        let Matrix { dtype, values, .. } = &self.matrices[0];
+        if *dtype == Dtype::Int8 { values.dtype() } else { *dtype }
     }
 
     fn vector(&mut self, vector: Vec<f32>) -> VectorId {

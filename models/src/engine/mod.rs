@@ -21,7 +21,8 @@ use crate::error::{Error, Result};
 #[derive(Clone, Debug)]
 pub struct LoadOptions {
     /// The format of the matrices and the cache. Without it, each matrix keeps its own, and the cache takes that of
-    /// the embeddings. Widening to `f32` is exact, so it is left to the instruction that loads a weight.
+    /// the embeddings. Widening to `f32` is exact, so it is left to the instruction that loads a weight. Int8 is for
+    /// the matrices alone, and leaves the cache in the format that the embeddings are stored in.
     pub dtype: Option<Dtype>,
     /// The most sequences at once. A slot's cache grows with its sequence, so an unused slot costs nothing.
     pub slots: usize,
@@ -108,8 +109,9 @@ pub fn load(folder: &Path, device: &Device, options: &LoadOptions) -> Result<Box
     let is_config = options.random_weights.is_some() && folder.is_file();
     let path = if is_config { folder.to_owned() } else { folder.join("config.json") };
     let (family, config) = family::identify(Config::open(&path)?)?;
+    let float = options.dtype.filter(|&dtype| dtype != Dtype::Int8);
     let weights = match options.random_weights {
-        Some(seed) => Weights::Random { seed, dtype: options.dtype.map_or_else(|| config.dtype(), Ok)? },
+        Some(seed) => Weights::Random { seed, dtype: float.map_or_else(|| config.dtype(), Ok)? },
         None => Weights::Stored(Checkpoint::open(folder)?),
     };
     let mut wiring = Wiring::new(weights, options.dtype, folder);
@@ -118,7 +120,7 @@ pub fn load(folder: &Path, device: &Device, options: &LoadOptions) -> Result<Box
         tracing::warn!("{}: the setting {key:?} is unknown, and is not used", path.display());
     }
     let (program, context) = (wiring.finish(), reach.context(options.context)?);
-    let cache = options.dtype.unwrap_or(program.dtype());
+    let cache = float.unwrap_or(program.dtype());
     let capacity = Capacity { slots: options.slots, context, sinks: options.sinks, cache };
     Ok(Box::new(device.engine(program, capacity).map_err(Error::from_device)?))
 }

@@ -40,7 +40,7 @@ fn peak_bytes() -> usize {
 #[test]
 fn loading_takes_little_more_than_the_weights() {
     let Ok(dtype) = std::env::var(CASE) else {
-        for dtype in ["f32", "bf16"] {
+        for dtype in ["f32", "bf16", "int8"] {
             let mut child = Command::new(std::env::current_exe().unwrap());
             let output = child.args(["loading_takes_little", "--nocapture"]).env(CASE, dtype).output().unwrap();
             assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");

@@ -142,6 +142,8 @@ fn unusable_tensors_are_named() {
     resave(copy.path(), |name, _, bytes| Dtype::Bf16.write(bytes, 5, if name == UP { 1e6 } else { 1.0 }));
     assert_names(logits(copy.path(), &LoadOptions { dtype: Some(Dtype::F16), ..Default::default() }), &[UP, "f16"]);
     resave(copy.path(), |_, _, bytes| Dtype::Bf16.write(bytes, 5, f32::NAN));
+    let int8 = LoadOptions { dtype: Some(Dtype::Int8), ..Default::default() };
+    assert_names(logits(copy.path(), &int8), &[".weight", "not finite"]);
     let mut decoder = load(copy.path(), &cpu(), &LoadOptions::default()).unwrap();
     let step = decoder.step(&[Feed { slot: 0, ids: &[1], want: Want::Token(Draw::GREEDY) }]);
     assert!(matches!(step, Err(Error::Device(why)) if why.contains("not finite")));

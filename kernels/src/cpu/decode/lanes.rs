@@ -67,6 +67,7 @@ fn specialise<L: Lanes>(dtype: Dtype, job: impl Job) {
         Dtype::F32 => job.run::<L>(Dtype::F32),
         Dtype::F16 => job.run::<L>(Dtype::F16),
         Dtype::Bf16 => job.run::<L>(Dtype::Bf16),
+        Dtype::Int8 => job.run::<L>(Dtype::Int8),
     }
 }
 
@@ -142,6 +143,7 @@ mod avx2 {
                         let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(address.cast()));
                         _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
                     }
+                    Dtype::Int8 => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(address.cast()))),
                 }
             })
         }

@@ -9,17 +9,19 @@ mod room;
 mod rows;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use std::sync::Arc;
 
 use self::attention::Attention;
 use self::lanes::Simd;
 use self::recurrent::DeltaRows;
+use self::weights::Weights;
 use super::{Cpu, Team};
 use crate::decode::op::{Node, Op};
 use crate::decode::pass::{Backend, Chosen, Pass, Pick};
 use crate::decode::plan::Plan;
-use crate::decode::{Delta, Engine, Matrix, Value, logprob};
+use crate::decode::{Delta, Engine, Value, logprob};
 use crate::error::{Error, Result};
 
 /// Below about this many multiply-adds, waking a thread costs more than it saves.
@@ -45,8 +47,7 @@ impl Cores {
 struct CpuBackend {
     plan: Arc<Plan>,
     cores: Cores,
-    /// Each matrix's bytes, or none if it is used where it is mapped.
-    copies: Vec<Vec<u8>>,
+    weights: Vec<Weights>,
     buffers: Vec<Vec<f32>>,
     slots: Vec<Slot>,
     /// The bytes that the weights leave for the slots.
@@ -62,16 +63,8 @@ impl Cpu {
         let (plan, memory) = (Arc::new(plan), room::memory_bytes());
         plan.check_fit(memory, "this machine")?;
         let team = Team::new(self.threads)?;
-        let copy = |matrix: &Matrix| {
-            let mut bytes = Vec::new();
-            if matrix.mapped().is_none() {
-                grow(&mut bytes, matrix.bytes(), &matrix.name)?;
-                matrix.fill(&team, 0, &mut bytes)?;
-            }
-            Ok(bytes)
-        };
         let backend = CpuBackend {
-            copies: plan.program.matrices.iter().map(copy).collect::<Result<_>>()?,
+            weights: plan.program.matrices.iter().map(|matrix| Weights::load(&team, matrix)).collect::<Result<_>>()?,
             buffers: plan.buffers.iter().map(|&len| vec![0.0; len]).collect(),
             slots: vec![Slot::new(); plan.capacity.slots],
             room: memory - plan.weight_bytes(),
@@ -136,25 +129,20 @@ impl Backend for CpuBackend {
 
 impl CpuBackend {
     fn compute(&mut self, node: &Node, pass: &Pass, out: &mut [f32]) {
-        let Self { plan, cores, copies, buffers, slots, .. } = self;
+        let Self { plan, cores, weights, buffers, slots, .. } = self;
         let (program, width, height) = (&plan.program, node.out.width, pass.height(node.picked));
         let part =
             |x: Value, rows: std::ops::Range<usize>| &buffers[plan.home(x)][rows.start * x.width..rows.end * x.width];
         let all = |x: Value| part(x, 0..height);
-        let weights = |index: usize| {
-            let matrix = &program.matrices[index];
-            (matrix.mapped().unwrap_or(&copies[index]), matrix.dtype)
-        };
         match node.op {
             Op::Embed { table, scale } => {
-                let (table, dtype) = weights(table.0);
                 for (row, out) in pass.rows.iter().zip(out.chunks_mut(width)) {
-                    (row.id as usize * width..).zip(out).for_each(|(at, out)| *out = dtype.read(table, at) * scale);
+                    weights[table.0].embed(row.id as usize, scale, out);
                 }
             }
             Op::Product { x, matrix, bias } => {
                 let bias = bias.map(|bias| &program.vectors[bias.0][..]);
-                product::product(cores, all(x), weights(matrix.0), x.width, bias, out);
+                product::product(cores, all(x), &weights[matrix.0], bias, out);
             }
             Op::Norm { x, gain, epsilon } => rows::norm(all(x), &program.vectors[gain.0], epsilon, out),
             Op::Map { x, function, times } => {

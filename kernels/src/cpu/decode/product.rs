@@ -5,21 +5,15 @@
 use super::Cores;
 use super::columns::Columns;
 use super::lanes::{Job, LANES, Lanes};
-use crate::decode::Dtype;
+use super::weights::Weights;
+use crate::decode::{Dtype, Matrix};
 
 /// Outputs in one thread's job: a multiple of each tile's, and few enough for their weights to stay in L2.
 const STRIP: usize = 48;
 
 /// `out = x · weightsᵀ + bias`, for weights of `[outputs][inputs]`.
-pub(super) fn product(
-    cores: &Cores,
-    x: &[f32],
-    (weights, dtype): (&[u8], Dtype),
-    inputs: usize,
-    bias: Option<&[f32]>,
-    out: &mut [f32],
-) {
-    let outputs = weights.len() / dtype.bytes() / inputs;
+pub(super) fn product(cores: &Cores, x: &[f32], weights: &Weights, bias: Option<&[f32]>, out: &mut [f32]) {
+    let Matrix { rows: outputs, columns: inputs, dtype, .. } = weights.matrix;
     cores.each(Columns::split(out, outputs, STRIP), x.len() * outputs, &|out| {
         cores.simd.run(dtype, Strip { x, weights, inputs, bias, out });
     });
@@ -27,7 +21,7 @@ pub(super) fn product(
 
 struct Strip<'a> {
     x: &'a [f32],
-    weights: &'a [u8],
+    weights: &'a Weights,
     inputs: usize,
     bias: Option<&'a [f32]>,
     out: Columns<'a>,
@@ -37,9 +31,11 @@ impl Job for Strip<'_> {
     #[inline(always)]
     fn run<L: Lanes>(mut self, dtype: Dtype) {
         let (first, outputs, stride) = (self.out.range.start, self.out.range.len(), self.inputs * dtype.bytes());
-        let weights = |output: usize| &self.weights[(first + output) * stride..];
+        let bytes = self.weights.bytes();
+        let weights = |output: usize| &bytes[(first + output) * stride..];
         multiply::<L>(dtype, self.x, self.inputs, outputs, weights, |row, output, sum| {
-            self.out.row(row)[output] = sum + self.bias.map_or(0.0, |bias| bias[first + output]);
+            self.out.row(row)[output] =
+                sum * self.weights.scale(first + output) + self.bias.map_or(0.0, |bias| bias[first + output]);
         });
     }
 }

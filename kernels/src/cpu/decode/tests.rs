@@ -11,3 +11,4 @@ fn on_cpu(check: fn(Open<'_>)) {
 }
 
 twin::tests!(on_cpu);
+twin::tests!(on_cpu, operations: int8_matrices);

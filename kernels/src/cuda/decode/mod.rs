@@ -47,6 +47,9 @@ struct GpuBackend {
 
 impl Gpu {
     pub(crate) fn engine(&self, plan: Plan) -> Result<Engine> {
+        if plan.program.matrices.iter().any(|matrix| matrix.scales() > 0) {
+            return Err(Error::Usage("int8 weights do not run on a GPU; pass --device cpu, or another --dtype".into()));
+        }
         plan.check_fit(self.free_bytes()?, &self.name())?;
         let (plan, stream, team) = (Arc::new(plan), self.context.new_stream()?, Team::new(cores())?);
         let (program, slots) = (&plan.program, plan.capacity.slots);

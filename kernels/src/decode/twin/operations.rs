@@ -92,6 +92,32 @@ pub(crate) fn products(open: Open<'_>) {
     }
 }
 
+/// Each row reaches ±127 steps of a power of two, or is all zeros, so quantising loses nothing.
+pub(crate) fn int8_matrices(open: Open<'_>) {
+    for (inputs, outputs) in [(576, 72), (520, 53), (45, 3)] {
+        let (mut weights, bias) = (noise(7, inputs * outputs), noise(8, outputs));
+        for (index, row) in weights.chunks_mut(inputs).enumerate() {
+            row[index % inputs] = -2.0;
+            row.iter_mut().for_each(|weight| *weight = weight.max(-127.0 / 64.0) * [0.5, 2.0, 0.0, 1.0][index % 4]);
+        }
+        let wire = |program: &mut Program, [x]: [Value; 1]| {
+            let weights = program.matrix(matrix(&weights, inputs, Dtype::Int8));
+            program.product(x, weights, Some(bias.clone()))
+        };
+        Case { tolerance: 0.0, ..Case::of([inputs]) }.check(open, wire, |inputs| {
+            let [x] = last(inputs);
+            weights.chunks(x.len()).zip(wide(&bias)).map(|(row, bias)| dot(&wide(row), &x) + bias).collect()
+        });
+
+        let mut program = Program::default();
+        let table = program.matrix(matrix(&weights, inputs, Dtype::Int8));
+        let x = program.embed(table, 3.0);
+        program.pick(x);
+        let found = open(Plan::new(program, SHORT).unwrap()).step(&[Feed { slot: 0, ids: &[1], want: Want::Logits }]);
+        assert_eq!(found.unwrap(), [Output::Logits(weights[inputs..][..inputs].iter().map(|x| 3.0 * x).collect())]);
+    }
+}
+
 pub(crate) fn rowwise(open: Open<'_>) {
     let (case, gain) = (Case { tolerance: 1e-5, ..Case::of([210, 210]) }, noise(9, 35));
     type Formula = fn(f64) -> f64;
