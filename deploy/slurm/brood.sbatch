@@ -12,6 +12,9 @@
 #SBATCH --signal=B:USR1@20
 #SBATCH --no-kill
 
+# Commands are substituted with backticks: bash 5.2 loses a trap whose signal comes while it parses the newer form.
+# shellcheck disable=SC2006
+
 # Not -e: Slurm signals every process of a job, and a `sleep` that it ends must not end the script.
 set -uo pipefail
 
@@ -66,7 +69,7 @@ check_flags() {
 
 # Slurm runs a copy of this script from its spool folder, so the script's own path says nothing of the program's.
 find_brood() {
-    brood=$(type -P -- "${BROOD_BIN:-brood}") || brood=${BROOD_BIN:-target/release/brood}
+    brood=`type -P -- "${BROOD_BIN:-brood}"` || brood=${BROOD_BIN:-target/release/brood}
     [[ -f $brood && -x $brood ]] || refuse "cannot find brood; put it on PATH, or set BROOD_BIN to its path"
     [[ $brood == /* ]] || brood=$PWD/$brood
 }
@@ -74,9 +77,11 @@ find_brood() {
 # Runs a function of this script as each task of the job. Other nodes cannot see the spool folder, so it goes as text.
 # A task or a node that fails leaves the others running.
 become_srun() {
+    local text
+    text=`declare -f "$1"`
     exec srun --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill \
         ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
-        bash -c "$(declare -f "$1"); \"\$@\"" brood.sbatch "$@" </dev/null
+        bash -c "$text; \"\$@\"" brood.sbatch "$@" </dev/null
 }
 
 # Prints where a task is, how many GPUs it sees, and a word that it shares with the tasks that see the same ones.
@@ -93,9 +98,9 @@ report_gpus() {
 # Fills `places` with NODE,TASK,NAME,DEVICE for each worker. Tasks that see the same GPUs take them in turn, so each GPU
 # has one worker however many tasks its node has. A job without GPUs has a worker for each task.
 place_workers() {
-    local census node task name gpus view i has_gpus=0
+    local census node task name gpus view i own has_gpus=0
     local -A sharers turn named
-    census=$(become_srun report_gpus | grep -o 'brood-task .*' | sort -k2,2n -k3,3n) ||
+    census=`become_srun report_gpus | grep -o 'brood-task .*' | sort -k2,2n -k3,3n` ||
         { say "cannot start the job's tasks"; exit 1; }
     while read -r _ _ _ _ gpus view; do
         sharers[$view]=$((${sharers[$view]-0} + 1))
@@ -110,7 +115,8 @@ place_workers() {
     while read -r _ node task name gpus view; do
         ((has_gpus)) || gpus=${sharers[$view]}
         for ((i = ${turn[$view]-0}; i < gpus; i += ${sharers[$view]})); do
-            places+=("$node,$task,$name-${named[$node]-0},$([[ $device == cpu ]] && echo cpu || echo "cuda:$i")")
+            if [[ $device == cpu ]]; then own=cpu; else own=cuda:$i; fi
+            places+=("$node,$task,$name-${named[$node]-0},$own")
             named[$node]=$((${named[$node]-0} + 1))
         done
         turn[$view]=$((${turn[$view]-0} + 1))
@@ -144,7 +150,7 @@ make_secret() {
         (umask 077 && mkdir -p -- "$secrets" && od -An -v -N24 -w24 -tx1 /dev/urandom | tr -d ' ' >"$file") ||
             refuse "cannot keep secrets in $secrets; set XDG_STATE_HOME, or BROOD_TOKEN and BROOD_API_KEY"
     fi
-    export "$variable=$(<"$file")"
+    export "$variable"="`cat -- "$file"`"
     say "to read the job's secret: export $variable=\$(cat ${file@Q})"
 }
 
@@ -161,12 +167,12 @@ forget_secrets() {
 
 steps_done() { wc -l 2>/dev/null <"$out/metrics.jsonl" || echo 0; }
 has_finished() { [[ -e $out/summary.json ]]; }
-has_advanced() { (($(steps_done) > first_step)); }
+has_advanced() { ((`steps_done` > first_step)); }
 address_version() { stat -c '%i %y' -- "$out/address" 2>/dev/null; }
 
 # These are variables so that the user's flags beat them. Port 0 keeps two jobs on one node apart.
 start_coordinator() {
-    first_step=$(steps_done) old_address=$(address_version)
+    first_step=`steps_done` old_address=`address_version`
     BROOD_LISTEN=${BROOD_LISTEN:-0.0.0.0:0} BROOD_WORKERS=${BROOD_WORKERS:-$trainers} \
         BROOD_START_TIMEOUT=${BROOD_START_TIMEOUT:-300} "$brood" coordinator "${coordinator_flags[@]}" &
     coordinator=$!
@@ -174,9 +180,12 @@ start_coordinator() {
 
 # Workers get the address itself, since another node's view of the file may lag.
 start_workers() {
+    local table address
+    printf -v table '%s\n' "${places[@]}"
+    read -r address <"$out/address"
     say "starting $trainers training and $decoders decode workers; watch: brood status --server ${out@Q}/address"
-    become_srun run_workers "$brood" "$(printf '%s\n' "${places[@]}")" "$trainers" "${#models[@]}" "${models[@]}" \
-        "--coordinator=$(<"$out/address")" "${worker_flags[@]}" &
+    become_srun run_workers "$brood" "${table%$'\n'}" "$trainers" "${#models[@]}" "${models[@]}" \
+        "--coordinator=$address" "${worker_flags[@]}" &
     workers=$!
 }
 
@@ -185,7 +194,7 @@ watch() {
     while alive "$coordinator" && ((!stopping)); do
         if [[ -z $workers ]]; then
             # An address file from before is stale, or that of another job whose lock will refuse this one.
-            [[ $(address_version) == "$old_address" ]] || start_workers
+            [[ `address_version` == "$old_address" ]] || start_workers
         elif ! alive "$workers" && ! has_finished; then
             # `sbatch --signal` without B: warns the tasks alone.
             wait "$workers"
@@ -214,7 +223,7 @@ stop_all() {
 # A job that is not running has been cancelled, or requeued already.
 requeue() {
     local state
-    state=$(squeue --noheader --jobs="$job" --format=%T)
+    state=`squeue --noheader --jobs="$job" --format=%T`
     if ! has_advanced; then
         say "stopped before any new step, so the script does not requeue the job; if time ran out, raise --time"
     elif [[ $state == RUNNING ]] && say "requeueing the job" && scontrol requeue "$job"; then

@@ -119,6 +119,14 @@ fn words_stay_text_and_an_old_address_is_not_dialled() {
     assert_eq!(calls[1][1..8], flags);
 }
 
+/// bash 5.2 drops the time limit's warning if it comes during the parsing of `$(command)` or `<(command)`.
+#[test]
+fn the_script_has_no_substitution_that_can_lose_a_signal() {
+    let script = fs::read_to_string(SCRIPT).unwrap().replace("\\$(", "").replace("$((", "");
+    let unsafe_lines = script.lines().filter(|line| ["$(", "<(", ">("].iter().any(|form| line.contains(form)));
+    assert_eq!(unsafe_lines.collect::<Vec<_>>(), [""; 0]);
+}
+
 #[test]
 fn a_job_that_meets_its_time_limit_is_requeued_and_ends_on_the_same_hash() {
     let desk = Desk::new();
