@@ -25,7 +25,7 @@ pub fn model(name: &Path, options: &Options, device: &DeviceFlags) -> Result<Mod
 }
 
 /// Names each file that is fetched, and shows how far it is.
-fn downloads() -> impl FnMut(Download<'_>) {
+pub fn downloads() -> impl FnMut(Download<'_>) {
     let quiet = std::env::var("HF_HUB_DISABLE_PROGRESS_BARS");
     let quiet = quiet.is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
     let (mut current, mut meter) = (String::new(), Meter::new(0.0));

@@ -1,6 +1,7 @@
 //! What each command does.
 
 mod bench;
+mod bench_decode;
 mod eval;
 mod generate;
 mod lead;
@@ -27,6 +28,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Generate(flags) => generate::run(&flags),
         Command::Status(flags) => status::run(&flags),
         Command::Bench(Bench::Train(flags)) => bench::train(&flags, &signals),
+        Command::Bench(Bench::Decode(flags)) => bench_decode::run(&flags),
         Command::Bench(Bench::Fleet(flags)) => bench::fleet(&flags),
     }
 }

@@ -9,6 +9,7 @@ use brood_es::Request;
 use brood_proto::Server;
 use clap::{Args, Parser, Subcommand};
 
+use super::bench_decode::BenchDecode;
 use super::decoding::{Generate, ModelFlags};
 use super::fleet::{ApiKeyFlag, DialFlags, FleetFlags, ListenFlags};
 use super::groups::{CacheFlag, ConfigFlag, DataFlags, DeviceFlags, JsonFlag, RunFlags, ShapeFlags};
@@ -45,6 +46,8 @@ pub enum Command {
 pub enum Bench {
     /// Time whole training steps, beside the device's measured int8 limit
     Train(BenchTrain),
+    /// Time prompts and decoding, beside the device's measured memory bandwidth
+    Decode(BenchDecode),
     /// Time the coordinator and gRPC against stand-in workers that compute nothing
     Fleet(BenchFleet),
 }

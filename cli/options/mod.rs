@@ -1,5 +1,6 @@
 //! What the user asked for, in flags, `BROOD_*` variables and a settings file.
 
+mod bench_decode;
 mod commands;
 mod config;
 mod decoding;
@@ -10,6 +11,7 @@ mod layers;
 mod reference;
 mod values;
 
+pub use bench_decode::BenchDecode;
 pub use commands::*;
 pub use decoding::*;
 pub use groups::*;

@@ -153,6 +153,15 @@ impl Device {
         }
     }
 
+    /// Measures its memory in bytes per second: a GPU by the bytes that a large copy reads and writes, and the CPU by
+    /// those that its threads read.
+    pub fn bandwidth(&self) -> Result<f64> {
+        match &self.0 {
+            Kind::Cpu(cpu) => cpu.bandwidth(),
+            Kind::Gpu(gpu) => gpu.bandwidth(),
+        }
+    }
+
     /// A name for a new all-reduce group, which rank 0 makes and every rank joins with.
     pub fn group_id(&self) -> Result<Vec<u8>> {
         match &self.0 {

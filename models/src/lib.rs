@@ -17,6 +17,7 @@
 //! # Ok::<(), brood_models::Error>(())
 //! ```
 
+mod bench;
 mod egg;
 #[doc(hidden)]
 pub mod engine;
@@ -38,12 +39,13 @@ pub use text::{Message, Prompt};
 /// For brood's own crates. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::bench::{Timing, Workload, time_round};
     pub use crate::egg::{Damage, MODEL_FILE, Score, from_bytes, open, score, to_bytes, weights_hash};
     pub use crate::evaluate::{Evaluation, evaluate};
     pub use crate::generate::{Batcher, Event, Ticket};
     pub use crate::hub::Download;
     pub use crate::model::{device_name, generate, into_parts, prompt_ids};
-    pub use crate::open::{from_egg, is_pretrained, load};
+    pub use crate::open::{from_egg, is_pretrained, load, load_with_context};
     pub use crate::options::check_for_egg;
     pub use crate::text::Vocabulary;
 }

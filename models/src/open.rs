@@ -4,32 +4,55 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::egg::{self, EggDecoder};
-use crate::engine::{self, Decoder};
-use crate::error::Result;
+use crate::engine::{self, Decoder, LoadOptions};
+use crate::error::{Error, Result};
 use crate::hub::{Download, HubId, Repository};
 use crate::model::Model;
 use crate::options::{Options, check_for_egg};
 use crate::text::{CONFIG_FILE, TOKENIZER_FILE, Vocabulary};
 
-/// Whether `name` is a folder in the hub's layout or a hub id, and so not an EGG model.
+/// Whether `name` is a folder in the hub's layout, a config or a hub id, and so not an EGG model.
 pub fn is_pretrained(name: &Path) -> bool {
-    name.join(CONFIG_FILE).symlink_metadata().is_ok() || HubId::parse(name).is_some()
+    name.join(CONFIG_FILE).symlink_metadata().is_ok() || is_config(name) || HubId::parse(name).is_some()
+}
+
+fn is_config(name: &Path) -> bool {
+    name.extension().is_some_and(|extension| extension == "json") && name.is_file()
 }
 
 /// Opens a model of any family, and tells `progress` of what it downloads.
 pub fn load(name: &Path, options: &Options, progress: &mut dyn FnMut(Download<'_>)) -> Result<Model> {
+    load_with_context(name, options, 0, progress)
+}
+
+/// The same, with a default context of at least `least_context` tokens.
+pub fn load_with_context(
+    name: &Path,
+    options: &Options,
+    least_context: usize,
+    progress: &mut dyn FnMut(Download<'_>),
+) -> Result<Model> {
     if !is_pretrained(name) {
         return from_egg(egg::open(name)?, options);
     }
+    let is_config = is_config(name);
+    if is_config && !options.random_weights {
+        return Err(Error::file(name, "a config has no weights; name the model's folder, or pass --random-weights"));
+    }
     // What can fail quickly comes before the download of the weights.
-    let (load_options, device) = (options.for_checkpoint()?, options.open_device()?);
+    let (load_options, device) = (LoadOptions { least_context, ..options.for_checkpoint()? }, options.open_device()?);
     let tokenizer = options.tokenizer.as_deref().map(|name| tokenizer_file(name, progress)).transpose()?;
     let mut repository = HubId::parse(name).map(|id| Repository::new(id, progress)).transpose()?;
-    let folder = repository.as_mut().map_or(Ok(name.into()), |hub| hub.fetch_settings(tokenizer.is_none()))?;
-    engine::check_config(&folder.join(CONFIG_FILE))?;
-    let vocabulary = Vocabulary::open(&folder, tokenizer.as_deref())?.into();
-    repository.as_mut().map_or(Ok(()), Repository::fetch_weights)?;
-    Ok(Model { decoder: engine::load(&folder, &device, &load_options)?, vocabulary, device: device.name() })
+    let path = repository.as_mut().map_or(Ok(name.into()), |hub| hub.fetch_settings(tokenizer.is_none()))?;
+    let vocabulary = if is_config {
+        Vocabulary::ids_only(name)
+    } else {
+        engine::check_config(&path.join(CONFIG_FILE))?;
+        Vocabulary::open(&path, tokenizer.as_deref())?
+    };
+    repository.as_mut().filter(|_| !options.random_weights).map_or(Ok(()), Repository::fetch_weights)?;
+    let decoder = engine::load(&path, &device, &load_options)?;
+    Ok(Model { decoder, vocabulary: vocabulary.into(), device: device.name() })
 }
 
 /// An EGG model that is in memory already.

@@ -30,6 +30,9 @@ pub struct Options {
     pub sinks: Option<usize>,
     /// The most sequences at once, from 1 to 4,096; 32 by default.
     pub slots: usize,
+    /// For brood's own benchmarks: draws the weights, and reads only the config, whose own path may name the model.
+    #[doc(hidden)]
+    pub random_weights: bool,
 }
 
 impl Default for Options {
@@ -43,6 +46,7 @@ impl Default for Options {
             context: None,
             sinks: None,
             slots: 32,
+            random_weights: false,
         }
     }
 }
@@ -59,7 +63,8 @@ impl Options {
             return Err(Error::Input(format!("a batch of {slots} slots is not possible; use 1 to {MOST_SLOTS}")));
         }
         let dtype = self.dtype.as_deref().map(str::parse).transpose().map_err(Error::from_device)?;
-        Ok(LoadOptions { dtype, slots, context, sinks, ..LoadOptions::default() })
+        let random_weights = self.random_weights.then_some(0);
+        Ok(LoadOptions { dtype, slots, context, sinks, random_weights, ..LoadOptions::default() })
     }
 }
 
@@ -72,6 +77,7 @@ pub fn check_for_egg(options: &Options) -> Result<()> {
         Options { tokenizer: Some(_), .. } => ("tokenizer", "its tokens are bytes"),
         Options { context: Some(_), .. } => ("context", "it has no cache, and reads any length"),
         Options { sinks: Some(_), .. } => ("sinks", "it has no cache, and reads any length"),
+        Options { random_weights: true, .. } => ("random-weights", "it has no config.json to take a shape from"),
         _ => return Ok(()),
     };
     Err(Error::Input(format!("--{name} does not apply to an EGG model: {reason}")))

@@ -1,6 +1,7 @@
 //! The CUDA back end, for Ampere and later. `device/` holds the kernels, which NVRTC compiles for each width.
 #![allow(unsafe_code)]
 
+mod bandwidth;
 mod compile;
 mod decode;
 mod forward;

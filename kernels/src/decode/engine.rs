@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::pass::{Backend, PASS_PICKS, PASS_ROWS, Pass, Pick, Row, Run};
 use super::plan::Plan;
-use super::{Capacity, Draw, Feed, Output, Want};
+use super::{Capacity, Draw, Feed, Output, Traffic, Want};
 use crate::error::{Error, Result};
 
 /// A program on a device, with a slot for each sequence.
@@ -34,6 +34,11 @@ impl Engine {
     /// The bytes in the caches and states of all slots.
     pub fn cache_bytes(&self) -> usize {
         self.backend.reserved_bytes()
+    }
+
+    /// The memory that it moves for a token at `position`.
+    pub fn traffic(&self, position: usize) -> Traffic {
+        self.plan.traffic(position)
     }
 
     /// The tokens that a slot has read since it was cleared.

@@ -16,6 +16,7 @@ mod program;
 mod request;
 pub(crate) mod ring;
 mod sample;
+mod traffic;
 #[cfg(test)]
 pub(crate) mod twin;
 
@@ -27,3 +28,4 @@ pub use plan::Capacity;
 pub use program::{MAX_DELTA_KEY, MAX_HEAD, MAX_WIDTH, Program};
 pub use request::{Draw, Feed, Output, Want};
 pub use sample::logprob;
+pub use traffic::Traffic;

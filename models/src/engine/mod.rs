@@ -9,7 +9,7 @@ mod wiring;
 use std::path::Path;
 
 use brood_kernels::Device;
-use brood_kernels::decode::{Capacity, Engine};
+use brood_kernels::decode::{Capacity, Engine, Traffic};
 pub use brood_kernels::decode::{Draw, Dtype, Feed, Output, Want};
 
 use self::checkpoint::Checkpoint;
@@ -28,6 +28,8 @@ pub struct LoadOptions {
     pub slots: usize,
     /// The most tokens that a sequence attends to; by default the model's own limit.
     pub context: Option<usize>,
+    /// Raises the default context to this.
+    pub least_context: usize,
     /// With it, a sequence never ends: this many first tokens stay, and the rest of the context is a ring.
     pub sinks: Option<usize>,
     /// Draws the weights from this seed, and reads only the config, which the path may then name itself.
@@ -36,7 +38,7 @@ pub struct LoadOptions {
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self { dtype: None, slots: 1, context: None, sinks: None, random_weights: None }
+        Self { dtype: None, slots: 1, context: None, least_context: 0, sinks: None, random_weights: None }
     }
 }
 
@@ -66,6 +68,11 @@ pub trait Decoder: Send {
         0
     }
 
+    /// The memory that it moves for a token at a position, if that is what bounds its speed.
+    fn traffic(&self, _position: usize) -> Option<Traffic> {
+        None
+    }
+
     /// Empties a slot for a new sequence. Slots start empty.
     fn clear(&mut self, slot: usize);
 
@@ -86,6 +93,10 @@ impl Decoder for Engine {
 
     fn cache_bytes(&self) -> usize {
         Engine::cache_bytes(self)
+    }
+
+    fn traffic(&self, position: usize) -> Option<Traffic> {
+        Some(Engine::traffic(self, position))
     }
 
     fn clear(&mut self, slot: usize) {
@@ -119,7 +130,8 @@ pub fn load(folder: &Path, device: &Device, options: &LoadOptions) -> Result<Box
     for key in config.unknown()? {
         tracing::warn!("{}: the setting {key:?} is unknown, and is not used", path.display());
     }
-    let (program, context) = (wiring.finish(), reach.context(options.context)?);
+    let context = options.context.unwrap_or(reach.tokens.max(options.least_context));
+    let (program, context) = (wiring.finish(), reach.context(context)?);
     let cache = float.unwrap_or(program.dtype());
     let capacity = Capacity { slots: options.slots, context, sinks: options.sinks, cache };
     Ok(Box::new(device.engine(program, capacity).map_err(Error::from_device)?))

@@ -16,8 +16,8 @@ pub(super) struct Reach {
 }
 
 impl Reach {
-    pub(super) fn context(self, asked: Option<usize>) -> Result<usize> {
-        let (context, tokens) = (asked.unwrap_or(self.tokens), self.tokens);
+    pub(super) fn context(self, context: usize) -> Result<usize> {
+        let tokens = self.tokens;
         if context > tokens && self.is_dynamic {
             let cause = format!("the context is {context} tokens, but dynamic RoPE is supported only up to {tokens}");
             return Err(Error::Input(format!("{cause}; lower --context")));

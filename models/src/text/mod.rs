@@ -67,6 +67,11 @@ impl Vocabulary {
         Self { kind: Kind::Bytes, start: Some(b'\n'.into()), ends: Vec::new() }
     }
 
+    /// That of a model at `path` whose ids stand for no text.
+    pub(crate) fn ids_only(path: &Path) -> Self {
+        Self { kind: Kind::IdsOnly(path.into()), start: None, ends: Vec::new() }
+    }
+
     /// That of the checkpoint in `folder`, with its own tokenizer, if it has one, unless another's file is given.
     pub(crate) fn open(folder: &Path, tokenizer: Option<&Path>) -> Result<Self> {
         let own = Some(folder.join(TOKENIZER_FILE)).filter(|file| file.symlink_metadata().is_ok());

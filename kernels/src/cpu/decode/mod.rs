@@ -1,6 +1,7 @@
 //! Runs decoding programs on the CPU. Each operation here is the twin of a kernel in `cuda::decode`.
 
 mod attention;
+mod bandwidth;
 mod columns;
 mod lanes;
 mod product;
