@@ -56,7 +56,9 @@ pub fn coordinate(
     folder.write_address(listener.address())?;
     let (events, told) = std::sync::mpsc::sync_channel(EVENTS);
     let ((finished, recorded), (queue, items)) = (oneshot::channel(), recorder::queue());
-    let recorder = Recorder { folder, writer, brief: brief.clone(), events, finished: Some(finished) };
+    let mut event_log = folder.event_log(plan.finished.as_ref().map_or(history.head().step, |summary| summary.steps))?;
+    warnings.iter().for_each(|warning| event_log.add(&Event::Warning(warning.clone())));
+    let recorder = Recorder { folder, writer, event_log, brief: brief.clone(), events, finished: Some(finished) };
     let earlier = plan.finished.clone();
     let driver = Driver {
         finished: earlier.is_some().then(Instant::now),

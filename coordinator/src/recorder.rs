@@ -8,7 +8,7 @@ use brood_proto::Error;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::event::{Event, Summary};
-use crate::folder::{Folder, Writer};
+use crate::folder::{EventLog, Folder, Writer};
 use crate::machine::Record;
 use crate::run::Brief;
 
@@ -47,6 +47,7 @@ impl Queue {
 pub(crate) struct Recorder {
     pub folder: Folder,
     pub writer: Option<Writer>,
+    pub event_log: EventLog,
     pub brief: Brief,
     pub events: SyncSender<Event>,
     /// Fired once the summary is on disk, and dropped if writing fails.
@@ -69,6 +70,7 @@ impl Recorder {
             let next = items.try_recv();
             if next.is_err() || unflushed_kib > QUEUE_KIB / 16 {
                 self.writer.as_mut().map_or(Ok(()), Writer::flush)?;
+                self.event_log.flush()?;
                 unflushed_kib = 0;
             }
             match next {
@@ -82,6 +84,7 @@ impl Recorder {
             }
         }
         self.writer.as_mut().map_or(Ok(()), Writer::sync)?;
+        self.event_log.close()?;
         Ok(summary)
     }
 
@@ -108,7 +111,9 @@ impl Recorder {
             Record::Summary(summary) => {
                 writer.finish(&summary)?;
                 let _ = self.finished.take().map(|finished| finished.send(()));
-                let _ = self.events.send(Event::Finished(summary.clone()));
+                let event = Event::Finished(summary.clone());
+                self.event_log.add(&event);
+                let _ = self.events.send(event);
                 return Ok(Some(summary));
             }
         }
@@ -116,7 +121,8 @@ impl Recorder {
     }
 
     /// A listener that has stopped reading loses events, and holds nothing up.
-    fn tell(&self, event: Event) {
+    fn tell(&mut self, event: Event) {
+        self.event_log.add(&event);
         let _ = self.events.try_send(event);
     }
 }

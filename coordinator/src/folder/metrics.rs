@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::files::{Log, cannot_read};
 use crate::event::Metrics;
 
-pub(super) const FILE: &str = "metrics.jsonl";
+pub(crate) const FILE: &str = "metrics.jsonl";
 
 /// The file is searched from its end in blocks of this size, which overlap by more than a line.
 const BLOCK: u64 = 1 << 18;
@@ -24,7 +24,7 @@ struct Line {
 pub(super) struct MetricsLog {
     pub log: Log,
     /// The step of the last line, or 0.
-    last: u64,
+    pub last: u64,
 }
 
 impl MetricsLog {

@@ -1,13 +1,17 @@
 //! The run folder: its lock, and what is read from it and written to it.
 //!
-//! Writes come in an order that any stop leaves usable. A step's metrics precede the journal entry that starts from
-//! it; the journal is synced before a snapshot is written; and old files go only after that.
+//! Writes come in an order that any stop leaves usable. A step goes to TensorBoard's file, then to the metrics, and only
+//! then comes the journal entry that starts from it; the journal is synced before a snapshot is written; and old files go
+//! only after that.
 
+mod events;
 mod files;
 mod journal;
 mod manifest;
 mod metrics;
 mod snapshot;
+mod tail;
+mod tensorboard;
 #[cfg(test)]
 mod tests;
 
@@ -18,11 +22,15 @@ use std::time::Duration;
 use brood_es::{Fitness, Settings};
 use brood_proto::Error;
 
-use self::files::{Log, cannot_write};
+pub(crate) use self::events::{EventLog, FILE as EVENTS_FILE, Kind, Logged};
+use self::files::{Log, cannot_read, cannot_write};
 use self::journal::{End, JOURNALS};
 pub(crate) use self::manifest::{Manifest, VERSION};
+pub(crate) use self::metrics::FILE as METRICS_FILE;
 use self::metrics::MetricsLog;
 use self::snapshot::SNAPSHOTS;
+pub(crate) use self::tail::{Lines, Tail};
+use self::tensorboard::EventFile;
 use crate::event::{Metrics, Summary};
 use crate::machine::{Entry, History, Mark, Snapshot};
 
@@ -46,6 +54,7 @@ pub(crate) struct Writer {
     spare: u64,
     journal: Log,
     metrics: MetricsLog,
+    tensorboard: EventFile,
 }
 
 impl Folder {
@@ -85,8 +94,12 @@ impl Folder {
 
     /// The summary of a finished run. If it or the model is lost, the run's end is taken again.
     pub fn summary(&self) -> Result<Option<Summary>, Error> {
-        let bytes = files::read(&self.dir.join(SUMMARY))?.filter(|_| self.dir.join(MODEL).exists());
-        Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+        Ok(read_summary(&self.dir)?.filter(|_| self.dir.join(MODEL).exists()))
+    }
+
+    /// Opens `events.jsonl`, for a run that has taken `step` steps.
+    pub fn event_log(&self, step: u64) -> Result<EventLog, Error> {
+        EventLog::open(&self.dir, step)
     }
 
     pub fn write_address(&self, address: &str) -> Result<(), Error> {
@@ -138,19 +151,18 @@ fn read_history(dir: &Path, run: &Manifest, limit: u64, warnings: &mut Vec<Strin
 impl Writer {
     fn open(dir: &Path, run: u64, base: Mark, end: End, head: u64) -> Result<Self, Error> {
         let spare = SNAPSHOTS.steps(dir)?.into_iter().rfind(|&step| step < base.step).unwrap_or(0);
-        Ok(Self {
-            dir: dir.to_owned(),
-            run,
-            base,
-            spare,
-            journal: end.open(dir)?,
-            metrics: MetricsLog::open(dir, head)?,
-        })
+        let metrics = MetricsLog::open(dir, head)?;
+        let tensorboard = EventFile::open(dir, metrics.last)?;
+        Ok(Self { dir: dir.to_owned(), run, base, spare, journal: end.open(dir)?, metrics, tensorboard })
     }
 
     /// Returns whether the step was new.
     pub fn add_metrics(&mut self, metrics: &Metrics) -> bool {
-        self.metrics.append(metrics)
+        let new = self.metrics.append(metrics);
+        if new {
+            self.tensorboard.append(metrics);
+        }
+        new
     }
 
     pub fn add_entry(&mut self, entry: &Entry) {
@@ -159,11 +171,13 @@ impl Writer {
 
     /// Hands what was added to the operating system, where it outlives this process.
     pub fn flush(&mut self) -> Result<(), Error> {
+        self.tensorboard.log.flush()?;
         self.metrics.log.flush()?;
         self.journal.flush()
     }
 
     pub fn sync(&mut self) -> Result<(), Error> {
+        self.tensorboard.log.sync()?;
         self.metrics.log.sync()?;
         self.journal.sync()
     }
@@ -193,6 +207,7 @@ impl Writer {
         let mut history = History::new(Snapshot { mark: self.base, ..Snapshot::default() });
         self.journal = journal::read(&self.dir, &mut history, step)?.open(&self.dir)?;
         self.metrics = MetricsLog::open(&self.dir, step.saturating_sub(1))?;
+        self.tensorboard = EventFile::open(&self.dir, self.metrics.last)?;
         Ok(())
     }
 
@@ -219,6 +234,16 @@ pub struct Saved {
 /// The settings of the run in `dir`, or `None` if no run has started there.
 pub fn read_settings(dir: &Path) -> Result<Option<Settings>, Error> {
     Ok(Manifest::read(dir)?.map(|manifest| manifest.settings))
+}
+
+pub(crate) fn read_summary(dir: &Path) -> Result<Option<Summary>, Error> {
+    Ok(files::read(&dir.join(SUMMARY))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+}
+
+/// The newest line of a run's metrics.
+pub(crate) fn read_latest(dir: &Path) -> Result<Option<Metrics>, Error> {
+    let path = dir.join(METRICS_FILE);
+    Ok(serde_json::from_slice(&tail::last_whole_line(&path).map_err(cannot_read(&path))?.0).ok())
 }
 
 /// Reads the newest state of a run that may be running, stopped or finished. It takes no lock and changes nothing.

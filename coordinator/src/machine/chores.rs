@@ -72,7 +72,8 @@ impl Machine {
         let step = self.step();
         let Some((&id, member)) = self.members.iter_mut().find(|(_, member)| member.reaches(step)) else { return };
         member.sampling = true;
-        self.chores.next_sample = self.now + every.as_secs_f64();
+        // Copying the weights takes a small part of the time of a transfer, so this keeps a large model's samples cheap.
+        self.chores.next_sample = self.now + every.as_secs_f64().max(5.0 * self.plan.transfer_time());
         self.send(id, order::Kind::Sample(SampleRequest { seed: split_mix(self.plan.run.id, step) }));
     }
 }

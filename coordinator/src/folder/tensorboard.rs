@@ -1,0 +1,193 @@
+//! The metrics again, as TensorBoard's event files.
+//!
+//! A file is a row of TFRecords, each an `Event` message. Every resume cuts off the steps that will be taken again, and
+//! starts a new file: a TensorBoard that is running has read past the cut, and would never see what was added there.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
+use brood_proto::Error;
+use prost::Message;
+
+use super::events::unix_time;
+use super::files::{Log, Series, cannot_read};
+use crate::event::Metrics;
+
+/// Numbered in the order that they were started, which is the order that TensorBoard reads them in.
+const FILES: Series = Series("events.out.tfevents.brood");
+
+/// The bytes around a record's data: its length and that length's checksum before, and the data's checksum after.
+const HEAD: usize = 12;
+const FOOT: usize = 4;
+const LONGEST_RECORD: u64 = 1 << 16;
+
+/// The fields of TensorFlow's `Event` that scalars need.
+#[derive(Message)]
+struct Event {
+    #[prost(double, tag = "1")]
+    wall_time: f64,
+    #[prost(uint64, tag = "2")]
+    step: u64,
+    #[prost(string, optional, tag = "3")]
+    file_version: Option<String>,
+    #[prost(message, optional, tag = "5")]
+    summary: Option<Summary>,
+}
+
+#[derive(Message)]
+struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    values: Vec<Scalar>,
+}
+
+#[derive(Message)]
+struct Scalar {
+    #[prost(string, tag = "1")]
+    tag: String,
+    /// One of a `oneof`, so it is written even when it is 0.
+    #[prost(float, optional, tag = "2")]
+    simple_value: Option<f32>,
+}
+
+pub(super) struct EventFile {
+    pub log: Log,
+}
+
+impl EventFile {
+    /// Drops a torn record and the steps past `step` from the files so far, and starts another.
+    pub fn open(dir: &Path, step: u64) -> Result<Self, Error> {
+        let numbers = FILES.steps(dir)?;
+        for path in numbers.iter().rev().map(|&number| FILES.path(dir, number)) {
+            let (last, length) =
+                File::open(&path).and_then(|file| last_record(file, step)).map_err(cannot_read(&path))?;
+            Log::open(path, length)?;
+            if last > 0 {
+                break;
+            }
+        }
+        let mut file = Self { log: Log::open(FILES.path(dir, numbers.last().map_or(0, |last| last + 1)), 0)? };
+        file.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() });
+        Ok(file)
+    }
+
+    pub fn append(&mut self, metrics: &Metrics) {
+        if metrics.valid_bits_per_byte.is_none() && !is_round(metrics.step) {
+            return;
+        }
+        let scalars = [
+            ("loss/train_bits_per_byte", Some(metrics.train_bits_per_byte)),
+            ("loss/valid_bits_per_byte", metrics.valid_bits_per_byte),
+            ("speed/tokens_per_second", Some(metrics.tokens_per_second)),
+            ("speed/workers", Some(metrics.workers as f64)),
+            ("speed/forward_seconds", Some(metrics.forward_seconds)),
+            ("speed/update_seconds", Some(metrics.update_seconds)),
+            ("speed/wait_seconds", Some(metrics.wait_seconds)),
+            ("update/moved_up", Some(metrics.moved_up as f64)),
+            ("update/moved_down", Some(metrics.moved_down as f64)),
+            ("update/non_zero_fitness", Some(metrics.non_zero_fitness)),
+            ("update/rate", metrics.rate),
+            ("update/threshold", metrics.threshold),
+        ];
+        let scalar =
+            |(tag, value): (&str, Option<f64>)| Some(Scalar { tag: tag.into(), simple_value: Some(value? as f32) });
+        let values = scalars.into_iter().filter_map(scalar).collect();
+        self.write(Event { step: metrics.step, summary: Some(Summary { values }), ..Event::default() });
+    }
+
+    fn write(&mut self, event: Event) {
+        let data = Event { wall_time: unix_time(), ..event }.encode_to_vec();
+        for part in [&(data.len() as u64).to_le_bytes()[..], &data] {
+            self.log.pending.extend(part);
+            self.log.pending.extend(checksum(part));
+        }
+    }
+}
+
+/// Whether a step has at most four significant digits. TensorBoard reads every step only to show a thousand of them,
+/// and this leaves it 9,000 for each tenfold of the run's length.
+fn is_round(step: u64) -> bool {
+    step.is_multiple_of(10u64.pow(step.max(1).ilog10().saturating_sub(3)))
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+/// The step of the last good record that is not past `most`, and where that record ends.
+fn last_record(file: File, most: u64) -> io::Result<(u64, u64)> {
+    let (mut reader, mut found) = (BufReader::new(file), (0, 0));
+    loop {
+        match read_record(&mut reader) {
+            Ok(Some((event, length))) if event.step <= most => found = (event.step, found.1 + length),
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
+            _ => return Ok(found),
+        }
+    }
+}
+
+/// The next event and the bytes that it took, or `None` if it is damaged.
+fn read_record(reader: &mut impl Read) -> io::Result<Option<(Event, u64)>> {
+    let mut head = [0; HEAD];
+    reader.read_exact(&mut head)?;
+    let length = u64::from_le_bytes(head.as_chunks().0[0]);
+    if length > LONGEST_RECORD || head[8..] != checksum(&head[..8]) {
+        return Ok(None);
+    }
+    let mut rest = vec![0; length as usize + FOOT];
+    reader.read_exact(&mut rest)?;
+    let (data, foot) = rest.split_at(length as usize);
+    let event = Event::decode(data).ok().filter(|_| foot == checksum(data));
+    Ok(event.map(|event| (event, (HEAD + rest.len()) as u64)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write(dir: &Path, after: u64, last: u64) {
+        let mut file = EventFile::open(dir, after).unwrap();
+        (after + 1..=last).for_each(|step| file.append(&Metrics { step, ..Metrics::default() }));
+        file.log.flush().unwrap();
+    }
+
+    /// Every file must be whole records to its end.
+    fn steps(dir: &Path) -> Vec<u64> {
+        let files = FILES.steps(dir).unwrap().into_iter().map(|number| std::fs::read(FILES.path(dir, number)).unwrap());
+        let bytes = files.collect::<Vec<_>>().concat();
+        let mut rest = &bytes[..];
+        let events = std::iter::from_fn(|| (!rest.is_empty()).then(|| read_record(&mut rest).unwrap().unwrap().0));
+        events.filter(|event| event.summary.is_some()).map(|event| event.step).collect()
+    }
+
+    #[test]
+    fn no_step_is_there_twice_however_far_a_run_goes_back() {
+        let dir = tempfile::tempdir().unwrap();
+        for (after, last) in [(0, 20), (15, 30), (30, 30), (30, 31), (7, 12), (0, 3)] {
+            write(dir.path(), after, last);
+            assert_eq!(steps(dir.path()), (1..=last).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn a_torn_record_is_dropped() {
+        let dir = tempfile::tempdir().unwrap();
+        write(dir.path(), 0, 5);
+        let file = File::options().write(true).open(FILES.path(dir.path(), 0)).unwrap();
+        file.set_len(file.metadata().unwrap().len() - 3).unwrap();
+        write(dir.path(), 5, 6);
+        assert_eq!(steps(dir.path()), [1, 2, 3, 4, 6]);
+    }
+
+    #[test]
+    fn a_long_run_is_thinned_but_for_its_scored_steps() {
+        assert_eq!((1..=1_000_000).filter(|&step| is_round(step)).count(), 28_000);
+        let dir = tempfile::tempdir().unwrap();
+        let mut file = EventFile::open(dir.path(), 0).unwrap();
+        for step in 9_999..=10_011 {
+            file.append(&Metrics { step, valid_bits_per_byte: (step == 10_003).then_some(2.0), ..Metrics::default() });
+        }
+        file.log.flush().unwrap();
+        assert_eq!(steps(dir.path()), [9_999, 10_000, 10_003, 10_010]);
+    }
+}
