@@ -16,6 +16,9 @@ fn main() {
     let result = options::parse(std::env::args_os().collect(), &std::env::vars_os().collect()).and_then(commands::run);
     match &result {
         Err(Failure::Usage(message) | Failure::Other(message)) => screen::log::error(message),
+        Err(Failure::Flags(error)) if error.use_stderr() && screen::log::is_json() => {
+            screen::log::error(error.to_string().trim().trim_start_matches("error: "));
+        }
         Err(Failure::Flags(error)) => drop(error.print()),
         Ok(()) | Err(Failure::Stopped(_) | Failure::OutputClosed) => {}
     }

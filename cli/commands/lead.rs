@@ -32,7 +32,8 @@ fn lead(
     signals: &Signals,
 ) -> Result<()> {
     let mut progress = Progress::new(workers.is_some());
-    let options = FleetOptions { sample_every: progress.sample_every(), ..flags.fleet.options() };
+    let sample_every = flags.fleet.sample_every.or(progress.sample_every());
+    let options = FleetOptions { sample_every, ..flags.fleet.options() };
     let mut printed = None;
     if let Some(summary) = run.summary() {
         log::line(&format!("the run in {} has finished", flags.run.out.display()));
@@ -56,7 +57,8 @@ fn lead(
     match outcome {
         Outcome::Finished(summary) => printed.unwrap_or_else(|| print_summary(flags, &summary)),
         Outcome::Stopped { step } => {
-            log::line(&format!("stopped and saved after step {}; the same command resumes the run", grouped(step)));
+            let text = format!("stopped and saved after step {}; the same command resumes the run", grouped(step));
+            log::event("stopped", &text, serde_json::json!({ "step": step }));
             signals.stopped()
         }
     }
@@ -71,5 +73,8 @@ fn print_summary(flags: &LeadFlags, summary: &Summary) -> Result<()> {
         ("model", flags.run.out.join(MODEL_FILE).display().to_string()),
         ("weights", summary.weights_hash.clone()),
     ]);
+    if log::is_json() {
+        log::event("finished", "the run has finished", serde_json::json!(summary));
+    }
     output::result(&flags.output, summary, &text)
 }

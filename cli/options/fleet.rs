@@ -29,6 +29,9 @@ pub struct FleetFlags {
     /// The time between snapshots [default: 10]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     snapshot_every: Option<Duration>,
+    /// The time between samples of the model's text [default: 3 on a terminal, else 15]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
+    pub sample_every: Option<Duration>,
     /// Stay up when the run has ended, until a signal comes
     #[arg(long)]
     keep_serving: bool,

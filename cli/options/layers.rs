@@ -12,7 +12,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 
 use super::commands::{Command, TYPED_ONLY};
-use super::config;
+use super::{config, log_format};
 use crate::failure::{Failure, Result};
 
 pub type Environment = BTreeMap<OsString, OsString>;
@@ -32,6 +32,7 @@ pub fn parse(mut arguments: Vec<OsString>, environment: &Environment) -> Result<
     if let Some(name) = linked_as.filter(|name| name == "coordinator" || name == "worker") {
         arguments.insert(1, name);
     }
+    log_format::guess(&arguments, environment);
     let mut root = tree();
     let Ok(typed) = lenient(tree()).try_get_matches_from(&arguments) else {
         return Ok(Command::from_arg_matches(&root.try_get_matches_from(arguments)?)?);
@@ -52,8 +53,11 @@ pub fn parse(mut arguments: Vec<OsString>, environment: &Environment) -> Result<
             layers.add(config::read(&path, &known)?)?;
         }
     }
-    arguments.extend(layers.added);
-    Ok(Command::from_arg_matches(&root.try_get_matches_from(arguments)?)?)
+    let flags_end = arguments.iter().position(|word| word == "--").unwrap_or(arguments.len());
+    arguments.splice(flags_end..flags_end, layers.added);
+    let matches = root.try_get_matches_from(arguments)?;
+    log_format::apply(&matches);
+    Ok(Command::from_arg_matches(&matches)?)
 }
 
 /// Every command and flag. A negative number is taken as a value, so that its flag can say what is wrong with it.
@@ -62,7 +66,7 @@ pub fn tree() -> clap::Command {
         let allow = |arg: Arg| if arg.get_action().takes_values() { arg.allow_negative_numbers(true) } else { arg };
         command.mut_args(allow).mut_subcommands(negatives)
     }
-    negatives(Command::command())
+    negatives(Command::command().arg(log_format::flag()))
 }
 
 /// Requires nothing, since a lower layer may yet give it.
@@ -79,7 +83,8 @@ fn innermost<'a>(command: &'a clap::Command, matches: &'a ArgMatches) -> (&'a cl
 }
 
 pub fn flags(command: &clap::Command) -> impl Iterator<Item = &Arg> {
-    command.get_arguments().filter(|arg| !matches!(arg.get_action(), ArgAction::Help | ArgAction::Version))
+    let named = command.get_arguments().filter(|arg| !arg.is_positional());
+    named.filter(|arg| !matches!(arg.get_action(), ArgAction::Help | ArgAction::Version))
 }
 
 fn name(arg: &Arg) -> &str {

@@ -7,6 +7,7 @@ mod decoding;
 mod fleet;
 mod groups;
 mod layers;
+mod log_format;
 #[cfg(test)]
 mod reference;
 mod values;

@@ -36,7 +36,8 @@ fn row(arg: &Arg) -> String {
         (None, [default]) if !value.is_empty() => (&*help, default.to_str().unwrap()),
         _ => (&*help, ""),
     };
-    format!("| `--{}{value}` | {help} | {default} |\n", arg.get_long().unwrap())
+    let usage = arg.get_long().map_or_else(|| value.trim().to_owned(), |long| format!("--{long}{value}"));
+    format!("| `{usage}` | {help} | {default} |\n")
 }
 
 fn describe(command: &clap::Command, path: &str, page: &mut String) {
@@ -46,7 +47,7 @@ fn describe(command: &clap::Command, path: &str, page: &mut String) {
     if !command.has_subcommands() {
         let about = command.get_about().expect("every command has help");
         write!(page, "\n## {path}\n\n{about}.\n\n| Flag | Meaning | Default |\n|---|---|---|\n").unwrap();
-        page.extend(flags(command).map(row));
+        page.extend(command.get_positionals().chain(flags(command)).map(row));
     }
 }
 

@@ -1,10 +1,14 @@
 //! Standard error: a line for each thing that happens and, on a terminal, a panel below them that is redrawn.
+//! Under `--log-format json` each line is an object instead, and there is no panel.
 
 use std::fmt;
 use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
 
+use serde::Serialize;
+use serde_json::{Map, Value};
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
@@ -13,10 +17,39 @@ use super::escape;
 /// What the panel shows; empty if there is none.
 static PANEL: Mutex<String> = Mutex::new(String::new());
 static WORKERS_ARE_LOCAL: AtomicBool = AtomicBool::new(false);
+static JSON: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Severity {
+    Info,
+    Warning,
+    Error,
+}
+
+/// A line of a JSON log.
+#[derive(Serialize)]
+struct Entry<'a> {
+    time: String,
+    level: Severity,
+    message: &'a str,
+    #[serde(flatten)]
+    fields: Map<String, Value>,
+}
 
 /// Shows the `tracing` events of brood's own crates.
 pub fn install() {
     let _ = tracing::subscriber::set_global_default(Lines);
+    let usual = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| if is_json() { error(&panic.to_string()) } else { usual(panic) }));
+}
+
+pub fn use_json(json: bool) {
+    JSON.store(json, Ordering::Relaxed);
+}
+
+pub fn is_json() -> bool {
+    JSON.load(Ordering::Relaxed)
 }
 
 /// Leaves out what workers say of their comings and goings, which the coordinator beside them tells already.
@@ -25,7 +58,7 @@ pub fn workers_are_local() {
 }
 
 pub fn is_terminal() -> bool {
-    std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|name| name != "dumb")
+    !is_json() && std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|name| name != "dumb")
 }
 
 /// The terminal's rows and columns.
@@ -35,16 +68,38 @@ pub fn size() -> (usize, usize) {
 }
 
 pub fn line(text: &str) {
-    draw(&format!("{}\n", escape::line(text)), None);
+    write(Severity::Info, text, Map::new());
+}
+
+/// A line that a JSON log gives a name, and the members of `facts`.
+pub fn event(name: &str, text: &str, facts: Value) {
+    let mut fields = if let Value::Object(fields) = facts { fields } else { Map::new() };
+    fields.insert("event".into(), name.into());
+    write(Severity::Info, text, fields);
 }
 
 pub fn warning(text: &str) {
-    line(&format!("warning: {text}"));
+    write(Severity::Warning, text, Map::new());
 }
 
 pub fn error(text: &str) {
     clear_panel();
-    format!("error: {text}").lines().for_each(line);
+    write(Severity::Error, text, Map::new());
+}
+
+fn write(level: Severity, message: &str, fields: Map<String, Value>) {
+    let plain = |text: &str| format!("{}\n", escape::line(text));
+    let lines = match level {
+        _ if is_json() => {
+            let time = humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
+            let json = serde_json::to_string(&Entry { time, level, message, fields }).unwrap_or_default();
+            format!("{}\n", escape::json(&json))
+        }
+        Severity::Info => plain(message),
+        Severity::Warning => plain(&format!("warning: {message}")),
+        Severity::Error => format!("error: {message}").lines().map(plain).collect(),
+    };
+    draw(&lines, None);
 }
 
 /// Shows `text` below the log, in place of the last such text. Its lines must fit the terminal.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use brood_coordinator::{Event, Metrics};
 use brood_es::{Rule, Settings};
+use serde_json::json;
 
 use super::advice::{self, Start};
 use super::curve::Curve;
@@ -32,7 +33,7 @@ pub struct Progress {
 
 /// A line of the banner that a run starts with.
 pub fn banner(name: &str, value: &str) {
-    log::line(&format!("{name:<10}{value}"));
+    log::line(&if log::is_json() { format!("{name}: {value}") } else { format!("{name:<10}{value}") });
 }
 
 impl Progress {
@@ -41,9 +42,9 @@ impl Progress {
         Self { terminal, local, settings: None, recent: (0.0, 0.0), held_out: None, curve, sample: None, shown: None }
     }
 
-    /// How often there is room for a new sample.
+    /// How often a new sample is wanted. Without a terminal only the dashboard shows them.
     pub fn sample_every(&self) -> Option<Duration> {
-        self.terminal.then_some(Duration::from_secs(3))
+        Some(Duration::from_secs(if self.terminal { 3 } else { 15 }))
     }
 
     pub fn show(&mut self, event: Event) {
@@ -51,16 +52,29 @@ impl Progress {
         match event {
             Event::Waiting { .. } | Event::Joined { .. } if starting_locally => {}
             Event::Waiting { workers, needed } => {
-                log::line(&format!("waiting for workers: {workers} of {needed} are here"));
+                let text = format!("waiting for workers: {workers} of {needed} are here");
+                log::event("waiting", &text, json!({ "workers": workers, "needed": needed }));
             }
-            Event::Joined { name, device } => log::line(&format!("worker {name} joined, on {device}")),
-            Event::Left { name, reason } => log::line(&format!("worker {name} left: {reason}")),
+            Event::Joined { name, device } => {
+                let text = format!("worker {name} joined, on {device}");
+                log::event("joined", &text, json!({ "worker": name, "device": device }));
+            }
+            Event::Left { name, reason } => {
+                log::event(
+                    "left",
+                    &format!("worker {name} left: {reason}"),
+                    json!({ "worker": name, "reason": reason }),
+                );
+            }
             Event::Measuring => log::line("measuring the speed, to choose the steps for --minutes"),
             Event::Started { settings, step, devices, tokens_per_second, granule } => {
                 let expected_seconds =
                     ((settings.steps - step) * settings.tokens_per_step()) as f64 / tokens_per_second;
                 let start = Start { workers: devices.len() as u64, granule, expected_seconds };
                 announce(&settings, step, &devices, tokens_per_second, &start);
+                if log::is_json() {
+                    log::event("started", "training", json!({ "step": step, "settings": settings }));
+                }
                 self.settings = Some(settings);
             }
             Event::Step(metrics) => self.step(&metrics),
@@ -101,7 +115,9 @@ impl Progress {
         if self.terminal {
             log::show_panel(panel::draw(Some(&self.curve), self.sample.as_ref(), &bar, log::size()));
         } else {
-            log::line(&bar.line());
+            let mut facts = json!(metrics);
+            (facts["steps"], facts["seconds_left"]) = (steps.into(), seconds_left.into());
+            log::event("step", &bar.line(), facts);
         }
     }
 }
