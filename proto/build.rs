@@ -2,12 +2,15 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["fleet.proto"], ["proto"])?;
+    let files = protox::compile(["fleet.proto", "generator.proto", "decoding.proto"], ["proto"])?;
+    let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors.bin"), prost::Message::encode_to_vec(&files))?;
     let serialize = "#[derive(serde::Serialize, serde::Deserialize)]";
     tonic_prost_build::configure()
         .bytes(".")
         .type_attribute("brood.v1.Status", serialize)
         .type_attribute("brood.v1.WorkerStatus", serialize)
+        .type_attribute("brood.v1.WorkerStatus", "#[serde(default)]")
         .compile_fds(files)?;
     Ok(())
 }

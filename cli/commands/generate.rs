@@ -4,11 +4,11 @@ use std::io::IsTerminal;
 use std::path::Path;
 
 use brood_models::internal::prompt_ids;
-use brood_models::{Completion, Model, Prompt};
+use brood_models::{Model, Prompt};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::load;
+use super::{ask, load};
 use crate::failure::Result;
 use crate::options::Generate;
 use crate::prompts;
@@ -17,6 +17,9 @@ use crate::screen::output;
 use crate::screen::units::{counted, grouped};
 
 pub fn run(flags: &Generate) -> Result<()> {
+    if let Some(server) = &flags.server {
+        return ask::run(flags, server);
+    }
     if let Some(path) = &flags.start.prompts {
         return many(flags, path);
     }
@@ -26,11 +29,33 @@ pub fn run(flags: &Generate) -> Result<()> {
     if flags.output.json {
         return output::json_line(&generation.complete()?);
     }
-    for (index, token) in generation.enumerate() {
-        let (token, comma) = (token?, if index == 0 { "" } else { "," });
-        output::write(&if has_text { token.text } else { format!("{comma}{}", token.id) })?;
+    let mut printer = Printer::new(has_text);
+    for token in generation {
+        let token = token?;
+        printer.print(token.id, &token.text)?;
     }
-    output::write(if std::io::stdout().is_terminal() || !has_text { "\n" } else { "" })
+    printer.finish()
+}
+
+/// Writes one generation as it comes: its text, or without a tokenizer its ids.
+pub struct Printer {
+    has_text: bool,
+    comma: &'static str,
+}
+
+impl Printer {
+    pub fn new(has_text: bool) -> Self {
+        Self { has_text, comma: "" }
+    }
+
+    pub fn print(&mut self, id: u32, text: &str) -> Result<()> {
+        let comma = std::mem::replace(&mut self.comma, ",");
+        if self.has_text { output::write(text) } else { output::write(&format!("{comma}{id}")) }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        output::write(if std::io::stdout().is_terminal() || !self.has_text { "\n" } else { "" })
+    }
 }
 
 fn open(flags: &Generate, slots: usize) -> Result<Model> {
@@ -40,11 +65,32 @@ fn open(flags: &Generate, slots: usize) -> Result<Model> {
 }
 
 #[derive(Serialize)]
-struct Answer {
+struct Answer<C> {
     #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<Value>,
     #[serde(flatten)]
-    completion: Completion,
+    completion: C,
+}
+
+/// Writes a line of JSON for each of many prompts, and shows how many are done.
+pub struct Answers {
+    meter: Meter,
+    done: u64,
+    total: u64,
+}
+
+impl Answers {
+    pub fn new(total: usize) -> Self {
+        Self { meter: Meter::new(0.0), done: 0, total: total as u64 }
+    }
+
+    pub fn print(&mut self, id: Option<Value>, completion: impl Serialize) -> Result<()> {
+        output::json_line(&Answer { id, completion })?;
+        self.done += 1;
+        let (done, total) = (self.done, self.total);
+        self.meter.show(done as f64 / total as f64, || format!("{} of {}", grouped(done), counted(total, "prompt")));
+        Ok(())
+    }
 }
 
 /// Every prompt is checked before any is run, so that a bad line costs no work and leaves no half of a result.
@@ -57,10 +103,9 @@ fn many(flags: &Generate, path: &Path) -> Result<()> {
         Err(cause) => Err(entry.place.failure(path, cause)),
     };
     let (ids, prompts): (Vec<_>, Vec<_>) = entries.into_iter().map(encode).collect::<Result<_>>()?;
-    let mut meter = Meter::new(0.0);
-    for ((completion, id), done) in model.generate_batch(&prompts, &flags.sampling.sampling())?.zip(ids).zip(1..) {
-        output::json_line(&Answer { id, completion: completion? })?;
-        meter.show(done as f64 / total as f64, || format!("{} of {}", grouped(done), counted(total as u64, "prompt")));
+    let mut answers = Answers::new(total);
+    for (completion, id) in model.generate_batch(&prompts, &flags.sampling.sampling())?.zip(ids) {
+        answers.print(id, completion?)?;
     }
     Ok(())
 }

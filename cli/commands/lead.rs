@@ -1,10 +1,14 @@
 //! `brood train` and `brood coordinator`, which differ only in whether the workers are local.
 
+use std::path::Path;
+
 use brood_coordinator::{Event, FleetOptions, ListenOptions, Listener, Outcome, Summary};
 use brood_models::internal::MODEL_FILE;
 
+use super::decoders::Decoders;
 use super::local::Workers;
 use super::open::{Opened, open};
+use super::serve;
 use crate::failure::Result;
 use crate::options::{Coordinator, LeadFlags, Train};
 use crate::screen::progress::{Progress, banner};
@@ -13,19 +17,21 @@ use crate::screen::{log, output};
 use crate::signals::Signals;
 
 pub fn train(flags: &Train, signals: &Signals) -> Result<()> {
-    let listen = flags.lead.listen.options(true)?;
+    let listen = ListenOptions { has_workers: true, ..flags.lead.listen.options(true)? };
     let workers = Workers::open(&flags.device, flags.workers)?;
-    let opened = open(&flags.lead.run, workers.count, &flags.device.cache.dir(), workers.devices.first())?;
-    lead(&flags.lead, opened, listen, Some(&workers), signals)
+    let opened = open(&flags.run, workers.count, &flags.device.cache.dir(), workers.devices.first())?;
+    lead(&flags.lead, &flags.run.out, opened, listen, Some(&workers), signals)
 }
 
 pub fn coordinator(flags: &Coordinator, signals: &Signals) -> Result<()> {
+    let Some(run) = &flags.run.0 else { return serve::without_workers(&flags.lead, signals) };
     let listen = flags.lead.listen.options(false)?;
-    lead(&flags.lead, open(&flags.lead.run, flags.workers, &flags.cache.dir(), None)?, listen, None, signals)
+    lead(&flags.lead, &run.out, open(run, flags.workers, &flags.cache.dir(), None)?, listen, None, signals)
 }
 
 fn lead(
     flags: &LeadFlags,
+    out: &Path,
     Opened { run, data }: Opened,
     listen: ListenOptions,
     workers: Option<&Workers>,
@@ -36,17 +42,23 @@ fn lead(
     let options = FleetOptions { sample_every, ..flags.fleet.options() };
     let mut printed = None;
     if let Some(summary) = run.summary() {
-        log::line(&format!("the run in {} has finished", flags.run.out.display()));
+        log::line(&format!("the run in {} has finished", out.display()));
         if !options.keep_serving {
-            return print_summary(flags, summary);
+            return print_summary(flags, out, summary);
         }
-        printed = Some(print_summary(flags, summary));
+        printed = Some(print_summary(flags, out, summary));
     }
     let listener = Listener::bind(listen)?;
-    banner("run", &format!("{}, listening at {}", flags.run.out.display(), listener.address()));
+    banner("run", &format!("{}, listening at {}", out.display(), listener.address()));
     banner("data", &data);
+    let decoders = Decoders::new(&listener);
+    let keep_serving = |summary: &Summary| options.keep_serving.then(|| decoders.start_finished(out, summary.steps));
+    run.summary().map(keep_serving);
     let on_event = |event| match event {
-        Event::Finished(summary) => drop(printed.get_or_insert_with(|| print_summary(flags, &summary))),
+        Event::Finished(summary) => {
+            keep_serving(&summary);
+            printed.get_or_insert_with(|| print_summary(flags, out, &summary));
+        }
         event => progress.show(event),
     };
     let outcome = match workers {
@@ -55,7 +67,7 @@ fn lead(
     };
     drop(progress);
     match outcome {
-        Outcome::Finished(summary) => printed.unwrap_or_else(|| print_summary(flags, &summary)),
+        Outcome::Finished(summary) => printed.unwrap_or_else(|| print_summary(flags, out, &summary)),
         Outcome::Stopped { step } => {
             let text = format!("stopped and saved after step {}; the same command resumes the run", grouped(step));
             log::event("stopped", &text, serde_json::json!({ "step": step }));
@@ -64,13 +76,13 @@ fn lead(
     }
 }
 
-fn print_summary(flags: &LeadFlags, summary: &Summary) -> Result<()> {
+fn print_summary(flags: &LeadFlags, out: &Path, summary: &Summary) -> Result<()> {
     let (steps, tokens) = (counted(summary.steps, "step"), short(summary.tokens as f64));
     let (seconds, speed) = (time(summary.seconds), short(summary.tokens_per_second));
     let text = output::fields([
         ("trained", format!("{steps}, {tokens} tokens in {seconds}, at {speed} tokens/s")),
         ("held-out", format!("{:.4} bits per byte", summary.valid_bits_per_byte)),
-        ("model", flags.run.out.join(MODEL_FILE).display().to_string()),
+        ("model", out.join(MODEL_FILE).display().to_string()),
         ("weights", summary.weights_hash.clone()),
     ]);
     if log::is_json() {

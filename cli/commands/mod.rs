@@ -1,7 +1,10 @@
 //! What each command does.
 
+mod ask;
 mod bench;
 mod bench_decode;
+mod bench_serve;
+mod decoders;
 mod eval;
 mod generate;
 mod lead;
@@ -10,6 +13,7 @@ mod local;
 mod open;
 mod prepare;
 mod saved;
+mod serve;
 mod status;
 mod worker;
 
@@ -22,13 +26,15 @@ pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Train(flags) => lead::train(&flags, &signals),
         Command::Coordinator(flags) => lead::coordinator(&flags, &signals),
-        Command::Worker(flags) => worker::run(&flags),
+        Command::Worker(flags) => worker::run(&flags, &signals),
+        Command::Serve(flags) => serve::with_workers(&flags, &signals),
         Command::Prepare(flags) => prepare::run(&flags),
         Command::Eval(flags) => eval::run(&flags),
         Command::Generate(flags) => generate::run(&flags),
         Command::Status(flags) => status::run(&flags),
         Command::Bench(Bench::Train(flags)) => bench::train(&flags, &signals),
         Command::Bench(Bench::Decode(flags)) => bench_decode::run(&flags),
+        Command::Bench(Bench::Serve(flags)) => bench_serve::run(&flags),
         Command::Bench(Bench::Fleet(flags)) => bench::fleet(&flags),
     }
 }

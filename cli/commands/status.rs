@@ -5,19 +5,21 @@ use brood_proto::WorkerStatus;
 use crate::failure::Result;
 use crate::options::Status;
 use crate::screen::output;
-use crate::screen::units::{grouped, short};
+use crate::screen::units::{counted, grouped, short};
 
 pub fn run(flags: &Status) -> Result<()> {
     let status = brood_proto::status(&flags.server, &flags.dial.credentials(flags.api_key.secret()?)?)?;
     let loss = |name, loss: Option<f64>| loss.map(|loss| (name, format!("{loss:.4} bits per byte")));
-    let fields = [
+    let has_run = status.phase != "serving";
+    let models = if status.models.is_empty() { "none".into() } else { status.models.join(", ") };
+    let run = [
         Some(("run", format!("{}, step {} of {}", status.phase, grouped(status.step), grouped(status.steps)))),
         Some(("speed", format!("{} tokens/s, update by {}", short(status.tokens_per_second), status.update))),
         loss("loss", status.train_bits_per_byte),
         loss("held-out", status.valid_bits_per_byte),
-        (!status.models.is_empty()).then(|| ("models", status.models.join(", "))),
     ];
-    let text = format!("{}\n{}", output::fields(fields.into_iter().flatten()), workers(&status.workers));
+    let fields = run.into_iter().flatten().filter(|_| has_run).chain([("models", models)]);
+    let text = format!("{}\n{}", output::fields(fields), workers(&status.workers));
     output::result(&flags.output, &status, &text)
 }
 
@@ -27,8 +29,12 @@ fn workers(workers: &[WorkerStatus]) -> String {
     }
     let row = |worker: &WorkerStatus| {
         let (speed, share) = (short(worker.tokens_per_second), format!("{:.1}%", 100.0 * worker.share));
-        [worker.name.clone(), worker.device.clone(), speed, share, worker.health.clone()]
+        // Only a training worker has a speed, and only one that serves has models.
+        let [speed, share] = [speed, share].map(|cell| if worker.tokens_per_second > 0.0 { cell } else { "-".into() });
+        let serves = format!("{} ({})", worker.models.join(", "), counted(worker.sequences.into(), "sequence"));
+        let serves = if worker.models.is_empty() { "-".into() } else { serves };
+        [worker.name.clone(), worker.device.clone(), speed, share, worker.health.clone(), serves]
     };
-    let heading = ["WORKER", "DEVICE", "TOKENS/S", "SHARE", "HEALTH"].map(String::from);
+    let heading = ["WORKER", "DEVICE", "TOKENS/S", "SHARE", "HEALTH", "SERVES"].map(String::from);
     output::table([heading].into_iter().chain(workers.iter().map(row)))
 }

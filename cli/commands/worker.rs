@@ -2,13 +2,16 @@
 
 use brood_kernels::Device;
 use brood_proto::Stop;
-use brood_worker::{GIVE_UP_AFTER, Options};
+use brood_proto::wire::LIVE;
+use brood_worker::{GIVE_UP_AFTER, Options, Served};
 
-use crate::failure::Result;
+use super::decoders::load_all;
+use crate::failure::{Failure, Result};
 use crate::options::Worker;
+use crate::screen::log;
+use crate::signals::Signals;
 
-/// A worker holds nothing that the run needs, so a signal simply ends its process.
-pub fn run(flags: &Worker) -> Result<()> {
+pub fn run(flags: &Worker, signals: &Signals) -> Result<()> {
     let options = Options {
         server: flags.coordinator.clone(),
         credentials: flags.dial.credentials(None)?,
@@ -16,6 +19,24 @@ pub fn run(flags: &Worker) -> Result<()> {
         name: flags.name.clone(),
         give_up_after: flags.connect_timeout.unwrap_or(GIVE_UP_AFTER),
     };
-    brood_worker::run(Device::open(flags.device.device, &flags.device.options())?, &options, &Stop::new())?;
+    if flags.served.models.is_empty() { train(flags, &options) } else { decode(flags, &options, signals) }
+}
+
+/// A training worker holds nothing that the run needs, so a signal simply ends its process.
+fn train(flags: &Worker, options: &Options) -> Result<()> {
+    if flags.served.has_settings() {
+        log::warning("there is no --model, so this worker trains, and the settings of served models are not used");
+    }
+    brood_worker::run(Device::open(flags.device.device, &flags.device.options())?, options, &Stop::new())?;
     Ok(())
+}
+
+fn decode(flags: &Worker, options: &Options, signals: &Signals) -> Result<()> {
+    let listings = flags.served.listings(&flags.device)?;
+    if listings.iter().any(|listing| listing.name == LIVE) {
+        return Err(Failure::Usage(format!("{LIVE} names the coordinator's own run; choose another NAME=MODEL")));
+    }
+    let models = load_all(&listings, flags.device.device, &flags.device)?;
+    brood_worker::decode(Served::Models { models, local: false }, options, flags.drain.timeout(), &signals.stop())?;
+    signals.stopped()
 }

@@ -14,10 +14,10 @@ pub struct BenchDecode {
     #[arg(long, value_name = "N", value_parser = values::workers, default_value_t = 1)]
     pub batch: u32,
     /// Random tokens in each prompt
-    #[arg(long, value_name = "N", value_parser = tokens, default_value_t = 128)]
+    #[arg(long, value_name = "N", value_parser = values::tokens, default_value_t = 128)]
     prompt_tokens: usize,
     /// Steps to time in each round, after the prompts
-    #[arg(long, value_name = "N", value_parser = tokens, default_value_t = 128)]
+    #[arg(long, value_name = "N", value_parser = values::tokens, default_value_t = 128)]
     max_tokens: usize,
     /// Rounds to time, after one to warm up. The median is reported
     #[arg(long, value_name = "N", value_parser = values::workers, default_value_t = 3)]
@@ -51,8 +51,4 @@ impl BenchDecode {
         (sampling.temperature, sampling.top_k, sampling.top_p) = (self.temperature, self.top_k, self.top_p);
         Workload { prompt_tokens: self.prompt_tokens, new_tokens: self.max_tokens, sampling }
     }
-}
-
-fn tokens(text: &str) -> Result<usize, String> {
-    values::count_within(text, 1, 1 << 20).map(|tokens| tokens as usize)
 }

@@ -13,6 +13,8 @@ use super::bench_decode::BenchDecode;
 use super::decoding::{Generate, ModelFlags};
 use super::fleet::{ApiKeyFlag, DialFlags, FleetFlags, ListenFlags};
 use super::groups::{CacheFlag, ConfigFlag, DataFlags, DeviceFlags, JsonFlag, RunFlags, ShapeFlags};
+use super::optional_run::OptionalRun;
+use super::serving::{BenchServe, DrainFlag, Serve, ServedFlags};
 use super::values;
 
 /// The id of a flag that shares its name with one of another meaning, and so is not read from variables or files.
@@ -25,17 +27,19 @@ pub const TYPED_ONLY: &str = "typed-only";
 pub enum Command {
     /// Train a model on this machine: a coordinator with local workers
     Train(Train),
-    /// Lead a run for workers that dial in
+    /// Lead a run for workers that dial in, and serve their models. Without --data and --out it only serves
     Coordinator(Coordinator),
-    /// Lend a device to a coordinator's run
+    /// Lend a device to a coordinator: to train, or with --model to decode
     Worker(Worker),
+    /// Serve models on this machine, by OpenAI's API and gRPC: a coordinator with local decode workers
+    Serve(Serve),
     /// Build a corpus once, for --data to map as it is
     Prepare(Prepare),
     /// Score a model on text, in bits per byte
     Eval(Eval),
     /// Continue a prompt with a model
     Generate(Generate),
-    /// Show a coordinator's run and workers
+    /// Show a coordinator's run, workers and served models
     Status(Status),
     /// Measure speed
     #[command(subcommand)]
@@ -48,6 +52,8 @@ pub enum Bench {
     Train(BenchTrain),
     /// Time prompts and decoding, beside the device's measured memory bandwidth
     Decode(BenchDecode),
+    /// Time streams of text from a server, through HTTP
+    Serve(BenchServe),
     /// Time the coordinator and gRPC against stand-in workers that compute nothing
     Fleet(BenchFleet),
 }
@@ -55,8 +61,6 @@ pub enum Bench {
 /// What `train` and `coordinator` share.
 #[derive(Args, Debug)]
 pub struct LeadFlags {
-    #[command(flatten)]
-    pub run: RunFlags,
     #[command(flatten)]
     pub fleet: FleetFlags,
     #[command(flatten)]
@@ -70,6 +74,8 @@ pub struct LeadFlags {
 #[derive(Args, Debug)]
 pub struct Train {
     #[command(flatten)]
+    pub run: RunFlags,
+    #[command(flatten)]
     pub lead: LeadFlags,
     /// Local workers, which take the devices in turn [default: one for each GPU, else one on the CPU]
     #[arg(long, value_name = "N", value_parser = values::workers, help_heading = "Fleet")]
@@ -80,6 +86,8 @@ pub struct Train {
 
 #[derive(Args, Debug)]
 pub struct Coordinator {
+    #[command(flatten)]
+    pub run: OptionalRun,
     #[command(flatten)]
     pub lead: LeadFlags,
     /// A new run starts once this many workers have joined, and goes on with any number. A resumed run needs one
@@ -100,6 +108,10 @@ pub struct Worker {
     /// Give up when the coordinator has been out of reach for this long [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     pub connect_timeout: Option<Duration>,
+    #[command(flatten)]
+    pub served: ServedFlags,
+    #[command(flatten)]
+    pub drain: DrainFlag,
     #[command(flatten)]
     pub device: DeviceFlags,
     #[command(flatten)]

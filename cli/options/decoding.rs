@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use brood_models::{Message, Options, Prompt, Sampling};
+use brood_proto::Server;
 use clap::{ArgGroup, Args};
 
+use super::fleet::{ApiKeyFlag, DialFlags};
 use super::groups::{DeviceFlags, JsonFlag};
 use super::values;
 
@@ -25,9 +27,7 @@ pub struct ModelFlags {
 impl ModelFlags {
     /// For one sequence at a time.
     pub fn options(&self, device: &DeviceFlags, context: Option<usize>) -> Options {
-        let (mut options, usage) = (Options::default(), device.options());
-        (options.device, options.threads, options.cache_dir) =
-            (device.device.to_string(), usage.threads, usage.cache_dir);
+        let mut options = device.model_options();
         (options.dtype, options.tokenizer) = (self.dtype.clone(), self.tokenizer.clone());
         (options.context, options.slots) = (context, 1);
         options
@@ -50,8 +50,28 @@ pub struct Generate {
     pub sampling: SamplingFlags,
     #[command(flatten)]
     pub device: DeviceFlags,
+    /// Ask a fleet, at HOST:PORT or by its run folder's address file. MODEL is then a served name
+    #[arg(long, value_name = "SERVER", help_heading = "Network")]
+    pub server: Option<Server>,
+    #[command(flatten)]
+    pub dial: DialFlags,
+    #[command(flatten)]
+    pub api_key: ApiKeyFlag,
     #[command(flatten)]
     pub output: JsonFlag,
+}
+
+impl Generate {
+    /// A flag that was given, and that only a model in this process could follow.
+    pub fn local_only(&self) -> Option<&'static str> {
+        let given = [
+            ("dtype", self.model.dtype.is_some()),
+            ("tokenizer", self.model.tokenizer.is_some()),
+            ("context", self.context.is_some()),
+            ("sinks", self.sinks.is_some()),
+        ];
+        given.into_iter().find_map(|(name, given)| given.then_some(name))
+    }
 }
 
 #[derive(Args, Debug)]

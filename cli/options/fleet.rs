@@ -8,6 +8,7 @@ use brood_coordinator::{FleetOptions, ListenOptions, TlsFiles, UpdateMode};
 use brood_proto::{Credentials, Secret};
 use clap::Args;
 
+use super::serving::DrainFlag;
 use super::values;
 use crate::failure::{Failure, Result};
 
@@ -32,9 +33,11 @@ pub struct FleetFlags {
     /// The time between samples of the model's text [default: 3 on a terminal, else 15]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     pub sample_every: Option<Duration>,
-    /// Stay up when the run has ended, until a signal comes
+    /// Stay up when the run has ended, and serve its model, until a signal comes
     #[arg(long)]
     keep_serving: bool,
+    #[command(flatten)]
+    drain: DrainFlag,
 }
 
 impl FleetFlags {
@@ -43,14 +46,24 @@ impl FleetFlags {
         let usual = FleetOptions::default();
         let worker_timeout = self.worker_timeout.unwrap_or(usual.worker_timeout);
         let snapshot_every = self.snapshot_every.unwrap_or(usual.snapshot_every);
-        FleetOptions { update, audit, start_timeout, keep_serving, worker_timeout, snapshot_every, ..usual }
+        let drain_timeout = self.drain.timeout();
+        FleetOptions {
+            update,
+            audit,
+            start_timeout,
+            keep_serving,
+            worker_timeout,
+            snapshot_every,
+            drain_timeout,
+            ..usual
+        }
     }
 }
 
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Network")]
 pub struct ListenFlags {
-    /// Where to listen; port 0 picks a free one. Beyond loopback it needs BROOD_TOKEN [default: 127.0.0.1:7447]
+    /// Where to listen; port 0 picks a free one. Beyond loopback, workers and clients need secrets [default: 127.0.0.1:7447]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
     /// The address that workers can dial, to write to DIR/address
@@ -62,7 +75,7 @@ pub struct ListenFlags {
     /// The PEM private key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
-    /// Listen beyond loopback without a token
+    /// Beyond loopback, admit workers if BROOD_TOKEN is not set, and clients if BROOD_API_KEY is not
     #[arg(long)]
     insecure: bool,
     #[command(flatten)]
@@ -82,6 +95,7 @@ impl ListenFlags {
             api_key: self.api_key.secret()?,
             tls: self.tls_cert.clone().zip(self.tls_key.clone()).map(|(cert, key)| TlsFiles { cert, key }),
             insecure: self.insecure,
+            ..ListenOptions::default()
         })
     }
 }

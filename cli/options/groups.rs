@@ -134,6 +134,14 @@ impl DeviceFlags {
     pub fn options(&self) -> DeviceOptions {
         DeviceOptions { threads: self.threads, cache_dir: Some(self.cache.dir()) }
     }
+
+    /// The defaults for a model on this device.
+    pub fn model_options(&self) -> brood_models::Options {
+        let mut options = brood_models::Options::default();
+        (options.device, options.threads, options.cache_dir) =
+            (self.device.to_string(), self.threads, Some(self.cache.dir()));
+        options
+    }
 }
 
 #[derive(Args, Debug)]

@@ -8,8 +8,10 @@ mod fleet;
 mod groups;
 mod layers;
 mod log_format;
+mod optional_run;
 #[cfg(test)]
 mod reference;
+mod serving;
 mod values;
 
 pub use bench_decode::BenchDecode;
@@ -17,3 +19,4 @@ pub use commands::*;
 pub use decoding::*;
 pub use groups::*;
 pub use layers::parse;
+pub use serving::{BenchServe, Listing, Serve};

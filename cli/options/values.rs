@@ -22,7 +22,7 @@ pub fn count(text: &str) -> Result<u64, String> {
     value.ok_or_else(|| "the number does not fit in 64 bits".to_owned())
 }
 
-pub fn count_within(text: &str, least: u64, most: u64) -> Result<u64, String> {
+fn count_within(text: &str, least: u64, most: u64) -> Result<u64, String> {
     Some(count(text)?).filter(|value| (least..=most).contains(value)).ok_or(format!("must be from {least} to {most}"))
 }
 
@@ -32,6 +32,11 @@ pub fn positive(text: &str) -> Result<NonZeroU64, String> {
 
 pub fn size(text: &str) -> Result<usize, String> {
     count_within(text, 0, u32::MAX.into()).map(|size| size as usize)
+}
+
+/// A length in a benchmark.
+pub fn tokens(text: &str) -> Result<usize, String> {
+    count_within(text, 1, 1 << 20).map(|tokens| tokens as usize)
 }
 
 pub fn token_id(text: &str) -> Result<u32, String> {

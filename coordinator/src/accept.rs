@@ -14,8 +14,12 @@ use crate::machine::MAX_WORKERS;
 const HANDSHAKES: usize = 1024;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
-/// A worker takes a file descriptor, and the usual soft limit is 1,024.
-pub(crate) fn allow_many_connections() {
+/// A peer that takes none of what was sent to it for this long is cut off, which frees what was kept for it.
+#[cfg(target_os = "linux")]
+const UNREAD_TIME: Duration = Duration::from_secs(300);
+
+/// A connection takes a file descriptor, and the usual soft limit is 1,024.
+pub fn allow_many_connections() {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
@@ -27,10 +31,17 @@ pub(crate) fn prepare(socket: std::net::TcpListener) -> io::Result<TcpListener> 
     TcpListener::from_std(socket)
 }
 
+fn tune(socket: &TcpStream) -> io::Result<()> {
+    // Some sandboxes lack the option, and only lose this guard.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::net::sockopt::set_tcp_user_timeout(socket, UNREAD_TIME.as_millis() as u32);
+    socket.set_nodelay(true)
+}
+
 pub(crate) fn plain(listener: TcpListener) -> impl Stream<Item = TcpStream> {
     stream::unfold(listener, |listener| async {
         loop {
-            match listener.accept().await.and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket)) {
+            match listener.accept().await.and_then(|(socket, _)| tune(&socket).map(|()| socket)) {
                 Ok(socket) => return Some((socket, listener)),
                 // Most likely no descriptor is free until some connection closes.
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
+use brood_proto::wire::LIVE;
 use brood_proto::{Error, Stop};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, oneshot};
@@ -18,7 +19,9 @@ use crate::machine::{Command, Input, Machine, TICK, WorkerId};
 use crate::options::FleetOptions;
 use crate::recorder::{self, Item, Queue, Recorder};
 use crate::run::{Brief, Run};
-use crate::service::{self, Arrival, Outgoing, Session};
+use crate::service::{Arrival, Outgoing, Session, Training};
+use crate::serving::Hub;
+use crate::site::{LINGER, Pages, Site, unserved};
 
 const ARRIVALS: usize = 256;
 const EVENTS: usize = 4096;
@@ -29,9 +32,6 @@ pub(crate) const MACHINE_THREAD: &str = "machine";
 /// The workers that a thread for sockets is started for, and the most such threads.
 const WORKERS_PER_THREAD: usize = 64;
 const MOST_SOCKET_THREADS: usize = 16;
-
-/// After the run, workers that were reconnecting get this long to hear of it, and all get as long to hang up.
-const LINGER: Duration = Duration::from_millis(1500);
 
 /// How [`coordinate`] ended.
 #[derive(Clone, Debug)]
@@ -56,7 +56,8 @@ pub fn coordinate(
     folder.write_address(listener.address())?;
     let (events, told) = std::sync::mpsc::sync_channel(EVENTS);
     let ((finished, recorded), (queue, items)) = (oneshot::channel(), recorder::queue());
-    let mut event_log = folder.event_log(plan.finished.as_ref().map_or(history.head().step, |summary| summary.steps))?;
+    let mut event_log =
+        folder.event_log(plan.finished.as_ref().map_or(history.head().step, |summary| summary.steps))?;
     warnings.iter().for_each(|warning| event_log.add(&Event::Warning(warning.clone())));
     let recorder = Recorder { folder, writer, event_log, brief: brief.clone(), events, finished: Some(finished) };
     let earlier = plan.finished.clone();
@@ -119,20 +120,25 @@ impl Driver {
         stop: &Stop,
         recorded: oneshot::Receiver<()>,
     ) -> Result<u64, Error> {
-        let broken = |error: std::io::Error| Error::Failure(format!("cannot serve: {error}"));
-        let runtime = runtime_for(self.expected).map_err(broken)?;
+        let runtime = runtime_for(self.expected).map_err(unserved)?;
         let result = runtime.block_on(async {
-            let ((sender, arrivals), closing) = (mpsc::channel(ARRIVALS), Stop::new());
+            let (sender, arrivals) = mpsc::channel(ARRIVALS);
             let texts = [self.brief.corpus.clone()].into_iter().chain(self.brief.valid.clone()).collect();
-            let servers = service::serve(listener, texts, sender, options.worker_timeout, &closing).map_err(broken)?;
-            let result = self.drive(arrivals, recorded, options.keep_serving, stop).await;
+            let &FleetOptions { worker_timeout, drain_timeout, keep_serving, .. } = options;
+            let (training, hub) = (Some(Training::new(texts, sender)), Hub::new(worker_timeout, &[LIVE.into()]));
+            let site =
+                Site { training, hub: hub.clone(), pages: Pages::default(), awaited: Vec::new(), worker_timeout };
+            let open = site.open(listener)?;
+            let result = self.drive(arrivals, recorded, keep_serving, stop).await.map(|()| self.machine.step());
+            let finished = self.finished.is_some() && !keep_serving;
+            // This ends the training sessions, and has the journal synced while the last answers are written.
+            drop(self);
+            let had_clients = hub.drain(drain_timeout, finished).await;
             // A scheduler signals the workers too, so a stopped coordinator does not wait for them.
-            if !stop.is_cancelled() {
-                self.sessions.clear();
-                closing.cancel();
-                let _ = tokio::time::timeout(LINGER, servers.join_all()).await;
+            if had_clients || !stop.is_cancelled() {
+                open.close().await;
             }
-            result.map(|()| self.machine.step())
+            result
         });
         runtime.shutdown_background();
         result
@@ -176,6 +182,7 @@ impl Driver {
         Ok(())
     }
 
+    /// After the run, workers that were reconnecting get a moment to hear of it.
     fn is_done(&self) -> bool {
         self.finished.is_some_and(|finished| self.released >= self.expected || finished.elapsed() > LINGER)
     }

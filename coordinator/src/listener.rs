@@ -11,6 +11,8 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use crate::guard::Guard;
+
 const DEFAULT_ADDRESS: &str = "127.0.0.1:7447";
 
 /// The PEM files of a TLS server.
@@ -37,16 +39,35 @@ pub struct ListenOptions {
     pub api_key: Option<Secret>,
     /// Turns TLS on.
     pub tls: Option<TlsFiles>,
-    /// Allows an address off loopback without a token.
+    /// Allows an address off loopback without a token, and clients there without a key.
     pub insecure: bool,
+    /// This process has workers of its own, so a key alone will do off loopback: then no other worker can join.
+    pub has_workers: bool,
+    /// There is no run, so off loopback a token alone will not do.
+    pub only_serves: bool,
+}
+
+impl ListenOptions {
+    /// The workers' token, where other machines can reach `listen`.
+    fn exposed_token(&self, listen: &str) -> Result<Secret, Error> {
+        let missing = match (&self.token, &self.api_key) {
+            (None, None) if self.only_serves && !self.has_workers => {
+                "BROOD_API_KEY for clients, and set BROOD_TOKEN for workers"
+            }
+            (_, None) if self.only_serves => "BROOD_API_KEY here and for the clients",
+            (Some(token), _) => return Ok(token.clone()),
+            (None, Some(_)) if self.has_workers => return Secret::random(),
+            (None, _) => "BROOD_TOKEN here and on the workers",
+        };
+        Err(Error::Usage(format!("other machines can reach {listen}; set {missing}, or pass --insecure")))
+    }
 }
 
 /// A bound port.
 pub struct Listener {
     /// Each with its TLS, if any.
     pub(crate) sockets: Vec<(TcpListener, Option<TlsAcceptor>)>,
-    pub(crate) token: Option<Secret>,
-    pub(crate) api_key: Option<Secret>,
+    pub(crate) guard: Guard,
     address: String,
     local: SocketAddr,
 }
@@ -58,11 +79,8 @@ impl Listener {
         let unusable = |error| Error::Usage(format!("cannot listen on {listen:?}: {error}; give a HOST:PORT"));
         let candidates: Vec<SocketAddr> = listen.to_socket_addrs().map_err(unusable)?.collect();
         let exposed = candidates.iter().any(|address| !address.ip().to_canonical().is_loopback());
-        if exposed && options.token.is_none() && !options.insecure {
-            return Err(Error::Usage(format!(
-                "other machines can reach {listen}; set BROOD_TOKEN here and on the workers, or pass --insecure"
-            )));
-        }
+        let token =
+            if exposed && !options.insecure { Some(options.exposed_token(listen)?) } else { options.token.clone() };
         let tls = options.tls.as_ref().map(acceptor).transpose()?;
         let refused =
             |error: io::Error| Error::Failure(format!("cannot listen on {listen}: {error}; choose another --listen"));
@@ -77,7 +95,10 @@ impl Listener {
         let plain = tls.is_some().then(free_port).transpose().map_err(refused)?;
         let local = plain.as_ref().map_or(Ok(dialable(bound)), TcpListener::local_addr).map_err(refused)?;
         let sockets = [(socket, tls)].into_iter().chain(plain.map(|plain| (plain, None))).collect();
-        Ok(Self { sockets, token: options.token, api_key: options.api_key, address, local })
+        let names =
+            [listen, &address].map(|address| address.rsplit_once(':').map_or(address, |(host, _)| host).to_owned());
+        let guard = Guard { token, api_key: options.api_key, exposed, insecure: options.insecure, names: names.into() };
+        Ok(Self { sockets, guard, address, local })
     }
 
     /// The `HOST:PORT` that workers dial.
@@ -85,9 +106,14 @@ impl Listener {
         &self.address
     }
 
+    /// Where clients find the HTTP routes.
+    pub fn url(&self) -> String {
+        format!("{}://{}", if self.sockets[0].1.is_some() { "https" } else { "http" }, self.address)
+    }
+
     /// How a worker in this process connects.
     pub fn local(&self) -> (Server, Credentials) {
-        (Server::Address(self.local.to_string()), Credentials { secret: self.token.clone(), tls_ca: None })
+        (Server::Address(self.local.to_string()), Credentials { secret: self.guard.token.clone(), tls_ca: None })
     }
 }
 

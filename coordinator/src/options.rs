@@ -53,6 +53,8 @@ pub struct FleetOptions {
     pub sample_every: Option<Duration>,
     /// Stay up after the run ends, until stopped.
     pub keep_serving: bool,
+    /// At the end, the time that open requests for text have to finish.
+    pub drain_timeout: Duration,
 }
 
 impl Default for FleetOptions {
@@ -65,6 +67,7 @@ impl Default for FleetOptions {
             snapshot_every: Duration::from_secs(10),
             sample_every: None,
             keep_serving: false,
+            drain_timeout: Duration::from_secs(25),
         }
     }
 }

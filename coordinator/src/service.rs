@@ -1,28 +1,24 @@
-//! The gRPC service and the HTTP routes. They check credentials, and hand everything else to the driver.
+//! The gRPC service that training workers join. It hands all that they say to the driver.
 
-use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::task::Poll;
 
 use brood_corpus::Corpus;
-use brood_proto::wire::coordinator_server::{Coordinator, CoordinatorServer};
+use brood_proto::wire::coordinator_server::Coordinator;
 use brood_proto::wire::{
-    self, Bytes, CHUNK_BYTES, Chunk, FRAME_BYTES, Hello, MAX_QUEUED_ORDERS, MAX_REPORT_BYTES, Order, PROTOCOL, Report,
-    StatusRequest, WINDOW_BYTES, order, report,
+    self, Bytes, CHUNK_BYTES, Chunk, Empty, Hello, MAX_QUEUED_ORDERS, Order, Report, StatusRequest, order, report,
 };
-use brood_proto::{Secret, Stop, describe};
-use futures_util::stream::{self, BoxStream, StreamExt};
-use tokio::sync::{mpsc, oneshot};
-use tokio::task::JoinSet;
-use tonic::service::Routes;
-use tonic::transport::Server;
-use tonic::{Code, Request, Response, Status, Streaming};
+use futures_util::stream::{self, BoxStream, Stream, StreamExt};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tonic::{Request, Response, Status, Streaming};
 
-use crate::accept;
-use crate::listener::Listener;
-use crate::machine::{Input, WorkerId, printable};
+use crate::greeting::{check_protocol, first_message, why_broken};
+use crate::machine::{Input, WorkerId};
+use crate::serving::Hub;
 
-const HELLO_TIME: Duration = Duration::from_secs(10);
+/// The workers that serve the run's model. Each spends a little of its time on copies, and every step waits for all.
+const LIVE_WORKERS: usize = 2;
 
 /// What the service hands to the driver.
 pub(crate) enum Arrival {
@@ -43,71 +39,33 @@ pub(crate) struct Session {
     _reading: oneshot::Sender<()>,
 }
 
-struct Service {
+/// The service's end of a run.
+pub(crate) struct Training {
     arrivals: mpsc::Sender<Arrival>,
     texts: Vec<Corpus>,
-    token: Option<Secret>,
-    api_key: Option<Secret>,
     sessions: AtomicU64,
+    live_seats: Arc<Semaphore>,
 }
 
-/// Serves on each of the listener's sockets until `closing`, and then until the open streams end.
-pub(crate) fn serve(
-    listener: Listener,
-    texts: Vec<Corpus>,
-    arrivals: mpsc::Sender<Arrival>,
-    worker_timeout: Duration,
-    closing: &Stop,
-) -> std::io::Result<JoinSet<Result<(), tonic::transport::Error>>> {
-    accept::allow_many_connections();
-    let Listener { sockets, token, api_key, .. } = listener;
-    let service = Service { arrivals, texts, token, api_key, sessions: AtomicU64::new(0) };
-    let grpc = Routes::new(CoordinatorServer::new(service).max_decoding_message_size(MAX_REPORT_BYTES));
-    let routes = grpc.into_axum_router().route("/health", axum::routing::get(async || "ok\n"));
-    // Heartbeats notice a silent worker first. Pings only free its socket afterwards.
-    let mut server = Server::builder()
-        .accept_http1(true)
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .max_concurrent_streams(32)
-        .http2_keepalive_interval(Some(Duration::from_secs(20)))
-        .http2_keepalive_timeout(Some(worker_timeout.clamp(Duration::from_secs(20), Duration::from_secs(86_400))));
-    let mut tasks = JoinSet::new();
-    for (socket, tls) in sockets {
-        let socket = accept::prepare(socket)?;
-        let (router, closed) = (server.add_routes(routes.clone().into()), closing.clone().cancelled_owned());
-        match tls {
-            Some(tls) => {
-                let incoming = accept::encrypted(socket, tls).map(Ok::<_, Infallible>);
-                tasks.spawn(router.serve_with_incoming_shutdown(incoming, closed))
-            }
-            None => {
-                tasks.spawn(router.serve_with_incoming_shutdown(accept::plain(socket).map(Ok::<_, Infallible>), closed))
-            }
-        };
-    }
-    Ok(tasks)
+pub(crate) struct Service {
+    training: Option<Training>,
+    hub: Hub,
 }
 
 impl Service {
-    fn check_worker<T>(&self, request: &Request<T>) -> Result<(), Status> {
-        if self.token.as_ref().is_some_and(|token| !token.proved_by(request.metadata())) {
-            return Err(Status::unauthenticated("the token is missing or wrong; set BROOD_TOKEN to the coordinator's"));
-        }
-        Ok(())
+    pub fn new(training: Option<Training>, hub: Hub) -> Self {
+        Self { training, hub }
     }
 
-    /// A worker's token opens the status too, and is what guards it where there is no key.
-    fn check_client<T>(&self, request: &Request<T>) -> Result<(), Status> {
-        let mut secrets = self.api_key.iter().chain(&self.token).peekable();
-        if secrets.peek().is_some() && !secrets.any(|secret| secret.proved_by(request.metadata())) {
-            let name = if self.api_key.is_some() { "BROOD_API_KEY" } else { "BROOD_TOKEN" };
-            return Err(Status::unauthenticated(format!(
-                "the key is missing or wrong; set {name} to the coordinator's"
-            )));
-        }
-        Ok(())
+    fn training(&self) -> Result<&Training, Status> {
+        let refusal = "it has no run, and only serves; give the worker a --model, or the coordinator --data and --out";
+        self.training.as_ref().ok_or_else(|| Status::failed_precondition(refusal))
+    }
+}
+
+impl Training {
+    pub fn new(texts: Vec<Corpus>, arrivals: mpsc::Sender<Arrival>) -> Self {
+        Self { arrivals, texts, sessions: AtomicU64::new(0), live_seats: Semaphore::new(LIVE_WORKERS).into() }
     }
 
     async fn hand_over(&self, arrival: Arrival) -> Result<(), Status> {
@@ -115,22 +73,26 @@ impl Service {
     }
 
     async fn greet(&self, reports: &mut Streaming<Report>) -> Result<Hello, Status> {
-        let first = tokio::time::timeout(HELLO_TIME, reports.message()).await;
-        let first = first.map_err(|_| Status::deadline_exceeded("no Hello came"))??;
-        let Some(report::Kind::Hello(hello)) = first.and_then(|report| report.kind) else {
+        let Some(report::Kind::Hello(hello)) = first_message(reports).await?.kind else {
             return Err(Status::invalid_argument("a session must open with Hello"));
         };
-        if hello.protocol != PROTOCOL {
-            let refusal = format!(
-                "{} speaks protocol version {}, but the coordinator speaks version {PROTOCOL}; \
-                 run the same release of brood on both",
-                printable(&hello.name),
-                hello.protocol
-            );
+        if let Err(refusal) = check_protocol(&hello) {
             self.hand_over(Arrival::Warning(format!("refused a worker: {refusal}"))).await?;
             return Err(Status::failed_precondition(refusal));
         }
         Ok(hello)
+    }
+
+    /// The driver's orders, and the one to serve the run's model as soon as a seat is free. The stream keeps the seat.
+    fn with_live(&self, mut orders: mpsc::Receiver<Outgoing>) -> impl Stream<Item = Outgoing> + use<> {
+        let (mut claim, mut seat) = (Box::pin(self.live_seats.clone().acquire_owned()), None);
+        stream::poll_fn(move |context| match orders.poll_recv(context) {
+            Poll::Pending if seat.is_none() => claim.as_mut().poll(context).map(|claimed| {
+                seat = Some(claimed);
+                Some(Outgoing::Order(order::Kind::ServeLive(Empty {})))
+            }),
+            polled => polled,
+        })
     }
 }
 
@@ -143,10 +105,7 @@ async fn forward(id: WorkerId, mut reports: Streaming<Report>, arrivals: mpsc::S
                 }
             }
             Ok(Some(Report { kind: None })) => break "it sent a malformed message of no known kind".to_owned(),
-            Err(error) if error.code() == Code::OutOfRange || error.message().contains("decode") => {
-                break format!("it sent a malformed message: {}", printable(&describe(&error)));
-            }
-            Ok(None) | Err(_) => break "its connection closed".to_owned(),
+            ended => break why_broken(ended.err()),
         }
     };
     let _ = arrivals.send(Arrival::Input(Input::Left(id, reason))).await;
@@ -158,17 +117,16 @@ impl Coordinator for Service {
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
 
     async fn join(&self, request: Request<Streaming<Report>>) -> Result<Response<Self::JoinStream>, Status> {
-        self.check_worker(&request)?;
-        let mut reports = request.into_inner();
-        let hello = self.greet(&mut reports).await?;
-        let id = WorkerId(self.sessions.fetch_add(1, Ordering::Relaxed));
-        let ((orders, mut outgoing), (reading, ended)) = (mpsc::channel(MAX_QUEUED_ORDERS), oneshot::channel());
-        self.hand_over(Arrival::Session(id, hello, Session { orders, _reading: reading })).await?;
-        let forwarding = forward(id, reports, self.arrivals.clone());
+        let (training, mut reports) = (self.training()?, request.into_inner());
+        let hello = training.greet(&mut reports).await?;
+        let id = WorkerId(training.sessions.fetch_add(1, Ordering::Relaxed));
+        let ((orders, outgoing), (reading, ended)) = (mpsc::channel(MAX_QUEUED_ORDERS), oneshot::channel());
+        training.hand_over(Arrival::Session(id, hello, Session { orders, _reading: reading })).await?;
+        let forwarding = forward(id, reports, training.arrivals.clone());
         tokio::spawn(async {
             tokio::select! { () = forwarding => {}, _ = ended => {} }
         });
-        let orders = stream::poll_fn(move |context| outgoing.poll_recv(context)).flat_map(|item| {
+        let orders = training.with_live(outgoing).flat_map(|item| {
             let (order, bytes) = match item {
                 Outgoing::Order(order) => (Some(order), Bytes::new()),
                 Outgoing::Chunks(bytes) => (None, bytes),
@@ -179,8 +137,7 @@ impl Coordinator for Service {
     }
 
     async fn fetch(&self, request: Request<wire::Text>) -> Result<Response<Self::FetchStream>, Status> {
-        self.check_worker(&request)?;
-        let text = self.texts.iter().find(|text| request.get_ref().hash == text.hash().0[..]);
+        let text = self.training()?.texts.iter().find(|text| request.get_ref().hash == text.hash().0[..]);
         let text = text.ok_or_else(|| Status::not_found("the run has no text of that hash"))?.clone();
         let length = text.as_ref().len();
         // Reading a memory map may wait for the disk, which this thread must not.
@@ -195,10 +152,14 @@ impl Coordinator for Service {
         Ok(Response::new(chunks.boxed()))
     }
 
-    async fn get_status(&self, request: Request<StatusRequest>) -> Result<Response<wire::Status>, Status> {
-        self.check_client(&request)?;
-        let (ask, answer) = oneshot::channel();
-        self.hand_over(Arrival::Status(ask)).await?;
-        answer.await.map(Response::new).map_err(|_| Status::unavailable("the coordinator is stopping"))
+    async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<wire::Status>, Status> {
+        let mut status = wire::Status { phase: "serving".into(), ..wire::Status::default() };
+        if let Some(training) = &self.training {
+            let (ask, answer) = oneshot::channel();
+            training.hand_over(Arrival::Status(ask)).await?;
+            status = answer.await.map_err(|_| Status::unavailable("the coordinator is stopping"))?;
+        }
+        self.hub.describe(&mut status);
+        Ok(Response::new(status))
     }
 }

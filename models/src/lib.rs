@@ -42,7 +42,7 @@ pub mod internal {
     pub use crate::bench::{Timing, Workload, time_round};
     pub use crate::egg::{Damage, MODEL_FILE, Score, from_bytes, open, score, to_bytes, weights_hash};
     pub use crate::evaluate::{Evaluation, evaluate};
-    pub use crate::generate::{Batcher, Event, Ticket};
+    pub use crate::generate::{Batcher, Event, Reader, Ticket};
     pub use crate::hub::Download;
     pub use crate::model::{device_name, generate, into_parts, prompt_ids};
     pub use crate::open::{from_egg, is_pretrained, load, load_with_context};

@@ -1,5 +1,6 @@
 //! From a model's name to its decoder and vocabulary.
 
+use std::borrow::Borrow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -56,7 +57,7 @@ pub fn load_with_context(
 }
 
 /// An EGG model that is in memory already.
-pub fn from_egg(model: brood_es::Model, options: &Options) -> Result<Model> {
+pub fn from_egg(model: impl Borrow<brood_es::Model> + Send + 'static, options: &Options) -> Result<Model> {
     check_for_egg(options)?;
     let decoder: Box<dyn Decoder> = Box::new(EggDecoder::new(model, options.slots));
     Ok(Model { decoder, vocabulary: Arc::new(Vocabulary::bytes()), device: "CPU".into() })

@@ -27,8 +27,11 @@ pub struct Credentials {
     pub tls_ca: Option<PathBuf>,
 }
 
-/// A connection to a coordinator.
-pub type Client = CoordinatorClient<InterceptedService<Channel, Credentials>>;
+/// A connection to a coordinator, for any of its services.
+pub type Connection = InterceptedService<Channel, Credentials>;
+
+/// A client of the `Coordinator` service.
+pub type Client = CoordinatorClient<Connection>;
 
 impl Interceptor for Credentials {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, tonic::Status> {
@@ -40,8 +43,13 @@ impl Interceptor for Credentials {
 }
 
 impl Credentials {
-    /// Dials once. After [`Error::Failure`] another try may work.
+    /// [Dials](Self::dial) the `Coordinator` service.
     pub async fn connect(&self, server: &Server) -> Result<Client, Error> {
+        Ok(CoordinatorClient::new(self.dial(server).await?).max_decoding_message_size(MAX_ORDER_BYTES))
+    }
+
+    /// Dials once. After [`Error::Failure`] another try may work.
+    pub async fn dial(&self, server: &Server) -> Result<Connection, Error> {
         let address = server.address()?;
         let endpoint = self.endpoint(&address)?;
         let unreachable = |cause: String| Error::Failure(format!("cannot reach {address}: {cause}"));
@@ -58,7 +66,7 @@ impl Credentials {
                 }
                 cause => unreachable(cause),
             })?;
-        Ok(CoordinatorClient::with_interceptor(channel, self.clone()).max_decoding_message_size(MAX_ORDER_BYTES))
+        Ok(InterceptedService::new(channel, self.clone()))
     }
 
     fn endpoint(&self, address: &str) -> Result<Endpoint, Error> {
@@ -89,10 +97,14 @@ pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     root.downcast_ref::<tonic::Status>().map_or_else(|| root.to_string(), |status| status.message().to_owned())
 }
 
+pub(crate) fn client_runtime() -> Result<tokio::runtime::Runtime, Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(|error| Error::Failure(error.to_string()))
+}
+
 /// Asks a coordinator about its run and its workers.
 pub fn status(server: &Server, credentials: &Credentials) -> Result<Status, Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    runtime.map_err(|error| Error::Failure(error.to_string()))?.block_on(async {
+    client_runtime()?.block_on(async {
         let mut client = credentials.connect(server).await?;
         match tokio::time::timeout(PATIENCE, client.get_status(StatusRequest {})).await {
             Ok(Ok(response)) => Ok(response.into_inner()),

@@ -4,12 +4,14 @@
 
 mod client;
 mod error;
+mod generator;
 mod secret;
 mod server;
 pub mod wire;
 
-pub use client::{Client, Credentials, describe, status};
+pub use client::{Client, Connection, Credentials, describe, status};
 pub use error::Error;
+pub use generator::Generator;
 pub use secret::Secret;
 pub use server::Server;
 pub use tokio_util::sync::CancellationToken as Stop;

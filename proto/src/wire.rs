@@ -1,4 +1,4 @@
-//! The messages of `fleet.proto`, and their limits.
+//! The messages of the `.proto` files, and their limits.
 
 #[allow(missing_docs, clippy::large_enum_variant)]
 mod generated {
@@ -6,6 +6,7 @@ mod generated {
 }
 
 pub use generated::*;
+use prost::Message;
 pub use prost::bytes::Bytes;
 
 /// A coordinator and its workers must have the same.
@@ -32,6 +33,75 @@ pub const WINDOW_BYTES: u32 = 8 << 20;
 
 /// The largest HTTP/2 frame.
 pub const FRAME_BYTES: u32 = 256 << 10;
+
+/// The most choices that one request asks for, over all its prompts.
+pub const MAX_CHOICES: usize = 128;
+
+/// The most text in one request's prompts, in bytes.
+pub const MAX_PROMPT_BYTES: usize = 1 << 20;
+
+/// The most tokens in one request's prompts. Their ids then fit a report.
+pub const MAX_PROMPT_TOKENS: usize = 1 << 18;
+
+/// The most names that a fleet serves.
+pub const MAX_MODELS: usize = 256;
+
+/// The services and their messages, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The name under which a run's own model is served.
+pub const LIVE: &str = "live";
+
+/// A served name goes into logs and headers as it is.
+pub fn check_model_name(name: &str) -> Result<(), String> {
+    if (1..=256).contains(&name.len()) && !name.contains(char::is_control) {
+        return Ok(());
+    }
+    let shown: String = name.chars().take(60).collect();
+    Err(format!("{shown:?} cannot name a model: a name has 1 to 256 bytes, and no control characters"))
+}
+
+impl GenerateRequest {
+    /// For each prompt.
+    pub fn choices_each(&self) -> u32 {
+        self.n.unwrap_or(1)
+    }
+
+    /// Over all prompts.
+    pub fn choices(&self) -> usize {
+        self.prompts.len().saturating_mul(self.choices_each() as usize)
+    }
+}
+
+impl FinishReason {
+    /// The name that OpenAI's API and `brood generate` have for a reason's number.
+    pub fn word_for(reason: i32) -> &'static str {
+        if reason == Self::Stop as i32 { "stop" } else { "length" }
+    }
+}
+
+impl Progress {
+    /// At least one message, each of which fits a report.
+    pub fn split(entries: Vec<ProgressEntry>) -> Vec<Self> {
+        let (mut messages, mut last, mut bytes) = (Vec::new(), Self::default(), 0);
+        for entry in entries {
+            if bytes > CHUNK_BYTES / 2 {
+                messages.push(std::mem::take(&mut last));
+                bytes = 0;
+            }
+            bytes += entry.encoded_len();
+            last.entries.push(entry);
+        }
+        messages.push(last);
+        messages
+    }
+}
+
+impl From<prompt::Kind> for Prompt {
+    fn from(kind: prompt::Kind) -> Self {
+        Self { kind: Some(kind) }
+    }
+}
 
 /// Cuts `bytes` into chunks without copying them.
 pub fn chunks(bytes: Bytes) -> impl Iterator<Item = Chunk> {

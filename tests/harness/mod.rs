@@ -112,8 +112,24 @@ impl Process {
         }
     }
 
+    /// Sends `STOP`, and on Linux waits for it to act: until then, the process's threads run on.
+    pub fn freeze(&mut self) {
+        self.signal("STOP");
+        let stat = format!("/proc/{}/stat", self.id());
+        wait_until("the stop", || fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") T ")));
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
+    }
+
+    /// Its standard output so far.
+    pub fn output(&self) -> String {
+        read(&self.stdout)
     }
 
     /// Its standard error so far.

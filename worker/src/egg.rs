@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
 use brood_es::loss::SCORE_WINDOW;
 use brood_es::{Applied, Evaluation, Fitness, PairRange, Settings, Shard, State, StepSeed};
@@ -10,6 +11,7 @@ use brood_models::internal as models;
 use brood_models::{Prompt, Sampling};
 use brood_proto::wire::Sample;
 
+use crate::decode::Opener;
 use crate::orders::from_device;
 use crate::task::{Backend, Sampler, Snapshot, Task};
 use crate::texts::Texts;
@@ -138,6 +140,20 @@ impl Task for EggTask {
             Some(Sample { step: 0, prompt: prompt.into(), text, truth: truth.into() })
         }))
     }
+
+    fn copy_model(&mut self) -> Result<Opener> {
+        Ok(opener(self.trainer.state()?.model()))
+    }
+}
+
+/// Opens these weights for decoding, without copying them again.
+pub fn opener(model: brood_es::Model) -> Opener {
+    let model = Arc::new(model);
+    Arc::new(move |slots| {
+        let mut options = brood_models::Options::default();
+        options.slots = slots;
+        models::from_egg(model.clone(), &options)
+    })
 }
 
 /// The state that a snapshot of `step` leads to, given the fitness of each step since. `None` is the first state.

@@ -1,15 +1,16 @@
 //! One session's stream to the coordinator, as blocking calls for the device's thread.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use brood_proto::wire::{self, Empty, Hello, MAX_QUEUED_ORDERS, Order, Report, order, report};
-use brood_proto::{Client, Credentials, Error, Server, Stop, describe};
+use brood_proto::wire::coordinator_client::CoordinatorClient;
+use brood_proto::wire::{self, Empty, Hello, MAX_ORDER_BYTES, MAX_QUEUED_ORDERS, Order, Report, order, report};
+use brood_proto::{Client, Connection, Credentials, Error, Server, Stop, describe};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, yield_now};
-use tonic::{Code, Status, Streaming};
+use tonic::{Code, Response, Status, Streaming};
 
 use crate::reactor::Reactor;
 
@@ -45,6 +46,27 @@ impl From<Status> for End {
     }
 }
 
+pub(crate) async fn dial(server: &Server, credentials: &Credentials) -> Result<Connection, End> {
+    credentials.dial(server).await.map_err(|error| match error {
+        Error::Failure(cause) => End::Lost(cause),
+        usage => End::Fatal(usage),
+    })
+}
+
+/// The orders of a session, once the coordinator has accepted it.
+pub(crate) async fn joined<T>(
+    joining: impl Future<Output = Result<Response<T>, Status>>,
+    credentials: &Credentials,
+) -> Result<T, End> {
+    let answer = tokio::time::timeout(JOIN_TIME, joining).await.map_err(|_| End::Lost("no answer".into()))?;
+    answer.map(Response::into_inner).map_err(|status| match status.into() {
+        End::Lost(cause) if credentials.tls_ca.is_none() => {
+            End::Lost(format!("{cause} (if the coordinator uses TLS, pass --tls-ca)"))
+        }
+        end => end,
+    })
+}
+
 /// An order for the device's thread, and the chunks that came before it.
 pub(crate) type Delivery = (order::Kind, Vec<u8>);
 
@@ -53,6 +75,7 @@ pub(crate) type Delivery = (order::Kind, Vec<u8>);
 struct Signals {
     end: OnceLock<End>,
     aborted_group: AtomicU64,
+    serves_live: AtomicBool,
 }
 
 pub(crate) struct Link<'a> {
@@ -75,24 +98,16 @@ impl<'a> Link<'a> {
         hello: Hello,
     ) -> Result<Self, End> {
         let opening = async {
-            let mut client = credentials.connect(server).await.map_err(|error| match error {
-                Error::Failure(cause) => End::Lost(cause),
-                usage => End::Fatal(usage),
-            })?;
+            let mut client =
+                CoordinatorClient::new(dial(server, credentials).await?).max_decoding_message_size(MAX_ORDER_BYTES);
             let (reports, mut outgoing) = mpsc::channel(REPORTS);
             let hello = stream::iter([report::Kind::Hello(hello).into()]);
             let joining = client.join(hello.chain(stream::poll_fn(move |context| outgoing.poll_recv(context))));
-            let joined = tokio::time::timeout(JOIN_TIME, joining).await.map_err(|_| End::Lost("no answer".into()))?;
-            let incoming = joined.map_err(|status| match status.into() {
-                End::Lost(cause) if credentials.tls_ca.is_none() => {
-                    End::Lost(format!("{cause} (if the coordinator uses TLS, pass --tls-ca)"))
-                }
-                end => end,
-            })?;
+            let incoming = joined(joining, credentials).await?;
             let ((deliveries, orders), signals) = (mpsc::channel(MAX_QUEUED_ORDERS), Arc::<Signals>::default());
             let reader = Reader { deliveries, reports: reports.clone(), signals: signals.clone() };
             let mut tasks = JoinSet::new();
-            tasks.spawn(reader.run(incoming.into_inner()));
+            tasks.spawn(reader.run(incoming));
             Ok(Self { reactor, stop, client, orders, reports, signals, tasks })
         };
         reactor.wait(stop.run_until_cancelled(opening)).unwrap_or(Err(End::Stopped))
@@ -139,6 +154,11 @@ impl<'a> Link<'a> {
     /// Whether to stop waiting for the other ranks of `group`.
     pub fn gives_up(&self, group: u64) -> bool {
         self.ended().is_some() || group <= self.signals.aborted_group.load(Relaxed)
+    }
+
+    /// Whether the coordinator wants the run's model served from here.
+    pub fn serves_live(&self) -> bool {
+        self.signals.serves_live.load(Relaxed)
     }
 
     pub fn fetch(&mut self, text: &wire::Text, mut write: impl FnMut(&[u8]) -> Result<(), End>) -> Result<(), End> {
@@ -190,6 +210,7 @@ impl Reader {
                     return Err(End::Fatal(Error::Failure(format!("sent away by the coordinator: {reason}"))));
                 }
                 order::Kind::AbortGroup(group) => drop(self.signals.aborted_group.fetch_max(group, Relaxed)),
+                order::Kind::ServeLive(_) => self.signals.serves_live.store(true, Relaxed),
                 order::Kind::Chunk(_) if chunks.len() as u64 > MAX_SNAPSHOT_BYTES => {
                     return Err(End::malformed("an oversized snapshot"));
                 }

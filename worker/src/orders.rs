@@ -60,6 +60,12 @@ impl<B: Backend> Worker<B> {
         Ok(())
     }
 
+    /// The task and its step, once it has a state.
+    pub fn trained(&mut self) -> Option<(&mut dyn Task, u64)> {
+        let post = self.post.as_mut()?;
+        Some((&mut *post.task, post.state?.step))
+    }
+
     /// A group belongs to the session in which it was formed.
     pub fn leave_group(&mut self) {
         if let Some(post) = &mut self.post {

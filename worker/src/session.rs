@@ -1,5 +1,6 @@
 //! A worker's life: one session after another, until the run ends or the coordinator stays away.
 
+use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -10,6 +11,7 @@ use brood_proto::wire::{Hello, PROTOCOL};
 use brood_proto::{Credentials, Error, Server, Stop};
 
 use crate::link::{End, Link};
+use crate::live::Live;
 use crate::orders::Worker;
 use crate::reactor::Reactor;
 use crate::task::Backend;
@@ -23,7 +25,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 /// How long a GPU's thread polls for its next order before it sleeps. A CPU's cores have better things to do.
 const SPIN: Duration = Duration::from_micros(500);
 
-/// The choices of [`run`].
+/// The choices of [`run`] and [`decode`](crate::decode).
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The coordinator.
@@ -57,19 +59,53 @@ fn default_name() -> String {
     format!("{}-{}-{count}", system.nodename().to_string_lossy(), std::process::id())
 }
 
+impl Options {
+    pub(crate) fn hello(&self, device: String) -> Hello {
+        Hello { protocol: PROTOCOL, name: self.name.clone().unwrap_or_else(default_name), device, instance: random() }
+    }
+}
+
+/// The pauses between tries to reach a coordinator, from the moment that it was lost.
+pub(crate) struct Backoff {
+    lost_at: Instant,
+    next: Duration,
+}
+
+impl Backoff {
+    pub fn new() -> Self {
+        Self { lost_at: Instant::now(), next: FIRST_BACKOFF }
+    }
+
+    /// The next pause, unless it is time to give up. A `speaker` logs the first.
+    pub fn pause(&mut self, options: &Options, speaker: Option<&str>, cause: &str) -> Result<Duration, Error> {
+        let (server, limit) = (&options.server, options.give_up_after.as_secs_f64());
+        if self.lost_at.elapsed() > options.give_up_after {
+            return Err(Error::Failure(format!("gave up on the coordinator at {server} after {limit} s: {cause}")));
+        }
+        if let Some(name) = speaker.filter(|_| self.next == FIRST_BACKOFF) {
+            tracing::warn!("{name} has no coordinator at {server}, and keeps trying for {limit} s: {cause}");
+        }
+        // Jitter keeps a fleet from dialling all at once.
+        let pause = self.next.mul_f64(0.5 + (random() % 512) as f64 / 1024.0);
+        self.next = LONGEST_BACKOFF.min(2 * self.next);
+        Ok(pause)
+    }
+}
+
 /// Trains on `backend` for a coordinator, reconnecting as needed. It notices `stop` between orders.
 pub fn run(backend: impl Backend, options: &Options, stop: &Stop) -> Result<Exit, Error> {
     let reactor = Reactor::new().map_err(|error| Error::Failure(format!("cannot start a worker: {error}")))?;
-    let (name, server) = (options.name.clone().unwrap_or_else(default_name), &options.server);
-    let hello = Hello { protocol: PROTOCOL, name: name.clone(), device: backend.name(), instance: random() };
+    let hello = options.hello(backend.name());
+    let (name, server) = (&hello.name, &options.server);
+    let options = &Options { name: Some(name.clone()), ..options.clone() };
     let mut worker = Worker { backend, cache: Cache::new(&options.cache_dir), post: None };
-    let (mut lost_at, mut backoff) = (Instant::now(), FIRST_BACKOFF);
+    let mut backoff = Backoff::new();
     loop {
         let end = match Link::open(&reactor, stop, server, &options.credentials, hello.clone()) {
             Ok(link) => {
                 tracing::debug!("{name} has joined {server}");
-                let end = serve(&mut worker, link);
-                (lost_at, backoff) = (Instant::now(), FIRST_BACKOFF);
+                let end = serve(&mut worker, link, options);
+                backoff = Backoff::new();
                 end
             }
             Err(end) => end,
@@ -80,30 +116,41 @@ pub fn run(backend: impl Backend, options: &Options, stop: &Stop) -> Result<Exit
             End::Stopped => return Ok(Exit::Stopped),
             End::Fatal(error) => return Err(error),
         };
-        let limit = options.give_up_after.as_secs_f64();
-        if lost_at.elapsed() > options.give_up_after {
-            return Err(Error::Failure(format!("gave up on the coordinator at {server} after {limit} s: {cause}")));
-        }
-        if backoff == FIRST_BACKOFF {
-            tracing::warn!("{name} has no coordinator at {server}, and keeps trying for {limit} s: {cause}");
-        }
-        // Jitter keeps a fleet from dialling all at once.
-        let pause = backoff.mul_f64(0.5 + (random() % 512) as f64 / 1024.0);
+        let pause = backoff.pause(options, Some(name), &cause)?;
         reactor.wait(stop.run_until_cancelled(async { tokio::time::sleep(pause).await }));
-        backoff = LONGEST_BACKOFF.min(2 * backoff);
     }
 }
 
-fn serve(worker: &mut Worker<impl Backend>, mut link: Link) -> End {
-    let spin = if worker.backend.granule() > 1 { SPIN } else { Duration::ZERO };
-    let end = loop {
-        if let Err(end) = link.receive(spin).and_then(|delivery| worker.obey(delivery, &mut link)) {
-            break end;
-        }
-    };
+fn serve(worker: &mut Worker<impl Backend>, mut link: Link, options: &Options) -> End {
+    let mut live = None;
+    let Err(end) = follow(worker, &mut link, &mut live, options);
     worker.leave_group();
-    if let End::Fatal(error) = &end {
-        link.leave(error.to_string());
+    match (&end, live) {
+        (End::Fatal(error), _) => link.leave(error.to_string()),
+        (End::Finished, Some(live)) => {
+            drop(link);
+            live.finish();
+        }
+        _ => {}
     }
     end
+}
+
+fn follow(
+    worker: &mut Worker<impl Backend>,
+    link: &mut Link,
+    live: &mut Option<Live>,
+    options: &Options,
+) -> Result<Infallible, End> {
+    let is_gpu = worker.backend.granule() > 1;
+    loop {
+        let delivery = link.receive(if is_gpu { SPIN } else { Duration::ZERO })?;
+        worker.obey(delivery, link)?;
+        match (worker.trained().filter(|_| link.serves_live()), &mut *live) {
+            (Some((task, step)), Some(live)) => live.refresh(task, step)?,
+            // A GPU's thread may have only one core, and must not wait for it.
+            (Some((task, step)), None) => *live = Some(Live::start(task, step, options, is_gpu)?),
+            (None, _) => {}
+        }
+    }
 }

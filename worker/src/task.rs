@@ -6,6 +6,7 @@ use brood_es::{Applied, Evaluation, PairRange, StepSeed};
 use brood_kernels::{Group, Result, Votes};
 use brood_proto::wire::Sample;
 
+use crate::decode::Opener;
 use crate::texts::Texts;
 
 /// A device that can run tasks.
@@ -72,4 +73,7 @@ pub trait Task {
 
     /// Copies the model, to continue the held-out text at a place drawn from `seed`.
     fn sampler(&mut self, seed: u64) -> Result<Sampler>;
+
+    /// Copies the model, to be served.
+    fn copy_model(&mut self) -> Result<Opener>;
 }

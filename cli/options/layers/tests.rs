@@ -17,7 +17,7 @@ fn train(flags: &str, variables: &[(&str, &str)], file: impl AsRef<[u8]>) -> Res
 }
 
 fn request(flags: &str, variables: &[(&str, &str)], file: impl AsRef<[u8]>) -> Request {
-    train(&format!("--data a --out b {flags}"), variables, file).unwrap().lead.run.request()
+    train(&format!("--data a --out b {flags}"), variables, file).unwrap().run.request()
 }
 
 #[track_caller]
@@ -48,10 +48,10 @@ fn a_higher_layer_beats_the_flags_that_it_excludes() {
 #[test]
 fn required_flags_lists_and_switches_come_from_any_layer() {
     let file = "data = ['x', '-y']\nout = 'run'\njson = true\ncoordinator = 'a-setting:1'\ntls-key = 'key'";
-    let found = train("--tls-cert cert", &[], file).unwrap().lead;
-    assert_eq!((found.run.text.data, found.output.json), (vec!["x".into(), "-y".into()], true));
-    let found = train("--tls-cert cert", &[("BROOD_DATA", "p:q"), ("BROOD_JSON", "0")], file).unwrap().lead;
-    assert_eq!((found.run.text.data, found.output.json), (vec!["p".into(), "q".into()], false));
+    let found = train("--tls-cert cert", &[], file).unwrap();
+    assert_eq!((found.run.text.data, found.lead.output.json), (vec!["x".into(), "-y".into()], true));
+    let found = train("--tls-cert cert", &[("BROOD_DATA", "p:q"), ("BROOD_JSON", "0")], file).unwrap();
+    assert_eq!((found.run.text.data, found.lead.output.json), (vec!["p".into(), "q".into()], false));
     assert!(matches!(train("--data a", &[], ""), Err(Failure::Flags(_))));
 }
 

@@ -106,6 +106,7 @@ impl Machine {
             tokens_per_second: if member.is_ready() { tokens_per_pair / member.pair_time.0 } else { 0.0 },
             share: member.share,
             pairs: member.pairs,
+            ..WorkerStatus::default()
         };
         self.members.values().map(describe).collect()
     }

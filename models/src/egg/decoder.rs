@@ -6,7 +6,7 @@ use brood_es::member::Member;
 use brood_es::{Model, VOCABULARY};
 
 use super::draw::{draw, logprob};
-use crate::engine::{Decoder, Feed, Limits, Output, Want};
+use crate::engine::{Decoder, Draw, Feed, Limits, Output, Want};
 use crate::error::{Error, Result};
 
 /// A logit is worth 1/16 bit.
@@ -79,6 +79,11 @@ impl<M: Borrow<Model> + Send> Decoder for EggDecoder<M> {
 
     fn position(&self, slot: usize) -> usize {
         self.slots[slot].position
+    }
+
+    fn draw(&self, logits: &[f32], how: Draw) -> (u32, f32) {
+        let id = draw(logits, how);
+        (id, logprob(logits, id))
     }
 
     fn clear(&mut self, slot: usize) {

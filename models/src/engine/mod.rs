@@ -73,6 +73,12 @@ pub trait Decoder: Send {
         None
     }
 
+    /// The token that [`Want::Token`] would give after these logits, and its log-probability.
+    fn draw(&self, logits: &[f32], draw: Draw) -> (u32, f32) {
+        let id = draw.token(logits);
+        (id, brood_kernels::decode::logprob(logits, id))
+    }
+
     /// Empties a slot for a new sequence. Slots start empty.
     fn clear(&mut self, slot: usize);
 

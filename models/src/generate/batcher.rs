@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
+use super::ranking::likeliest;
 use super::sequence::Sequence;
 use super::{FinishReason, Sampling, Token};
-use crate::engine::{Decoder, Feed, Limits, Output};
+use crate::engine::{Decoder, Feed, Limits, Output, Want};
 use crate::error::{Error, Result};
 use crate::text::Vocabulary;
 
@@ -21,6 +22,8 @@ pub struct Ticket(pub u64);
 /// What a step did for one sequence.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
+    /// The likeliest ids at the place of its next event's token, with their log-probabilities.
+    Likeliest(Vec<(u32, f64)>),
     /// It made a token.
     Token(Token),
     /// It is over, and its slot is free.
@@ -41,6 +44,19 @@ struct Seat {
     ticket: Ticket,
     slot: usize,
     sequence: Sequence,
+    /// How many of the likeliest tokens to tell at each place.
+    ranked: usize,
+}
+
+impl Seat {
+    /// What to ask of the decoder when it reads the next `count` ids.
+    fn want(&self, count: usize) -> Want<'static> {
+        match self.ranked {
+            _ if count < self.sequence.unread().len() => Want::Nothing,
+            0 => Want::Token(self.sequence.draw()),
+            _ => Want::Logits,
+        }
+    }
 }
 
 impl Batcher {
@@ -58,10 +74,16 @@ impl Batcher {
 
     /// Adds a sequence to the next step. A refusal changes nothing.
     pub fn join(&mut self, prompt: Vec<u32>, sampling: &Sampling) -> Result<Ticket> {
+        self.join_ranking(prompt, sampling, 0)
+    }
+
+    /// The same, and tells the `ranked` likeliest tokens at each place. If there are any, the logits come to the host
+    /// and the token is drawn there, which makes each step slower.
+    pub fn join_ranking(&mut self, prompt: Vec<u32>, sampling: &Sampling, ranked: usize) -> Result<Ticket> {
         let sequence = Sequence::new(prompt, sampling, self.limits, &self.vocabulary)?;
         let full = || Error::Input(format!("all {} slots hold a sequence; clear one", self.limits.slots));
         let (slot, ticket) = (self.free.pop().ok_or_else(full)?, Ticket(self.joined));
-        self.seats.push(Seat { ticket, slot, sequence });
+        self.seats.push(Seat { ticket, slot, sequence, ranked });
         self.joined += 1;
         Ok(ticket)
     }
@@ -88,15 +110,15 @@ impl Batcher {
         let counts = self.plan();
         let fed = self.seats.iter().zip(&counts).filter(|(_, count)| **count > 0);
         let feeds: Vec<_> = fed
-            .map(|(Seat { slot, sequence, .. }, &count)| Feed {
-                slot: *slot,
-                ids: &sequence.unread()[..count],
-                want: sequence.want(count),
+            .map(|(seat, &count)| Feed {
+                slot: seat.slot,
+                ids: &seat.sequence.unread()[..count],
+                want: seat.want(count),
             })
             .collect();
         let outputs = if feeds.is_empty() { Ok(Vec::new()) } else { decoder.step(&feeds) };
         let outputs = outputs.inspect_err(|_| self.dismiss(decoder))?;
-        let events = self.absorb(&counts, outputs);
+        let events = self.absorb(&counts, outputs, decoder);
         for (ticket, _) in events.iter().filter(|(_, event)| matches!(event, Event::End(_))) {
             self.leave(*ticket, decoder);
         }
@@ -118,15 +140,22 @@ impl Batcher {
         self.seats.iter().map(count).collect()
     }
 
-    fn absorb(&mut self, counts: &[usize], outputs: Vec<Output>) -> Vec<(Ticket, Event)> {
+    fn absorb(&mut self, counts: &[usize], outputs: Vec<Output>, decoder: &dyn Decoder) -> Vec<(Ticket, Event)> {
         let (mut outputs, mut events) = (outputs.into_iter(), Vec::new());
-        for (Seat { ticket, sequence, .. }, &count) in self.seats.iter_mut().zip(counts) {
+        for (Seat { ticket, sequence, ranked, .. }, &count) in self.seats.iter_mut().zip(counts) {
             sequence.has_read(count);
             if sequence.is_full() {
                 events.push((*ticket, Event::End(FinishReason::Length)));
-            } else if count > 0
-                && let Some(Output::Token { id, logprob }) = outputs.next()
-            {
+            } else if count > 0 {
+                let (id, logprob) = match outputs.next() {
+                    Some(Output::Token { id, logprob }) => (id, logprob),
+                    Some(Output::Logits(logits)) => {
+                        let drawn = decoder.draw(&logits, sequence.draw());
+                        events.push((*ticket, Event::Likeliest(likeliest(&logits, *ranked, drawn))));
+                        drawn
+                    }
+                    _ => continue,
+                };
                 let (token, reason) = sequence.push(id, logprob, &self.vocabulary);
                 events.push((*ticket, Event::Token(token)));
                 events.extend(reason.map(|reason| (*ticket, Event::End(reason))));

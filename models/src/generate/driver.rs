@@ -87,6 +87,7 @@ impl Iterator for Generation<'_> {
                 match event {
                     Event::Token(token) => made = Some(Ok(token)),
                     Event::End(reason) => self.end = Some(Ok(reason)),
+                    Event::Likeliest(_) => {}
                 }
             }
         }
@@ -131,6 +132,7 @@ impl<'a> Completions<'a> {
                 match event {
                     Event::Token(token) => completion.push(&token),
                     Event::End(reason) => (completion.finish_reason, *ended) = (reason, true),
+                    Event::Likeliest(_) => {}
                 }
             }
             self.admit()?;

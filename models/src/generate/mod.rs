@@ -2,6 +2,8 @@
 
 mod batcher;
 mod driver;
+mod ranking;
+mod reader;
 mod sampling;
 mod sequence;
 
@@ -10,6 +12,7 @@ use serde::{Deserialize, Serialize};
 pub use self::batcher::{Batcher, Event, Ticket};
 pub use self::driver::{Completions, Generation};
 pub(crate) use self::driver::{Driver, Held};
+pub use self::reader::Reader;
 pub use self::sampling::Sampling;
 pub(crate) use self::sequence::{check_ids, check_prompt};
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::sampling::Draws;
 use super::{FinishReason, Sampling, Token};
-use crate::engine::{Limits, Want};
+use crate::engine::{Draw, Limits};
 use crate::error::{Error, Result};
 use crate::text::{TextStream, Vocabulary};
 
@@ -21,11 +21,7 @@ pub(super) struct Sequence {
 impl Sequence {
     pub(super) fn new(prompt: Vec<u32>, sampling: &Sampling, limits: Limits, vocabulary: &Vocabulary) -> Result<Self> {
         check_prompt(&prompt, limits)?;
-        sampling.check()?;
-        check_ids("stop id", &sampling.stop_ids, limits)?;
-        if !sampling.stop.is_empty() {
-            vocabulary.require_text()?;
-        }
+        check_sampling(sampling, limits, vocabulary)?;
         let mut end_ids = sampling.stop_ids.clone();
         // A special token spells nothing, so its name could never be met as text.
         end_ids.extend(sampling.stop.iter().filter_map(|stop| vocabulary.special(stop)));
@@ -50,9 +46,9 @@ impl Sequence {
         self.unread.as_slices().0
     }
 
-    /// What to ask of the decoder when it reads the next `count` ids.
-    pub(super) fn want(&self, count: usize) -> Want<'static> {
-        if count < self.unread.len() { Want::Nothing } else { Want::Token(self.draws.after(self.made)) }
+    /// How its next token is drawn.
+    pub(super) fn draw(&self) -> Draw {
+        self.draws.after(self.made)
     }
 
     pub(super) fn has_read(&mut self, count: usize) {
@@ -70,6 +66,12 @@ impl Sequence {
             if ended || stopped { Some(FinishReason::Stop) } else { self.is_full().then_some(FinishReason::Length) };
         (Token { id, logprob: logprob.into(), text }, reason)
     }
+}
+
+pub(super) fn check_sampling(sampling: &Sampling, limits: Limits, vocabulary: &Vocabulary) -> Result<()> {
+    sampling.check()?;
+    check_ids("stop id", &sampling.stop_ids, limits)?;
+    if sampling.stop.is_empty() { Ok(()) } else { vocabulary.require_text() }
 }
 
 pub(crate) fn check_ids(what: &str, ids: &[u32], Limits { vocabulary, .. }: Limits) -> Result<()> {

@@ -130,12 +130,16 @@ impl Vocabulary {
     }
 
     /// The bytes that a token adds to a text. They may be part of a character, and a special token has none.
-    pub(crate) fn spell(&self, id: u32) -> Vec<u8> {
+    pub fn spell(&self, id: u32) -> Vec<u8> {
         match &self.kind {
             Kind::Bytes => vec![id as u8],
             Kind::Tokenizer(tokenizer) => tokenizer.spell(id),
             Kind::IdsOnly(_) => Vec::new(),
         }
+    }
+
+    pub(crate) fn has_chat(&self) -> bool {
+        matches!(&self.kind, Kind::Tokenizer(tokenizer) if tokenizer.has_chat())
     }
 
     /// Fails for a checkpoint without a tokenizer.

@@ -67,6 +67,10 @@ impl Tokenizer {
         self.cut(&chat::render(template, &self.settings.named, messages)?, false)
     }
 
+    pub(super) fn has_chat(&self) -> bool {
+        self.settings.chat_template.is_some()
+    }
+
     /// The token that the tokenizer puts before every text.
     pub(super) fn added_bos(&self) -> Option<u32> {
         let probe = self.inner.encode_fast("a", true).ok()?;

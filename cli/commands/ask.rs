@@ -1,0 +1,141 @@
+//! `brood generate --server`. It prints what a local run would.
+
+use std::path::Path;
+
+use brood_models::Prompt;
+use brood_proto::wire::generate_response::Kind;
+use brood_proto::wire::{self, FinishReason, GenerateRequest, GenerateResponse, MAX_CHOICES, prompt};
+use brood_proto::{Generator, Server};
+use serde::Serialize;
+
+use super::generate::{Answers, Printer};
+use crate::failure::{Failure, Result};
+use crate::options::Generate;
+use crate::prompts;
+use crate::screen::units::grouped;
+use crate::screen::{log, output};
+
+/// Prompts share a request up to about this many bytes or ids, which is well within a server's limits.
+const GROUP_SIZE: usize = 64 << 10;
+
+/// The keys of a local completion, and for a run's model its step.
+#[derive(Clone, Default, Serialize)]
+struct Completion {
+    text: String,
+    prompt_ids: Vec<u32>,
+    token_ids: Vec<u32>,
+    logprobs: Vec<f64>,
+    finish_reason: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    step: Option<u64>,
+}
+
+pub fn run(flags: &Generate, server: &Server) -> Result<()> {
+    if let Some(flag) = flags.local_only() {
+        return Err(Failure::Usage(format!("--{flag} is set where a model is served, so it cannot go with --server")));
+    }
+    let connect = || Ok::<_, Failure>(Generator::connect(server, &flags.dial.credentials(flags.api_key.secret()?)?)?);
+    if let Some(path) = &flags.start.prompts {
+        return many(flags, path, connect);
+    }
+    let (mut generator, request) = (connect()?, request(flags, vec![flags.start.prompt()]));
+    if flags.output.json {
+        return output::json_line(&complete(&mut generator, request)?[0]);
+    }
+    let mut printer = Printer::new(true);
+    for response in generator.generate(request)? {
+        match response?.kind {
+            Some(Kind::Start(start)) => {
+                start.step.inspect(|&step| log::line(&format!("the run's model after step {}", grouped(step))));
+                printer = Printer::new(!start.ids_only);
+            }
+            Some(Kind::Token(token)) => printer.print(token.id, &token.text)?,
+            Some(Kind::FinishReason(_)) => return printer.finish(),
+            None => {}
+        }
+    }
+    Err(cut_short())
+}
+
+fn cut_short() -> Failure {
+    Failure::Other("the server ended the answer before it was complete".into())
+}
+
+fn many(flags: &Generate, path: &Path, connect: impl FnOnce() -> Result<Generator>) -> Result<()> {
+    let entries = prompts::read(path, flags.start.prompt_field.as_deref())?;
+    let (mut generator, mut answers) = (connect()?, Answers::new(entries.len()));
+    let (mut entries, most) = (entries.into_iter().peekable(), MAX_CHOICES.min(flags.start.batch as usize));
+    while let Some(first) = entries.next() {
+        let (mut size, mut group) = (size_of(&first.prompt), vec![first]);
+        while group.len() < most
+            && let Some(next) = entries.next_if(|next| size + size_of(&next.prompt) <= GROUP_SIZE)
+        {
+            size += size_of(&next.prompt);
+            group.push(next);
+        }
+        let prompts = group.iter().map(|entry| entry.prompt.clone()).collect();
+        let completions = complete(&mut generator, request(flags, prompts)).map_err(|failure| match failure {
+            Failure::Usage(cause) if group.len() == 1 => group[0].place.failure(path, cause),
+            Failure::Usage(cause) => {
+                group[0].place.failure(path, format!("among the next {} prompts: {cause}", group.len()))
+            }
+            other => other,
+        })?;
+        group.into_iter().zip(completions).try_for_each(|(entry, completion)| answers.print(entry.id, completion))?;
+    }
+    Ok(())
+}
+
+fn size_of(prompt: &Prompt) -> usize {
+    match prompt {
+        Prompt::Text(text) => text.len(),
+        Prompt::Ids(ids) => ids.len(),
+        Prompt::Chat(messages) => messages.iter().map(|message| message.role.len() + message.content.len()).sum(),
+        _ => 0,
+    }
+}
+
+/// One for each prompt.
+fn complete(generator: &mut Generator, request: GenerateRequest) -> Result<Vec<Completion>> {
+    let mut completions = vec![Completion::default(); request.prompts.len()];
+    for response in generator.generate(request)? {
+        let GenerateResponse { choice, kind } = response?;
+        let Some((completion, kind)) = completions.get_mut(choice as usize).zip(kind) else { continue };
+        match kind {
+            Kind::Start(start) => (completion.prompt_ids, completion.step) = (start.prompt_ids, start.step),
+            Kind::Token(token) => {
+                completion.text += &token.text;
+                completion.token_ids.push(token.id);
+                completion.logprobs.push(token.logprob);
+            }
+            Kind::FinishReason(reason) => completion.finish_reason = FinishReason::word_for(reason),
+        }
+    }
+    if completions.iter().any(|it| it.finish_reason.is_empty()) { Err(cut_short()) } else { Ok(completions) }
+}
+
+fn request(flags: &Generate, prompts: Vec<Prompt>) -> GenerateRequest {
+    let message = |said: brood_models::Message| wire::ChatMessage { role: said.role, content: said.content };
+    let convert = |prompt| match prompt {
+        Prompt::Text(text) => prompt::Kind::Text(text).into(),
+        Prompt::Ids(ids) => prompt::Kind::Tokens(wire::TokenIds { ids }).into(),
+        Prompt::Chat(said) => {
+            prompt::Kind::Chat(wire::Chat { messages: said.into_iter().map(message).collect() }).into()
+        }
+        _ => wire::Prompt::default(),
+    };
+    let sampling = flags.sampling.sampling();
+    GenerateRequest {
+        model: flags.model.name.to_string_lossy().into(),
+        prompts: prompts.into_iter().map(convert).collect(),
+        max_tokens: Some(sampling.max_tokens as u32),
+        temperature: Some(sampling.temperature),
+        top_k: sampling.top_k as u32,
+        top_p: Some(sampling.top_p),
+        seed: sampling.seed,
+        stop: sampling.stop,
+        stop_ids: sampling.stop_ids,
+        ignore_eos: sampling.ignore_eos,
+        ..GenerateRequest::default()
+    }
+}

@@ -1,0 +1,71 @@
+//! `brood serve`, and `brood coordinator` without a run.
+
+use brood_coordinator::{FleetOptions, ListenOptions, Listener, ServeOptions};
+use brood_kernels::{Device, DeviceChoice};
+use brood_models::internal::is_pretrained;
+
+use super::decoders::{Decoders, load_all};
+use crate::failure::Result;
+use crate::options::{LeadFlags, Listing, Serve};
+use crate::screen::progress::banner;
+use crate::signals::Signals;
+
+pub fn with_workers(flags: &Serve, signals: &Signals) -> Result<()> {
+    let listings = flags.served.listings(&flags.device)?;
+    let listen = ListenOptions { only_serves: true, has_workers: true, ..flags.listen.options(false)? };
+    let listener = Listener::bind(listen)?;
+    let devices = devices(flags, &listings)?;
+    let count = flags.workers.map_or(devices.len(), |count| count as usize);
+    let load = |worker: usize| load_all(&listings, devices[worker % devices.len()], &flags.device);
+    // The first fills the caches of downloads and kernels for the others.
+    let mut loaded = vec![load(0)?];
+    std::thread::scope(|scope| {
+        let loading: Vec<_> = (1..count).map(|worker| scope.spawn(move || load(worker))).collect();
+        let joined = loading.into_iter().map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        joined.collect::<Result<Vec<_>>>().map(|others| loaded.extend(others))
+    })?;
+
+    let awaited: Vec<_> = listings.iter().map(|listing| listing.name.clone()).collect();
+    let stop = signals.stop().child_token();
+    let decoders = Decoders::new(&listener);
+    decoders.start_all(loaded, &stop);
+    announce(&listener);
+    banner("models", &awaited.join(", "));
+    let usual = ServeOptions::from(&FleetOptions::default());
+    brood_coordinator::serve(
+        listener,
+        &ServeOptions { awaited, drain_timeout: flags.drain.timeout(), ..usual },
+        &stop,
+    )?;
+    decoders.finish()?;
+    signals.stopped()
+}
+
+pub fn without_workers(flags: &LeadFlags, signals: &Signals) -> Result<()> {
+    let listener = Listener::bind(ListenOptions { only_serves: true, ..flags.listen.options(false)? })?;
+    let stop = signals.stop();
+    announce(&listener);
+    banner("run", "none; workers join with --model");
+    brood_coordinator::serve(listener, &ServeOptions::from(&flags.fleet.options()), &stop)?;
+    signals.stopped()
+}
+
+fn announce(listener: &Listener) {
+    banner("server", &format!("listening at {}", listener.address()));
+    banner("api", &format!("{}/v1", listener.url()));
+}
+
+/// An EGG model generates on the CPU, so it alone is no reason to open the GPUs.
+fn devices(flags: &Serve, listings: &[Listing]) -> Result<Vec<DeviceChoice>> {
+    let choice = flags.device.device;
+    if matches!(choice, DeviceChoice::Cpu | DeviceChoice::Cuda(Some(_)))
+        || !listings.iter().any(|it| is_pretrained(&it.path))
+    {
+        return Ok(vec![choice]);
+    }
+    let devices = Device::open_all(choice, &flags.device.options())?;
+    let name = |(ordinal, device): (usize, &Device)| {
+        if device.is_gpu() { DeviceChoice::Cuda(Some(ordinal)) } else { DeviceChoice::Cpu }
+    };
+    Ok(devices.iter().enumerate().map(name).collect())
+}

@@ -1,0 +1,62 @@
+//! Takes a JSON object apart, so that every error names its parameter and none is passed over in silence.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::machine::printable;
+use crate::serving::Refusal;
+
+pub(super) struct Fields {
+    /// What comes before a field's name in an error, such as `messages[2].`.
+    prefix: String,
+    left: Map<String, Value>,
+}
+
+impl Fields {
+    /// `path` is empty for the body itself. A field that is null counts as absent.
+    pub fn of(value: Value, path: &str) -> Result<Self, Refusal> {
+        let Value::Object(mut left) = value else {
+            return Err(Refusal::of_parameter(if path.is_empty() { "body" } else { path }, "must be a JSON object"));
+        };
+        left.retain(|_, value| !value.is_null());
+        Ok(Self { prefix: if path.is_empty() { String::new() } else { format!("{path}.") }, left })
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    pub fn wrong(&self, name: &str, problem: impl std::fmt::Display) -> Refusal {
+        Refusal::of_parameter(&self.path(name), problem)
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<Value> {
+        self.left.remove(name)
+    }
+
+    /// `expected` describes a `T`.
+    pub fn optional<T: DeserializeOwned>(&mut self, name: &str, expected: &str) -> Result<Option<T>, Refusal> {
+        let parsed = self.take(name).map(serde_json::from_value).transpose();
+        parsed.map_err(|_| self.wrong(name, format!("must be {expected}")))
+    }
+
+    pub fn required<T: DeserializeOwned>(&mut self, name: &str, expected: &str) -> Result<T, Refusal> {
+        self.optional(name, expected)?.ok_or_else(|| self.wrong(name, format!("is missing; it must be {expected}")))
+    }
+
+    pub fn flag(&mut self, name: &str) -> Result<bool, Refusal> {
+        Ok(self.optional(name, "true or false")?.unwrap_or(false))
+    }
+
+    pub fn count(&mut self, name: &str) -> Result<Option<u32>, Refusal> {
+        self.optional(name, "a whole number, from 0 to 4294967295")
+    }
+
+    /// Refuses what is left, but for the fields that `changes_nothing`.
+    pub fn finish(self, changes_nothing: impl Fn(&str, &Value) -> bool) -> Result<(), Refusal> {
+        match self.left.iter().find(|(name, value)| !changes_nothing(name, value)) {
+            Some((name, _)) => Err(self.wrong(&printable(name), "is not supported; leave it out")),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Decode workers joining, reporting, draining and being lost.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use brood_proto::wire::{
+    Empty, MAX_MODELS, Offer, ProgressEntry, check_model_name, decode_order, decode_report, progress_entry,
+};
+use brood_proto::{Status, WorkerStatus};
+
+use super::{Command, RequestId, Router, TICK, Worker, WorkerId};
+use crate::machine::{MAX_WORKERS, printable};
+use crate::serving::Reason;
+
+impl Worker {
+    fn load(&self) -> usize {
+        self.loads.values().sum()
+    }
+}
+
+impl Router {
+    /// The error is for the worker.
+    pub(in crate::serving) fn admit(&mut self, offer: Offer) -> Result<WorkerId, String> {
+        let Offer { hello, models, slots, of_run } = offer;
+        let hello = hello.unwrap_or_default();
+        models.iter().try_for_each(|model| check_model_name(&model.name))?;
+        if let Some((&earlier, _)) = self.workers.iter().find(|(_, worker)| worker.instance == hello.instance) {
+            self.lose(earlier, "it has connected again");
+        }
+        let new = |router: &Self| models.iter().filter(|model| !router.models.contains_key(&model.name)).count();
+        if self.models.len() + new(self) > MAX_MODELS {
+            self.models
+                .retain(|_, model| !model.workers.is_empty() || !model.queue.is_empty() || model.usage.running > 0);
+        }
+        if slots == 0 || self.workers.len() >= MAX_WORKERS || self.models.len() + new(self) > MAX_MODELS {
+            return Err(format!(
+                "a fleet has up to {MAX_MODELS} models, and {MAX_WORKERS} workers with a slot or more"
+            ));
+        }
+        let (id, name, device) = (WorkerId(self.next_id()), printable(&hello.name), printable(&hello.device));
+        let names: Vec<_> = models.iter().map(|model| model.name.clone()).collect();
+        if !of_run {
+            self.commands.push(Command::Tell(format!("{name} serves {} on {device}", names.join(", "))));
+        }
+        for offered in models {
+            let model = self.models.entry(offered.name).or_default();
+            model.chat = offered.chat;
+            model.workers.insert(id);
+        }
+        let worker = Worker {
+            name,
+            device,
+            instance: hello.instance,
+            of_run,
+            slots: slots as usize,
+            loads: names.iter().map(|name| (name.clone(), 0)).collect(),
+            requests: BTreeSet::new(),
+            silence: Duration::ZERO,
+            leaving: false,
+        };
+        self.workers.insert(id, worker);
+        let heartbeat_millis = (self.worker_timeout.as_millis() / 6).min(1000) as u32;
+        self.commands.push(Command::Send(id, decode_order::Kind::HeartbeatMillis(heartbeat_millis)));
+        names.iter().for_each(|name| self.dispatch(name));
+        Ok(id)
+    }
+
+    /// Of the workers with a free slot for the model, the one whose slots are least full, counting all its models.
+    pub(super) fn least_loaded(&self, name: &str) -> Option<WorkerId> {
+        let holders = self.models.get(name)?.workers.iter().map(|&id| (id, &self.workers[&id]));
+        let free = holders.filter(|(_, worker)| worker.loads[name] < worker.slots);
+        let fuller = |one: &Worker, other: &Worker| (one.load() * other.slots).cmp(&(other.load() * one.slots));
+        free.min_by(|(_, one), (_, other)| self.is_quiet(one).cmp(&self.is_quiet(other)).then(fuller(one, other)))
+            .map(|(id, _)| id)
+    }
+
+    /// Whether it has missed several heartbeats.
+    fn is_quiet(&self, worker: &Worker) -> bool {
+        worker.silence > TICK + self.worker_timeout / 2
+    }
+
+    pub(in crate::serving) fn hear(&mut self, id: WorkerId, report: Option<decode_report::Kind>) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.silence = Duration::ZERO;
+        let checked = match report {
+            Some(decode_report::Kind::Progress(progress)) => {
+                progress.entries.into_iter().try_for_each(|entry| self.note(id, entry))
+            }
+            Some(decode_report::Kind::Leaving(_)) => {
+                worker.leaving = true;
+                self.unlist(id);
+                return self.let_go_if_drained(id);
+            }
+            Some(decode_report::Kind::Offer(_)) | None => Err("a report that is not due"),
+        };
+        if let Err(fault) = checked {
+            self.lose(id, &format!("it sent a malformed message: {fault}"));
+        }
+    }
+
+    fn note(&mut self, worker: WorkerId, ProgressEntry { id, kind }: ProgressEntry) -> Result<(), &'static str> {
+        let id = RequestId(id);
+        // A cancelled request's last tokens may still be on their way.
+        if !self.workers.get(&worker).is_some_and(|worker| worker.requests.contains(&id)) {
+            return Ok(());
+        }
+        let refusal = match kind.ok_or("an entry of no known kind")? {
+            progress_entry::Kind::Response(response) => return self.deliver(id, response),
+            progress_entry::Kind::Refused(problem) => Reason::Invalid.because(problem),
+            progress_entry::Kind::Failed(cause) => Reason::DeviceFailed.because(format!("decoding failed: {cause}")),
+        };
+        self.end(id, Err(refusal));
+        Ok(())
+    }
+
+    /// It gets no more requests.
+    fn unlist(&mut self, id: WorkerId) {
+        for name in self.workers[&id].loads.keys() {
+            self.models.get_mut(name).map(|model| model.workers.remove(&id));
+        }
+    }
+
+    pub(super) fn let_go_if_drained(&mut self, id: WorkerId) {
+        if self.workers.get(&id).is_some_and(|worker| worker.leaving && worker.requests.is_empty()) {
+            self.lose(id, "it was stopped, and has finished its requests");
+        }
+    }
+
+    /// Ends a worker's session. It may come back.
+    pub(in crate::serving) fn lose(&mut self, id: WorkerId, reason: &str) {
+        if self.workers.contains_key(&id) {
+            self.unlist(id);
+        }
+        let Some(worker) = self.workers.remove(&id) else { return };
+        self.commands.push(Command::Disconnect(id));
+        self.commands.extend((!worker.of_run).then(|| Command::Tell(format!("{} left: {reason}", worker.name))));
+        worker.requests.into_iter().for_each(|request| self.rescue(request, reason));
+        worker.loads.keys().for_each(|name| self.dispatch(name));
+    }
+
+    pub(super) fn drop_silent_workers(&mut self) {
+        self.workers.values_mut().for_each(|worker| worker.silence += TICK);
+        // The first tick may come right after a report.
+        let silent = self.workers.iter().filter(|(_, worker)| worker.silence > self.worker_timeout + TICK);
+        for id in silent.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.lose(id, &format!("silent for {} s", self.worker_timeout.as_secs_f64()));
+        }
+    }
+
+    /// Ends every session. If the fleet is `finished`, its workers are told not to come back.
+    pub(in crate::serving) fn dismiss_workers(&mut self, finished: bool) {
+        self.abandon();
+        self.models.values_mut().for_each(|model| model.workers.clear());
+        for id in std::mem::take(&mut self.workers).into_keys() {
+            self.commands.extend(finished.then_some(Command::Send(id, decode_order::Kind::Finish(Empty {}))));
+            self.commands.push(Command::Disconnect(id));
+        }
+    }
+
+    /// Adds the served models and the decode workers to a run's status.
+    pub(in crate::serving) fn describe(&self, status: &mut Status) {
+        status.models = self.served().into_iter().map(|model| model.name).collect();
+        for worker in self.workers.values() {
+            let (models, sequences) = (worker.loads.keys().cloned().collect(), worker.load() as u32);
+            if !worker.of_run {
+                let health = match worker {
+                    Worker { leaving: true, .. } => "draining",
+                    _ if self.is_quiet(worker) => "silent",
+                    _ => "healthy",
+                };
+                let (name, device, health) = (worker.name.clone(), worker.device.clone(), health.into());
+                status.workers.push(WorkerStatus { name, device, health, models, sequences, ..Default::default() });
+            } else if let Some(trainer) = status.workers.iter_mut().find(|trainer| trainer.name == worker.name) {
+                (trainer.models, trainer.sequences) = (models, sequences);
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Keys, and pages of other origins. The rules for addresses off loopback have unit tests beside the guard.
+
+use serde_json::json;
+
+use crate::fleet::{desk, listen, question, serve};
+use crate::harness::Process;
+
+#[test]
+fn a_key_admits_clients_and_no_worker() {
+    let desk = desk();
+    let (_server, api) =
+        listen(desk.command("serve --model egg").envs([("BROOD_API_KEY", "plum"), ("BROOD_TOKEN", "pear")]));
+    for stranger in [&api, &api.with("authorization", "Bearer plums")] {
+        stranger.get("/v1/models").refuses(401, "BROOD_API_KEY");
+        stranger.complete(&question(json!({}))).refuses(401, "BROOD_API_KEY");
+    }
+    api.with("authorization", "bearer plum").with("host", "proxy.test").complete(&question(json!({}))).json();
+
+    let run = |arguments: &str, name: &str, secret: &str| {
+        Process::start(desk.command(&format!("{arguments} {} --model egg", api.address)).env(name, secret)).wait()
+    };
+    run("generate --prompt a --server", "BROOD_API_KEY", "plum").exits(0);
+    run("generate --prompt a --server", "BROOD_API_KEY", "wrong").exits(2).says("BROOD_API_KEY");
+    run("worker --coordinator", "BROOD_TOKEN", "plum").exits(2).says("set BROOD_TOKEN");
+}
+
+#[test]
+fn serving_off_loopback_needs_a_key() {
+    let desk = desk();
+    for command in ["serve --model egg", "coordinator"] {
+        let mut command = desk.command(&format!("{command} --listen 0.0.0.0:0"));
+        Process::start(command.env("BROOD_TOKEN", "pear")).wait().exits(2).says("set BROOD_API_KEY").says("--insecure");
+    }
+}
+
+#[test]
+fn a_page_of_another_origin_cannot_use_a_loopback_server() {
+    let (_server, api) = serve(&desk(), "--model egg");
+    api.with("origin", &format!("http://{}", api.address)).complete(&question(json!({}))).json();
+    let foreign = api.with("origin", "https://other.test");
+    let rebound = api.with("host", "rebound.test").with("origin", "http://rebound.test");
+    for page in [&foreign, &rebound] {
+        for path in [
+            "/v1/completions",
+            "/brood.v1.Generator/Generate",
+            "/brood.v1.Decoding/Join",
+            "/brood.v1.Coordinator/Fetch",
+        ] {
+            page.call("POST", path, question(json!({})).to_string()).refuses(403, ".test");
+        }
+    }
+    api.with("host", "rebound.test").get("/v1/models").refuses(403, "rebound.test");
+    assert!(
+        !foreign.call("OPTIONS", "/v1/completions", String::new()).headers.contains_key("access-control-allow-origin")
+    );
+}

@@ -1,0 +1,77 @@
+//! The run in training, and a finished one, as the model `live`.
+
+use serde_json::json;
+
+use crate::fleet::{Api, desk, listen, question};
+use crate::harness::{QUICK, wait_until};
+
+/// The step and the text of an answer, if `live` is served yet.
+fn sample(api: &Api) -> Option<(u64, String)> {
+    let answer = Some(api.complete(&question(json!({ "model": "live" })))).filter(|answer| answer.status != 503)?;
+    Some((answer.json()["step"].as_u64().unwrap(), answer.text()))
+}
+
+#[test]
+fn an_answer_is_that_of_the_step_that_it_names_and_asking_changes_no_weight() {
+    let desk = desk();
+    let run = |out: &str| format!("train {QUICK} --out {out} --steps 1e6 --keep-every 1 --worker-timeout 1000");
+    let (mut asked, api) = listen(&mut desk.command(&run("asked")));
+    let mut samples = Vec::new();
+    wait_until("two later steps", || {
+        samples.extend(sample(&api).filter(|(step, _)| *step > 0));
+        samples.dedup();
+        samples.len() == 2
+    });
+    let last = samples[1].0;
+    assert!(samples[0].0 < last);
+    wait_until("its model", || desk.steps("asked") > last + 1);
+    asked.signal("TERM");
+    asked.wait().exits(143);
+
+    let mut undisturbed = desk.start(&run("undisturbed"));
+    wait_until("the same step", || desk.steps("undisturbed") > last + 1);
+    undisturbed.signal("TERM");
+    undisturbed.wait().exits(143);
+    for (step, text) in samples {
+        let kept = |out: &str| format!("{out}/kept/model-{step:08}.safetensors");
+        let [asked, undisturbed] = ["asked", "undisturbed"].map(|out| std::fs::read(desk.path(&kept(out))).unwrap());
+        assert!(asked == undisturbed);
+        let mut local = desk.command(&format!("generate --model {} --seed 1 --max-tokens 12 --prompt", kept("asked")));
+        assert_eq!(local.arg("It was").output().unwrap().stdout, text.as_bytes());
+    }
+}
+
+#[test]
+fn a_finished_run_stays_served_and_is_served_again_after_a_restart() {
+    let desk = desk();
+    let command = format!("coordinator {QUICK} --out run --steps 5 --keep-serving --worker-timeout 1000");
+    for has_worker in [true, false] {
+        let (mut coordinator, api) = listen(&mut desk.command(&command));
+        if has_worker {
+            desk.run("worker --coordinator run/address --threads 1").exits(0);
+        }
+        wait_until("the last step", || sample(&api).is_some_and(|(step, _)| step == 5));
+        let generate = |flags| desk.run(&format!("generate {flags} --prompt a --seed 2 --max-tokens 20 --json")).json();
+        let mut expected = generate("--model run");
+        expected["step"] = json!(5);
+        assert_eq!(generate("--model live --server run/address"), expected);
+        assert_eq!(desk.run("status --server run --json").json()["models"], json!(["live"]));
+        coordinator.signal("TERM");
+        coordinator.wait().exits(0);
+    }
+}
+
+#[test]
+fn a_decode_worker_serves_beside_a_run_and_ends_with_it() {
+    let desk = desk();
+    let command = format!("coordinator {QUICK} --out run --steps 5 --worker-timeout 1000");
+    let (coordinator, api) = listen(&mut desk.command(&command));
+    let decoder = api.worker(&desk, "decoder", "");
+    api.complete(&question(json!({}))).json();
+    let status = desk.run("status --server run --json").json();
+    assert_eq!((&status["phase"], &status["models"]), (&json!("waiting"), &json!(["egg"])));
+    let trainer = desk.start("worker --coordinator run/address --threads 1");
+    for process in [coordinator, trainer, decoder] {
+        process.wait().exits(0);
+    }
+}

@@ -1,0 +1,190 @@
+//! The device's thread: a batch for each set of weights, stepped in turn.
+
+use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
+use std::sync::Arc;
+
+use brood_models::engine::Decoder;
+use brood_models::internal::{Batcher, Event, Ticket, Vocabulary, into_parts};
+use brood_models::{FinishReason, Model, Sampling};
+use brood_proto::Error;
+use brood_proto::wire::{self, Candidate, GenerateResponse, ProgressEntry, generate_response, progress_entry};
+
+use super::RUN_SLOTS;
+use super::exchange::Exchange;
+use super::intake::Job;
+use super::shelf::Edition;
+
+/// One failed step may be for want of memory. After this many, with no request finished between, the device is lost.
+const MOST_FAILURES: u32 = 3;
+
+#[derive(Default)]
+pub(super) struct Device {
+    /// By the number of their edition.
+    batches: BTreeMap<u64, Batch>,
+    made: Vec<ProgressEntry>,
+}
+
+struct Batch {
+    decoder: Box<dyn Decoder>,
+    vocabulary: Arc<Vocabulary>,
+    batcher: Batcher,
+    /// A copy's batch is dropped when it is empty.
+    resident: bool,
+    /// Choices for which there is no slot yet, with their prompts.
+    waiting: VecDeque<(Choice, Arc<[u32]>, Arc<Sampling>)>,
+    seated: BTreeMap<Ticket, Choice>,
+    failures: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Choice {
+    request: u64,
+    index: u32,
+    /// Among the choices of its prompt.
+    place: u32,
+    top_logprobs: Option<u32>,
+}
+
+fn entry(id: u64, kind: progress_entry::Kind) -> ProgressEntry {
+    ProgressEntry { id, kind: Some(kind) }
+}
+
+fn response(id: u64, choice: u32, kind: generate_response::Kind) -> ProgressEntry {
+    entry(id, progress_entry::Kind::Response(GenerateResponse { choice, kind: Some(kind) }))
+}
+
+impl Device {
+    /// Holds a model for as long as the worker lives.
+    pub fn keep(&mut self, model: Model) -> Edition {
+        let edition = Edition::of(&model);
+        self.batches.insert(edition.number, Batch::new(model, true));
+        edition
+    }
+
+    /// Decodes until the session is over, and then forgets its requests.
+    pub fn serve(&mut self, exchange: &Exchange) -> Result<(), Error> {
+        let result = self.work(exchange);
+        exchange.close();
+        self.batches.values_mut().for_each(|batch| batch.forget(|_| true));
+        self.made.clear();
+        result
+    }
+
+    fn work(&mut self, exchange: &Exchange) -> Result<(), Error> {
+        loop {
+            self.batches.retain(|_, batch| batch.resident || !batch.is_idle());
+            let idle = self.batches.values().all(Batch::is_idle);
+            let Some(inbox) = exchange.trade(&mut self.made, idle) else { return Ok(()) };
+            for id in inbox.cancelled {
+                self.batches.values_mut().for_each(|batch| batch.forget(|choice| choice.request == id));
+            }
+            inbox.jobs.into_iter().try_for_each(|job| self.accept(job))?;
+            for batch in self.batches.values_mut().filter(|batch| !batch.is_idle()) {
+                batch.seat(&mut self.made);
+                batch.step(&mut self.made)?;
+            }
+        }
+    }
+
+    fn accept(&mut self, job: Job) -> Result<(), Error> {
+        let Job { id, edition, starts, n, sampling, top_logprobs } = job;
+        let batch = match self.batches.entry(edition.number) {
+            Entry::Occupied(found) => found.into_mut(),
+            Entry::Vacant(vacant) => {
+                let (_, open) = edition.copy.expect("only a copy's batch is ever dropped");
+                vacant.insert(Batch::new(open(RUN_SLOTS).map_err(|error| Error::Failure(error.to_string()))?, false))
+            }
+        };
+        for (start, first) in starts.into_iter().zip((0..).map(|prompt| prompt * n)) {
+            let ids: Arc<[u32]> = start.prompt_ids[..].into();
+            let choice = |place| Choice { request: id, index: first + place, place, top_logprobs };
+            batch.waiting.extend((0..n).map(|place| (choice(place), ids.clone(), sampling.clone())));
+            self.made.push(response(id, first, generate_response::Kind::Start(start)));
+        }
+        Ok(())
+    }
+}
+
+impl Batch {
+    fn new(model: Model, resident: bool) -> Self {
+        let (decoder, vocabulary) = into_parts(model);
+        let batcher = Batcher::new(decoder.as_ref(), vocabulary.clone());
+        Self { decoder, vocabulary, batcher, resident, waiting: VecDeque::new(), seated: BTreeMap::new(), failures: 0 }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.seated.is_empty() && self.waiting.is_empty()
+    }
+
+    fn forget(&mut self, gone: impl Fn(&Choice) -> bool) {
+        self.waiting.retain(|(choice, ..)| !gone(choice));
+        for (ticket, _) in self.seated.extract_if(.., |_, choice| gone(choice)) {
+            self.batcher.leave(ticket, self.decoder.as_mut());
+        }
+    }
+
+    fn seat(&mut self, made: &mut Vec<ProgressEntry>) {
+        while self.batcher.room() > 0
+            && let Some((choice, ids, sampling)) = self.waiting.pop_front()
+        {
+            let mut sampling = Arc::unwrap_or_clone(sampling);
+            sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(choice.place.into()));
+            match self.batcher.join_ranking(ids.to_vec(), &sampling, choice.top_logprobs.unwrap_or(0) as usize) {
+                Ok(ticket) => drop(self.seated.insert(ticket, choice)),
+                Err(error) => {
+                    made.push(entry(choice.request, progress_entry::Kind::Refused(error.to_string())));
+                    self.forget(|other| other.request == choice.request);
+                }
+            }
+        }
+    }
+
+    fn step(&mut self, made: &mut Vec<ProgressEntry>) -> Result<(), Error> {
+        let events = match self.batcher.step(self.decoder.as_mut()) {
+            Ok(events) => events,
+            Err(error) => return self.fail(&error.to_string(), made),
+        };
+        let mut likeliest = Vec::new();
+        for (ticket, event) in events {
+            let choice = self.seated[&ticket];
+            let spell = |id| choice.top_logprobs.map_or_else(Default::default, |_| self.vocabulary.spell(id).into());
+            let kind = match event {
+                Event::Likeliest(ranked) => {
+                    likeliest.extend(ranked.into_iter().map(|(id, logprob)| Candidate {
+                        id,
+                        logprob,
+                        bytes: spell(id),
+                    }));
+                    continue;
+                }
+                Event::Token(brood_models::Token { id, logprob, text, .. }) => {
+                    let likeliest = std::mem::take(&mut likeliest);
+                    generate_response::Kind::Token(wire::Token { id, logprob, text, bytes: spell(id), likeliest })
+                }
+                Event::End(reason) => {
+                    self.seated.remove(&ticket);
+                    self.failures = 0;
+                    let stopped = reason == FinishReason::Stop;
+                    let reason = if stopped { wire::FinishReason::Stop } else { wire::FinishReason::Length };
+                    generate_response::Kind::FinishReason(reason.into())
+                }
+            };
+            made.push(response(choice.request, choice.index, kind));
+        }
+        Ok(())
+    }
+
+    /// The batcher has ended every sequence that had a slot.
+    fn fail(&mut self, cause: &str, made: &mut Vec<ProgressEntry>) -> Result<(), Error> {
+        self.failures += 1;
+        if self.failures == MOST_FAILURES {
+            return Err(Error::Failure(format!("decoding failed {MOST_FAILURES} times in a row: {cause}")));
+        }
+        tracing::warn!("a step of decoding failed: {cause}");
+        while let Some(&Choice { request, .. }) = self.seated.values().next() {
+            made.push(entry(request, progress_entry::Kind::Failed(cause.into())));
+            self.forget(|choice| choice.request == request);
+        }
+        Ok(())
+    }
+}

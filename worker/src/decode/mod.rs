@@ -1,0 +1,94 @@
+//! Serves models to a coordinator.
+//!
+//! The device's thread only decodes. A second thread holds the session, and prompts are tokenized beside that one, so
+//! neither the network nor a long prompt keeps the device waiting.
+
+mod device;
+mod exchange;
+mod intake;
+mod session;
+mod shelf;
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use brood_models::Model;
+use brood_models::internal::{Reader, device_name};
+use brood_proto::wire::{LIVE, Offer};
+use brood_proto::{Error, Stop};
+
+use self::device::Device;
+use self::session::Sessions;
+pub use self::shelf::{Opener, Shelf};
+use self::shelf::{Source, Sources};
+use crate::session::{Exit, Options};
+
+/// The least time between two reports. What is made meanwhile travels in one, and a token waits no longer than this.
+const PACE: Duration = Duration::from_millis(1);
+
+/// A run's coordinator has steps to lead, so it hears of its own model less often.
+const RUN_PACE: Duration = Duration::from_millis(20);
+
+/// The sequences of a run's model that a worker decodes at once.
+pub(crate) const RUN_SLOTS: usize = 16;
+
+/// What a worker serves.
+pub enum Served {
+    /// Models under their names, all on one device and opened with the same number of slots.
+    Models {
+        /// At least one.
+        models: Vec<(String, Model)>,
+        /// The coordinator is in this process, so its going away is no news.
+        local: bool,
+    },
+    /// The coordinator's own run, as [`LIVE`]. Each request gets the weights that are on the shelf when it arrives.
+    Run {
+        /// The newest weights.
+        shelf: Shelf,
+        /// Decode only with what other threads leave of a core.
+        modest: bool,
+    },
+}
+
+/// Decodes for a coordinator on this thread, reconnecting as needed. Once `stop` is cancelled it takes no more
+/// requests, and has `drain_timeout` to finish those that it holds.
+pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: &Stop) -> Result<Exit, Error> {
+    let (of_run, modest) = (matches!(served, Served::Run { .. }), matches!(served, Served::Run { modest: true, .. }));
+    let speaks = matches!(served, Served::Models { local: false, .. });
+    let (mut device, mut sources) = (Device::default(), Sources::new());
+    let (slots, place) = match served {
+        Served::Run { shelf, .. } => {
+            sources.insert(LIVE.into(), Source::Shelf(shelf));
+            (RUN_SLOTS, "CPU".to_owned())
+        }
+        Served::Models { models, .. } => {
+            let first = models.first().ok_or_else(|| Error::Usage("a decode worker needs a model".into()))?;
+            let mut names: Vec<_> = models.iter().map(|(_, model)| device_name(model)).collect();
+            names.dedup();
+            let described = (Reader::of(&first.1).slots(), names.join(" and "));
+            sources.extend(models.into_iter().map(|(name, model)| (name, Source::Resident(device.keep(model)))));
+            described
+        }
+    };
+    let models = sources.iter().map(|(name, source)| source.announce(name)).collect();
+    let offer = Offer { hello: Some(options.hello(place)), models, slots: slots as u32, of_run };
+    let (exchanges, opened) = mpsc::sync_channel(1);
+    let sessions = Sessions {
+        options: options.clone(),
+        offer,
+        speaks,
+        sources: Arc::new(sources),
+        pace: if of_run { RUN_PACE } else { PACE },
+        drain_timeout,
+        stop: stop.clone(),
+        exchanges,
+    };
+    let unstarted = |error| Error::Failure(format!("cannot start a worker: {error}"));
+    let holding = std::thread::Builder::new().name("decode link".into()).spawn(|| sessions.run()).map_err(unstarted)?;
+    // Only on Linux is a priority the thread's own, and not the whole process's.
+    if modest && cfg!(target_os = "linux") {
+        let _ = rustix::process::setpriority_process(None, 19);
+    }
+    let decoded = opened.into_iter().try_for_each(|exchange| device.serve(&exchange));
+    decoded.and_then(|()| holding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+}

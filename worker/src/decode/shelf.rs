@@ -1,0 +1,74 @@
+//! Where a request finds its model: on the device for good, or as the newest copy of a run's weights.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use brood_models::Model;
+use brood_models::internal::Reader;
+use brood_proto::wire::ServedModel;
+
+use super::RUN_SLOTS;
+
+/// Opens a copy of some weights with this many slots, on any thread and as often as needed.
+pub type Opener = Arc<dyn Fn(usize) -> brood_models::Result<Model> + Send + Sync>;
+
+/// One set of weights.
+#[derive(Clone)]
+pub(super) struct Edition {
+    /// Sequences are batched together if they have the same.
+    pub number: u64,
+    pub reader: Reader,
+    /// For a copy of a run's weights: their step, and how to open them.
+    pub copy: Option<(u64, Opener)>,
+}
+
+impl Edition {
+    pub fn of(model: &Model) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        Self { number: COUNT.fetch_add(1, Relaxed), reader: Reader::of(model), copy: None }
+    }
+
+    fn copied(step: u64, opener: Opener) -> brood_models::Result<Self> {
+        let edition = Self::of(&opener(RUN_SLOTS)?);
+        Ok(Self { copy: Some((step, opener)), ..edition })
+    }
+}
+
+/// Holds the newest copy of a run's weights. A sequence keeps the copy that it began with.
+#[derive(Clone)]
+pub struct Shelf(Arc<Mutex<Edition>>);
+
+impl Shelf {
+    /// With the weights after `step`.
+    pub fn new(step: u64, opener: Opener) -> brood_models::Result<Self> {
+        Ok(Self(Arc::new(Mutex::new(Edition::copied(step, opener)?))))
+    }
+
+    pub(crate) fn replace(&self, step: u64, opener: Opener) -> brood_models::Result<()> {
+        let edition = Edition::copied(step, opener)?;
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = edition;
+        Ok(())
+    }
+}
+
+pub(super) enum Source {
+    Resident(Edition),
+    Shelf(Shelf),
+}
+
+/// By their served names.
+pub(super) type Sources = BTreeMap<String, Source>;
+
+impl Source {
+    pub fn edition(&self) -> Edition {
+        match self {
+            Self::Resident(edition) => edition.clone(),
+            Self::Shelf(shelf) => shelf.0.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+        }
+    }
+
+    pub fn announce(&self, name: &str) -> ServedModel {
+        ServedModel { name: name.into(), chat: self.edition().reader.has_chat() }
+    }
+}

@@ -1,0 +1,78 @@
+//! Serves the run from a training worker: the device's thread copies the weights now and then, and another decodes.
+//!
+//! The copies are made whether or not anyone asks for text, so a request never makes a step wait.
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use brood_proto::Stop;
+
+use crate::decode::{Served, Shelf, decode};
+use crate::link::End;
+use crate::session::Options;
+use crate::task::Task;
+
+/// Copying takes the device's thread one part in this many of its time, at most.
+const BUDGET: u32 = 500;
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+
+/// How long a worker whose run is over stays for the answers that it is writing.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// The coordinator's own limit on draining ends the session first.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// Dropping it drains the decoding thread, without waiting for that.
+pub(crate) struct Live {
+    shelf: Shelf,
+    step: u64,
+    copied: Instant,
+    /// Of the quickest copy, since a slower one was only interrupted.
+    cost: Duration,
+    stop: Stop,
+    /// Nothing is sent: the channel closes when the thread has ended.
+    ended: mpsc::Receiver<()>,
+}
+
+fn unusable(error: impl ToString) -> End {
+    End::Fatal(brood_proto::Error::Failure(format!("cannot serve the run's model: {}", error.to_string())))
+}
+
+impl Live {
+    /// A `modest` thread decodes only with what the others leave of a core.
+    pub fn start(task: &mut dyn Task, step: u64, options: &Options, modest: bool) -> Result<Self, End> {
+        let began = Instant::now();
+        let shelf = Shelf::new(step, task.copy_model()?).map_err(unusable)?;
+        let (cost, stop, (alive, ended)) = (began.elapsed(), Stop::new(), mpsc::sync_channel(0));
+        let (served, options, stopped) = (Served::Run { shelf: shelf.clone(), modest }, options.clone(), stop.clone());
+        let serve = move || {
+            if let Err(error) = decode(served, &options, DRAIN_TIMEOUT, &stopped) {
+                tracing::warn!("the run's model is no longer served from this worker: {error}");
+            }
+            drop(alive);
+        };
+        std::thread::Builder::new().name("live".into()).spawn(serve).map_err(unusable)?;
+        Ok(Self { shelf, step, copied: Instant::now(), cost, stop, ended })
+    }
+
+    /// Copies the weights of `step`, if they are new and a copy is due.
+    pub fn refresh(&mut self, task: &mut dyn Task, step: u64) -> Result<(), End> {
+        if step != self.step && self.copied.elapsed() >= LEAST_PAUSE.max(BUDGET * self.cost) {
+            let began = Instant::now();
+            self.shelf.replace(step, task.copy_model()?).map_err(unusable)?;
+            (self.step, self.copied, self.cost) = (step, Instant::now(), self.cost.min(began.elapsed()));
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) {
+        self.stop.cancel();
+        let _ = self.ended.recv_timeout(FAREWELL);
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
+}
