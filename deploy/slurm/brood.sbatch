@@ -4,7 +4,8 @@
 #     sbatch [Slurm flags] brood.sbatch --data PATH... --out DIR [flags of brood coordinator]
 #
 # --device, --threads, --connect-timeout and --tls-ca go to the workers. --model MODEL gives the job's last GPU, or the
-# last --decode-workers N, to decode workers. BROOD_BIN names the program if it is not on PATH. See docs/launching.md.
+# last --decode-workers N, to decode workers, which also get --dtype, --tokenizer, --context, --sinks and --batch.
+# BROOD_BIN names the program if it is not on PATH. See docs/launching.md.
 #
 #SBATCH --job-name=brood
 #SBATCH --requeue
@@ -26,13 +27,13 @@ alive() { [[ -n $1 ]] && kill -0 "$1" 2>/dev/null; }
 read_flags() {
     out=${BROOD_OUT-} device=${BROOD_DEVICE:-auto} decoders=''
     token_file=${BROOD_TOKEN_FILE-} key_file=${BROOD_API_KEY_FILE-}
-    coordinator_flags=() worker_flags=() models=()
+    coordinator_flags=() worker_flags=() models=() model_flags=()
     local flag value
     while (($#)); do
         flag=${1%%=*}
         case $flag in
             --out | --device | --threads | --connect-timeout | --tls-ca | --cache-dir | --config | --token-file) ;;
-            --api-key-file | --model | --decode-workers) ;;
+            --api-key-file | --model | --decode-workers | --dtype | --tokenizer | --context | --sinks | --batch) ;;
             *) coordinator_flags+=("$1"); shift; continue ;;
         esac
         if [[ $1 == *=* ]]; then
@@ -48,6 +49,7 @@ read_flags() {
             --device) device=$value ;;
             --decode-workers) decoders=$value ;;
             --model) models+=("$flag=$value") ;;
+            --dtype | --tokenizer | --context | --sinks | --batch) model_flags+=("$flag=$value") ;;
             --token-file) token_file=$value ;;
             --api-key-file) key_file=$value ;;
         esac
@@ -65,6 +67,8 @@ check_flags() {
     : "${decoders:=$((${#models[@]} > 0))}"
     [[ $decoders =~ ^(0|[1-9][0-9]{0,5})$ ]] || refuse "--decode-workers must be a whole number"
     (((decoders > 0) == (${#models[@]} > 0))) || refuse "decode workers need a --model, and a --model needs one of them"
+    ((decoders > 0 || ${#model_flags[@]} == 0)) || refuse "${model_flags[0]%%=*} is for decode workers; give a --model"
+    models+=("${model_flags[@]}")
 }
 
 # Slurm runs a copy of this script from its spool folder, so the script's own path says nothing of the program's.
@@ -126,7 +130,7 @@ place_workers() {
         refuse "--decode-workers $decoders leaves none to train; the job has room for ${#places[@]} in all"
 }
 
-# Arguments: the program, the places, how many of them train, the number of --model flags, those, and the other flags.
+# Arguments: the program, the places, how many of them train, the number of decode workers' flags, those, and the rest.
 # shellcheck disable=SC2317,SC2329 # runs through srun
 run_workers() {
     local brood=$1 table=$2 trainers=$3 models=("${@:5:$4}") flags=("${@:5+$4}")

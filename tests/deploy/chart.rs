@@ -6,9 +6,9 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use crate::AWKWARD;
 use crate::harness::{Desk, Process, QUICK, wait_until};
 use crate::release::{Release, has_helm, template, text};
+use crate::{AWKWARD, tiny};
 
 const ROLES: [&str; 3] = ["coordinator", "workers", "decode"];
 
@@ -71,6 +71,34 @@ fn the_rendered_pods_survive_eviction_and_end_on_the_same_hash() {
     let mut exec = desk.command("status --json");
     exec.envs(pod.get_envs().map(|(name, value)| (name, value.unwrap())));
     assert_eq!(Process::start(&mut exec).wait().json()["step"], 400);
+}
+
+#[test]
+fn a_decode_pod_serves_the_models_on_its_claim_and_drains_within_the_grace() {
+    if !has_helm() {
+        return;
+    }
+    let desk = Desk::new();
+    desk.write("books/text.txt", fs::read(desk.path("text.txt")).unwrap());
+    tiny::write(&desk.path("shelf/llama"), &tiny::byte_level());
+    let args = ["--device", "cpu", "--context", "8"];
+    let decode = json!({"count": 1, "claim": "shelf", "models": ["/models/llama"], "args": args});
+    let release = Release::render("brood", json!({"decode": decode, "graceSeconds": 300}));
+    assert_eq!(
+        ["coordinator", "decode"].map(|role| release.variables(role)["BROOD_DRAIN_TIMEOUT"].clone()),
+        ["295"; 2]
+    );
+
+    let mut coordinator = Process::start(&mut release.command(&desk, "coordinator", "a", "127.0.0.1:0", ""));
+    wait_until("the address", || coordinator.has_ended() || desk.path("brood-run/run/address").exists());
+    let address = fs::read_to_string(desk.path("brood-run/run/address")).unwrap();
+    let mut pod = Process::start(&mut release.command(&desk, "decode", "b", "", address.trim()));
+    coordinator.wait_for_log(" serves ");
+    let mut ask = desk.command("generate --server brood-run/run --prompt abc --ignore-eos --json --model");
+    ask.arg(desk.path("shelf/llama")).env("BROOD_API_KEY", &release.variables("coordinator")["BROOD_API_KEY"]);
+    assert_eq!(Process::start(&mut ask).wait().json()["token_ids"].as_array().unwrap().len(), 5);
+    pod.signal("TERM");
+    pod.wait().exits(143);
 }
 
 #[test]

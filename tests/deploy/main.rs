@@ -5,6 +5,8 @@ mod chart;
 mod harness;
 mod release;
 mod slurm;
+#[path = "../../models/tests/tiny/mod.rs"]
+mod tiny;
 
 /// Words that a shell, YAML, Helm or Kubernetes would each like to change.
 const AWKWARD: [&str; 8] =

@@ -5,8 +5,10 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
-use crate::AWKWARD;
+use serde_json::json;
+
 use crate::harness::{BROOD, Desk, Ended, Process, QUICK, wait_until};
+use crate::{AWKWARD, tiny};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/slurm/brood.sbatch");
 const STAND_INS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/stand-ins");
@@ -171,6 +173,20 @@ fn a_running_job_keeps_its_secrets_and_its_folder_and_a_cancelled_one_stays_canc
 }
 
 #[test]
+fn a_job_serves_its_run_and_its_decode_workers_model() {
+    let desk = Desk::new();
+    tiny::write(&desk.path("llama"), &tiny::byte_level());
+    let flags = format!("{QUICK} --steps 1000000 --out run --worker-timeout 1000 --model chat=llama --context 8");
+    let running = Running::start(job(&desk, TWO_CPUS, &flags).env("BROOD_API_KEY", "pear"));
+    let ask = |command: &str| Process::start(desk.command(command).env("BROOD_API_KEY", "pear")).wait();
+    wait_until("a step", || desk.steps("run") > 0);
+    wait_until("both models", || ask("status --server run --json").json()["models"] == json!(["chat", "live"]));
+    let answer = ask("generate --server run --model chat --prompt abc --ignore-eos --json").json();
+    assert_eq!(answer["token_ids"].as_array().unwrap().len(), 5);
+    running.signal("TERM").exits(143);
+}
+
+#[test]
 fn a_task_of_an_array_requeues_only_itself_and_given_secrets_are_used() {
     let desk = Desk::new();
     let mut command = job(&desk, "0:0::", &format!("{QUICK} --steps 1000000 --out run"));
@@ -202,6 +218,7 @@ fn a_failure_ends_the_job_without_a_requeue() {
         ("--out run --device cuda:1", 2, "its own GPU"),
         ("--out run --device cuda", 2, "the job has no GPU"),
         ("--out run --decode-workers 1", 2, "need a --model"),
+        ("--out run --dtype f16", 2, "--dtype is for decode workers"),
         ("--out run --model m --decode-workers x", 2, "whole number"),
         ("--out run --model m --decode-workers 2", 2, "leaves none"),
         ("--out run --data absent.txt", 2, "absent.txt"),

@@ -26,8 +26,8 @@ volume:
   # The cluster's default if empty.
   storageClass: ""
 
-# The volume for corpora and compiled kernels, such as {persistentVolumeClaim: {claimName: NAME}}. Every pod mounts it.
-# If empty, each pod has an emptyDir.
+# The volume for corpora, compiled kernels and downloaded models, such as {persistentVolumeClaim: {claimName: NAME}}.
+# Every pod mounts it. If empty, each pod has an emptyDir.
 cache: {}
 
 # A Secret with the keys `token` and `api-key`. If empty, the chart makes one and keeps it across upgrades.
@@ -40,7 +40,7 @@ service:
   type: ClusterIP
   port: 7447
 
-# The time between SIGTERM and SIGKILL.
+# The time between SIGTERM and SIGKILL. Requests for text get all but 5 s of it to finish.
 graceSeconds: 60
 
 podSecurityContext:
@@ -81,13 +81,14 @@ workers:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# Workers started with --model. This release's `brood worker` does not take that flag yet.
+# Workers that serve pretrained models, one GPU each. They stay when the run has ended.
 decode:
   count: 0
   # Each is a MODEL or NAME=MODEL.
   models: []
   # A claim that holds models, mounted at /models.
   claim: ""
+  # More flags of `brood worker`, such as [--dtype, int8].
   args: []
   env: {}
   resources:

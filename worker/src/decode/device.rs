@@ -1,6 +1,7 @@
 //! The device's thread: a batch for each set of weights, stepped in turn.
 
 use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use brood_models::engine::Decoder;
@@ -13,9 +14,6 @@ use super::RUN_SLOTS;
 use super::exchange::Exchange;
 use super::intake::Job;
 use super::shelf::Edition;
-
-/// One failed step may be for want of memory. After this many, with no request finished between, the device is lost.
-const MOST_FAILURES: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Device {
@@ -33,7 +31,6 @@ struct Batch {
     /// Choices for which there is no slot yet, with their prompts.
     waiting: VecDeque<(Choice, Arc<[u32]>, Arc<Sampling>)>,
     seated: BTreeMap<Ticket, Choice>,
-    failures: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -63,11 +60,13 @@ impl Device {
 
     /// Decodes until the session is over, and then forgets its requests.
     pub fn serve(&mut self, exchange: &Exchange) -> Result<(), Error> {
-        let result = self.work(exchange);
+        let result = catch_unwind(AssertUnwindSafe(|| self.work(exchange)));
+        // Even after a panic, or the session would go on taking requests that nobody decodes.
         exchange.close();
+        result.unwrap_or_else(|panic| resume_unwind(panic))?;
         self.batches.values_mut().for_each(|batch| batch.forget(|_| true));
         self.made.clear();
-        result
+        Ok(())
     }
 
     fn work(&mut self, exchange: &Exchange) -> Result<(), Error> {
@@ -109,7 +108,7 @@ impl Batch {
     fn new(model: Model, resident: bool) -> Self {
         let (decoder, vocabulary) = into_parts(model);
         let batcher = Batcher::new(decoder.as_ref(), vocabulary.clone());
-        Self { decoder, vocabulary, batcher, resident, waiting: VecDeque::new(), seated: BTreeMap::new(), failures: 0 }
+        Self { decoder, vocabulary, batcher, resident, waiting: VecDeque::new(), seated: BTreeMap::new() }
     }
 
     fn is_idle(&self) -> bool {
@@ -163,7 +162,6 @@ impl Batch {
                 }
                 Event::End(reason) => {
                     self.seated.remove(&ticket);
-                    self.failures = 0;
                     let stopped = reason == FinishReason::Stop;
                     let reason = if stopped { wire::FinishReason::Stop } else { wire::FinishReason::Length };
                     generate_response::Kind::FinishReason(reason.into())
@@ -176,10 +174,11 @@ impl Batch {
 
     /// The batcher has ended every sequence that had a slot.
     fn fail(&mut self, cause: &str, made: &mut Vec<ProgressEntry>) -> Result<(), Error> {
-        self.failures += 1;
-        if self.failures == MOST_FAILURES {
-            return Err(Error::Failure(format!("decoding failed {MOST_FAILURES} times in a row: {cause}")));
-        }
+        // A step may fail for want of memory, and then the next request can do well. A lost device fails every one.
+        let mut trial = Sampling::default();
+        trial.max_tokens = 1;
+        let tried = self.batcher.join(vec![0], &trial).and_then(|_| self.batcher.step(self.decoder.as_mut()));
+        tried.map_err(|_| Error::Failure(format!("the device can no longer decode: {cause}")))?;
         tracing::warn!("a step of decoding failed: {cause}");
         while let Some(&Choice { request, .. }) = self.seated.values().next() {
             made.push(entry(request, progress_entry::Kind::Failed(cause.into())));

@@ -2,6 +2,7 @@
 
 use std::mem::take;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use brood_proto::wire::ProgressEntry;
 use tokio::sync::Notify;
@@ -23,6 +24,8 @@ struct State {
     inbox: Inbox,
     unsent: Vec<ProgressEntry>,
     closed: bool,
+    /// How long the device has been in its step, as far as the session has seen, if it is in one.
+    away: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -71,6 +74,13 @@ impl Exchange {
         }
     }
 
+    /// Counts a `quiet` spell against a device that is in a step, and returns all that is counted against that step.
+    pub fn count_quiet(&self, quiet: Duration) -> Duration {
+        let away = &mut self.lock().away;
+        *away = away.map(|away| away + quiet);
+        away.unwrap_or_default()
+    }
+
     /// Hands over what the device has `made`, and takes its news, waiting for some if it is `idle`. There is none
     /// once the session is over.
     pub fn trade(&self, made: &mut Vec<ProgressEntry>, idle: bool) -> Option<Inbox> {
@@ -79,10 +89,27 @@ impl Exchange {
             self.for_session.notify_one();
         }
         state.unsent.append(made);
-        let waits = |State { inbox, unsent, closed }: &mut State| {
+        state.away = None;
+        let waits = |State { inbox, unsent, closed, .. }: &mut State| {
             !*closed && (unsent.len() >= MOST_UNSENT || (idle && inbox.jobs.is_empty() && inbox.cancelled.is_empty()))
         };
         let mut state = self.for_device.wait_while(state, waits).unwrap_or_else(PoisonError::into_inner);
+        state.away = Some(Duration::ZERO);
         (!state.closed).then(|| take(&mut state.inbox))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_time_in_one_step_counts_against_the_device() {
+        let (exchange, second) = (Exchange::default(), Duration::from_secs(1));
+        assert_eq!(exchange.count_quiet(second), Duration::ZERO);
+        for _ in 0..2 {
+            exchange.trade(&mut Vec::new(), false).unwrap();
+            assert_eq!([(); 2].map(|()| exchange.count_quiet(second)), [second, 2 * second]);
+        }
     }
 }

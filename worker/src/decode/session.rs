@@ -26,6 +26,9 @@ use crate::session::{Backoff, Exit, Options};
 
 const REPORTS: usize = 4;
 
+/// A CPU may take minutes over a step of prompts for a large model.
+const LONGEST_STEP: Duration = Duration::from_secs(900);
+
 /// The threads that tokenize. With two, one long prompt holds up no other.
 const TOKENIZERS: usize = 2;
 
@@ -122,7 +125,7 @@ impl Sessions {
         }
         let end = tokio::select! {
             Err(end) = self.listen(orders, &reports, &exchange) => end,
-            () = self.report(&reports, &exchange, heartbeat) => End::Stopped,
+            end = self.report(&reports, &exchange, heartbeat) => end,
             () = self.drain(&reports) => End::Stopped,
         };
         exchange.close();
@@ -161,10 +164,20 @@ impl Sessions {
         }
     }
 
-    /// Ends if the device has failed.
-    async fn report(&self, reports: &Reports, exchange: &Exchange, heartbeat: Duration) {
-        while let Some(entries) = timeout(heartbeat, exchange.unsent()).await.unwrap_or(Some(Vec::new())) {
-            reports.progress(entries).await;
+    /// Ends if the device has failed or hangs.
+    async fn report(&self, reports: &Reports, exchange: &Exchange, heartbeat: Duration) -> End {
+        loop {
+            match timeout(heartbeat, exchange.unsent()).await {
+                Ok(Some(entries)) => reports.progress(entries).await,
+                Ok(None) => return End::Stopped,
+                Err(_) if exchange.count_quiet(heartbeat) < LONGEST_STEP => reports.progress(Vec::new()).await,
+                Err(_) => {
+                    let hung = format!("the device has not finished a step in {} s", LONGEST_STEP.as_secs());
+                    // The error itself is told by the device's thread, which may never come back.
+                    tracing::warn!("{hung}, so this worker has left the fleet; restart it");
+                    return End::Fatal(Error::Failure(hung));
+                }
+            }
             sleep(self.pace).await;
         }
     }

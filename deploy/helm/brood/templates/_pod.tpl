@@ -62,7 +62,9 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 env:
-  {{- range $name, $value := mergeOverwrite (dict "HOME" "/tmp" "BROOD_CACHE_DIR" "/cache") ($own.env | default dict) }}
+  {{- $drain := sub (int $values.graceSeconds) 5 | max 1 | toString }}
+  {{- $usual := dict "HOME" "/tmp" "BROOD_CACHE_DIR" "/cache" "HF_HOME" "/cache/huggingface" "BROOD_DRAIN_TIMEOUT" $drain }}
+  {{- range $name, $value := mergeOverwrite $usual ($own.env | default dict) }}
   - name: {{ quote $name }}
     value: {{ include "brood.word" $value }}
   {{- end }}
