@@ -50,6 +50,7 @@ fn lead(
     }
     let listener = Listener::bind(listen)?;
     banner("run", &format!("{}, listening at {}", out.display(), listener.address()));
+    banner("dashboard", &listener.url());
     banner("data", &data);
     let decoders = Decoders::new(&listener);
     let keep_serving = |summary: &Summary| options.keep_serving.then(|| decoders.start_finished(out, summary.steps));

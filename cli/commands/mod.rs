@@ -4,6 +4,7 @@ mod ask;
 mod bench;
 mod bench_decode;
 mod bench_serve;
+mod dashboard;
 mod decoders;
 mod eval;
 mod generate;
@@ -32,6 +33,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Eval(flags) => eval::run(&flags),
         Command::Generate(flags) => generate::run(&flags),
         Command::Status(flags) => status::run(&flags),
+        Command::Dashboard(flags) => dashboard::run(&flags, &signals),
         Command::Bench(Bench::Train(flags)) => bench::train(&flags, &signals),
         Command::Bench(Bench::Decode(flags)) => bench_decode::run(&flags),
         Command::Bench(Bench::Serve(flags)) => bench_serve::run(&flags),

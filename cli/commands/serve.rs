@@ -53,6 +53,7 @@ pub fn without_workers(flags: &LeadFlags, signals: &Signals) -> Result<()> {
 fn announce(listener: &Listener) {
     banner("server", &format!("listening at {}", listener.address()));
     banner("api", &format!("{}/v1", listener.url()));
+    banner("dashboard", &listener.url());
 }
 
 /// An EGG model generates on the CPU, so it alone is no reason to open the GPUs.

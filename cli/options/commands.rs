@@ -41,6 +41,8 @@ pub enum Command {
     Generate(Generate),
     /// Show a coordinator's run, workers and served models
     Status(Status),
+    /// Show runs in a browser, with their curves overlaid
+    Dashboard(Dashboard),
     /// Measure speed
     #[command(subcommand)]
     Bench(Bench),
@@ -159,6 +161,21 @@ pub struct Status {
     pub api_key: ApiKeyFlag,
     #[command(flatten)]
     pub output: JsonFlag,
+}
+
+#[derive(Args, Debug)]
+#[command(mut_arg("listen", |flag| flag.help(Self::LISTEN)))]
+#[command(mut_arg("advertise", |flag| flag.help("The address that browsers reach it by")))]
+pub struct Dashboard {
+    /// Run folders, or folders of them. They are only read, so a run may still be going
+    #[arg(value_name = "DIR", num_args = 1.., required = true)]
+    pub dirs: Vec<PathBuf>,
+    #[command(flatten)]
+    pub listen: ListenFlags,
+}
+
+impl Dashboard {
+    const LISTEN: &str = "Where to listen. Beyond loopback it needs BROOD_API_KEY [default: 127.0.0.1:7448, if free]";
 }
 
 #[derive(Args, Debug)]

@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use brood_proto::wire::LIVE;
@@ -21,7 +22,8 @@ use crate::recorder::{self, Item, Queue, Recorder};
 use crate::run::{Brief, Run};
 use crate::service::{Arrival, Outgoing, Session, Training};
 use crate::serving::Hub;
-use crate::site::{LINGER, Pages, Site, unserved};
+use crate::site::{LINGER, Site, unserved};
+use crate::watch::{self, Fleet};
 
 const ARRIVALS: usize = 256;
 const EVENTS: usize = 4096;
@@ -59,6 +61,7 @@ pub fn coordinate(
     let mut event_log =
         folder.event_log(plan.finished.as_ref().map_or(history.head().step, |summary| summary.steps))?;
     warnings.iter().for_each(|warning| event_log.add(&Event::Warning(warning.clone())));
+    let dir = folder.dir().to_owned();
     let recorder = Recorder { folder, writer, event_log, brief: brief.clone(), events, finished: Some(finished) };
     let earlier = plan.finished.clone();
     let driver = Driver {
@@ -70,6 +73,7 @@ pub fn coordinate(
         began: Instant::now(),
         queue,
         brief,
+        dir,
     };
     let (step, summary) = std::thread::scope(|scope| {
         let recording = scope.spawn(|| recorder.run(items));
@@ -104,6 +108,7 @@ struct Driver {
     sessions: HashMap<WorkerId, Session>,
     queue: Queue,
     brief: Brief,
+    dir: PathBuf,
     began: Instant,
     finished: Option<Instant>,
     /// The most workers that were asked for or seen at once, and how many have been told that the run is over.
@@ -125,9 +130,10 @@ impl Driver {
             let (sender, arrivals) = mpsc::channel(ARRIVALS);
             let texts = [self.brief.corpus.clone()].into_iter().chain(self.brief.valid.clone()).collect();
             let &FleetOptions { worker_timeout, drain_timeout, keep_serving, .. } = options;
-            let (training, hub) = (Some(Training::new(texts, sender)), Hub::new(worker_timeout, &[LIVE.into()]));
-            let site =
-                Site { training, hub: hub.clone(), pages: Pages::default(), awaited: Vec::new(), worker_timeout };
+            let hub = Hub::new(worker_timeout, &[LIVE.into()]);
+            let pages = watch::pages(Fleet::new(hub.clone(), Some(sender.clone())), Some(&self.dir));
+            let training = Some(Training::new(texts, sender));
+            let site = Site { training, hub: hub.clone(), pages, awaited: Vec::new(), worker_timeout };
             let open = site.open(listener)?;
             let result = self.drive(arrivals, recorded, keep_serving, stop).await.map(|()| self.machine.step());
             let finished = self.finished.is_some() && !keep_serving;

@@ -22,6 +22,7 @@ mod run;
 mod service;
 mod serving;
 mod site;
+mod watch;
 
 pub use accept::allow_many_connections;
 pub use bench::{FleetBench, FleetReport, bench_fleet};
@@ -32,3 +33,4 @@ pub use listener::{ListenOptions, Listener, TlsFiles};
 pub use options::{FleetOptions, UpdateMode};
 pub use run::{FirstState, InitFrom, Run, RunOptions};
 pub use serving::{ServeOptions, serve};
+pub use watch::{RunFolders, dashboard};

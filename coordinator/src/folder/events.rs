@@ -36,8 +36,25 @@ pub(crate) enum Kind {
     Finished,
 }
 
-pub(super) fn unix_time() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_millis() as f64 / 1e3)
+impl Kind {
+    /// `None` for what is not worth keeping.
+    pub fn of(event: Event) -> Option<Self> {
+        Some(match event {
+            Event::Started { devices, .. } => Self::Started { workers: devices.len() },
+            Event::Joined { name, device } => Self::Joined { worker: name, device },
+            Event::Left { name, reason } => Self::Left { worker: name, reason },
+            Event::Sample { prompt, text, truth, .. } => Self::Sample { prompt, text, truth },
+            Event::Notice(message) => Self::Notice { message },
+            Event::Warning(message) => Self::Warning { message },
+            Event::Finished(_) => Self::Finished,
+            Event::Waiting { .. } | Event::Measuring | Event::Step(_) | Event::Saved { .. } => return None,
+        })
+    }
+}
+
+/// In seconds since 1970, to the millisecond.
+pub(crate) fn unix_time(time: SystemTime) -> f64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0.0, |time| time.as_millis() as f64 / 1e3)
 }
 
 pub(crate) struct EventLog {
@@ -57,21 +74,16 @@ impl EventLog {
     }
 
     pub fn add(&mut self, event: &Event) {
-        let (step, kind) = match event.clone() {
-            Event::Step(metrics) => return self.step = metrics.step,
-            Event::Started { step, devices, .. } => (step, Kind::Started { workers: devices.len() }),
-            Event::Joined { name, device } => (self.step, Kind::Joined { worker: name, device }),
-            Event::Left { name, reason } => (self.step, Kind::Left { worker: name, reason }),
-            Event::Sample { step, prompt, text, truth } => (step, Kind::Sample { prompt, text, truth }),
-            Event::Notice(message) => (self.step, Kind::Notice { message }),
-            Event::Warning(message) => (self.step, Kind::Warning { message }),
-            Event::Finished(summary) => (summary.steps, Kind::Finished),
-            Event::Waiting { .. } | Event::Measuring | Event::Saved { .. } => return,
-        };
-        if matches!(kind, Kind::Started { .. } | Kind::Finished) {
-            self.training = kind != Kind::Finished;
+        match event {
+            Event::Step(metrics) => self.step = metrics.step,
+            Event::Started { step, .. } => (self.step, self.training) = (*step, true),
+            Event::Finished(summary) => (self.step, self.training) = (summary.steps, false),
+            _ => {}
         }
-        self.write(step, kind);
+        let step = if let Event::Sample { step, .. } = event { *step } else { self.step };
+        if let Some(kind) = Kind::of(event.clone()) {
+            self.write(step, kind);
+        }
     }
 
     pub fn flush(&mut self) -> Result<(), Error> {
@@ -86,7 +98,7 @@ impl EventLog {
     }
 
     fn write(&mut self, step: u64, kind: Kind) {
-        let line = Logged { time: unix_time(), step, kind };
+        let line = Logged { time: unix_time(SystemTime::now()), step, kind };
         serde_json::to_writer(&mut self.log.pending, &line).expect("an event is text and plain numbers");
         self.log.pending.push(b'\n');
     }

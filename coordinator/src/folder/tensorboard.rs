@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
+use std::time::SystemTime;
 
 use brood_proto::Error;
 use prost::Message;
@@ -96,7 +97,7 @@ impl EventFile {
     }
 
     fn write(&mut self, event: Event) {
-        let data = Event { wall_time: unix_time(), ..event }.encode_to_vec();
+        let data = Event { wall_time: unix_time(SystemTime::now()), ..event }.encode_to_vec();
         for part in [&(data.len() as u64).to_le_bytes()[..], &data] {
             self.log.pending.extend(part);
             self.log.pending.extend(checksum(part));

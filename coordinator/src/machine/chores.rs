@@ -16,6 +16,9 @@ const BUDGET: u64 = 50;
 /// A smaller sample of the held-out text would say little about the whole.
 const LEAST_WINDOWS: u64 = 48;
 
+/// However far apart samples are, one comes this soon, so that a short run has one.
+const FIRST_SAMPLE: Seconds = 3.0;
+
 #[derive(Debug, Default)]
 pub(super) struct Chores {
     /// When training started or resumed.
@@ -66,7 +69,7 @@ impl Machine {
     /// Asks for a sample behind a worker's shard. The worker only copies its weights before it goes on.
     pub(super) fn ask_for_sample(&mut self) {
         let Some(every) = self.options.sample_every.filter(|_| self.plan.trial.is_none()) else { return };
-        if self.now < self.chores.next_sample.max(self.chores.started + every.as_secs_f64()) {
+        if self.now < self.chores.next_sample.max(self.chores.started + every.as_secs_f64().min(FIRST_SAMPLE)) {
             return;
         }
         let step = self.step();

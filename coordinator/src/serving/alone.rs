@@ -8,6 +8,7 @@ use super::Hub;
 use crate::listener::Listener;
 use crate::options::FleetOptions;
 use crate::site::{Pages, Site, unserved};
+use crate::watch::{self, Fleet};
 
 /// Writing answers takes little work, and more threads would only pass the router's lock around.
 const MOST_THREADS: usize = 4;
@@ -31,7 +32,7 @@ impl From<&FleetOptions> for ServeOptions {
 
 /// Routes requests to decode workers until `stop` is cancelled, and then drains.
 pub fn serve(listener: Listener, options: &ServeOptions, stop: &Stop) -> Result<(), Error> {
-    host(listener, options, stop, |_| Pages::default())
+    host(listener, options, stop, |hub| watch::pages(Fleet::new(hub.clone(), None), None))
 }
 
 /// The same, with the `pages` that are made for its hub.

@@ -2,11 +2,11 @@
 //!
 //! A worker's task hands its tokens straight to the router and wakes their clients, so a token crosses no queue here.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use brood_proto::wire::{GenerateRequest, GenerateResponse, Offer, ServedModel, decode_order, decode_report};
 use brood_proto::{Status, Stop};
@@ -16,9 +16,12 @@ use tokio::time::{sleep, timeout};
 
 use super::Refusal;
 use super::router::{Command, Delivery, RequestId, Router, TICK, Taken, Usage, WorkerId};
+use crate::event::Event;
 
 /// A worker has up to 4,096 slots, and each can cause an assignment and a cancellation before it has read either.
 const ORDERS: usize = 1 << 14;
+
+const KEPT_EVENTS: usize = 100;
 
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 
@@ -33,6 +36,7 @@ struct Shared {
     /// Each worker's orders, and what ends the reading of its reports.
     sessions: HashMap<WorkerId, (mpsc::Sender<decode_order::Kind>, Stop)>,
     waiting: HashMap<RequestId, Waker>,
+    events: VecDeque<(SystemTime, Event)>,
 }
 
 impl Shared {
@@ -49,7 +53,11 @@ impl Shared {
                     }
                     Command::Disconnect(id) => self.sessions.remove(&id).iter().for_each(|(_, ended)| ended.cancel()),
                     Command::Wake(id) => self.waiting.remove(&id).into_iter().for_each(Waker::wake),
-                    Command::Tell(line) => tracing::info!("{line}"),
+                    Command::Tell(line, event) => {
+                        tracing::info!("{line}");
+                        self.events.truncate(KEPT_EVENTS - 1);
+                        self.events.push_front((SystemTime::now(), event));
+                    }
                 }
             }
         }
@@ -60,7 +68,7 @@ impl Hub {
     /// A request for one of the `expected` models waits for its first worker.
     pub fn new(worker_timeout: Duration, expected: &[String]) -> Self {
         let router = Router::new(worker_timeout, expected);
-        let shared = Shared { router, sessions: HashMap::new(), waiting: HashMap::new() };
+        let shared = Shared { router, sessions: HashMap::new(), waiting: HashMap::new(), events: VecDeque::new() };
         Self { shared: Arc::new(Mutex::new(shared)), draining: Stop::new() }
     }
 
@@ -92,6 +100,11 @@ impl Hub {
     /// For each model that is served, expected, or was served.
     pub fn usage(&self) -> Vec<(String, Usage)> {
         self.lock().router.usage()
+    }
+
+    /// The latest joins and losses of decode workers, newest first.
+    pub fn events(&self) -> Vec<(SystemTime, Event)> {
+        self.lock().events.iter().cloned().collect()
     }
 
     /// Adds the served models and the decode workers to a run's status.

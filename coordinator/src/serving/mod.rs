@@ -10,10 +10,9 @@ mod refusal;
 mod router;
 mod sessions;
 
-#[allow(unused_imports)]
 pub(crate) use self::alone::host;
 pub use self::alone::{ServeOptions, serve};
 pub(crate) use self::hub::{Hub, Reply};
 pub(crate) use self::refusal::{Reason, Refusal};
-pub(crate) use self::router::Delivery;
+pub(crate) use self::router::{Delivery, Usage};
 pub(crate) use self::sessions::Sessions;

@@ -15,6 +15,7 @@ use std::time::Duration;
 use brood_proto::wire::{GenerateRequest, GenerateResponse, ServedModel, decode_order};
 
 use super::Refusal;
+use crate::event::Event;
 
 /// How often the router wants [`Router::tick`]. It counts ticks and reads no clock, so time in which the coordinator
 /// itself stood still is held against no worker.
@@ -43,8 +44,8 @@ pub(super) enum Command {
     Disconnect(WorkerId),
     /// [`Router::take`] has something for this request.
     Wake(RequestId),
-    /// Worth a line in the log.
-    Tell(String),
+    /// Worth a line in the log, and a place on the dashboard.
+    Tell(String, Event),
 }
 
 /// What a client gets next.
@@ -56,7 +57,7 @@ pub(super) enum Taken {
 }
 
 /// What has been asked of one model since the coordinator started, and what is being asked now.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub(crate) struct Usage {
     /// Requests, by how they ended. One that is refused was at fault itself, or found the queue full.
     pub completed: u64,

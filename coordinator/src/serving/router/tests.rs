@@ -161,7 +161,7 @@ impl Simulation {
                 Command::Send(id, _) => drop(self.workers.entry(id).or_default()),
                 Command::Disconnect(id) => drop(self.workers.remove(&id)),
                 Command::Wake(id) => drop(self.clients.get_mut(&id).map(|client| client.1 = true)),
-                Command::Tell(_) => {}
+                Command::Tell(..) => {}
             }
         }
     }

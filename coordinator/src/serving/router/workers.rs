@@ -9,6 +9,7 @@ use brood_proto::wire::{
 use brood_proto::{Status, WorkerStatus};
 
 use super::{Command, RequestId, Router, TICK, Worker, WorkerId};
+use crate::event::Event;
 use crate::machine::{MAX_WORKERS, printable};
 use crate::serving::Reason;
 
@@ -40,7 +41,8 @@ impl Router {
         let (id, name, device) = (WorkerId(self.next_id()), printable(&hello.name), printable(&hello.device));
         let names: Vec<_> = models.iter().map(|model| model.name.clone()).collect();
         if !of_run {
-            self.commands.push(Command::Tell(format!("{name} serves {} on {device}", names.join(", "))));
+            let joined = Event::Joined { name: name.clone(), device: device.clone() };
+            self.commands.push(Command::Tell(format!("{name} serves {} on {device}", names.join(", ")), joined));
         }
         for offered in models {
             let model = self.models.entry(offered.name).or_default();
@@ -133,7 +135,10 @@ impl Router {
         }
         let Some(worker) = self.workers.remove(&id) else { return };
         self.commands.push(Command::Disconnect(id));
-        self.commands.extend((!worker.of_run).then(|| Command::Tell(format!("{} left: {reason}", worker.name))));
+        if !worker.of_run {
+            let left = Event::Left { name: worker.name.clone(), reason: reason.into() };
+            self.commands.push(Command::Tell(format!("{} left: {reason}", worker.name), left));
+        }
         worker.requests.into_iter().for_each(|request| self.rescue(request, reason));
         worker.loads.keys().for_each(|name| self.dispatch(name));
     }

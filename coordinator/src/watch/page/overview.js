@@ -1,0 +1,75 @@
+// Where the run stands: the header, the row of figures and the settings.
+
+import { byId, fill, make } from "./dom.js";
+import { MISSING, clock, counted, grouped, loss, short, time } from "./format.js";
+
+/** @type {Record<string, string>} */
+const TONES = {
+  training: "good",
+  serving: "good",
+  finished: "good",
+  waiting: "wary",
+  measuring: "wary",
+  offline: "bad",
+};
+
+/** @param {string} phase */
+export const phaseClass = (phase) => `pill ${TONES[phase] ?? ""}`;
+
+/** @param {string} phase Empty to show none. */
+export function showPhase(phase) {
+  Object.assign(byId("phase"), { textContent: phase, className: phaseClass(phase), hidden: !phase });
+}
+
+/**
+ * @param {State} state
+ * @param {Run | undefined} run The one whose details are shown.
+ */
+export function showOverview({ fleet, runs }, run) {
+  const alone = runs.length === 1 ? run : undefined;
+  const phase = fleet?.phase ?? alone?.phase ?? "";
+  const title = runs.length > 1 ? counted(runs.length, "run") : (alone?.name ?? "");
+  const done = alone?.steps ? alone.step / alone.steps : 0;
+  byId("title").textContent = title;
+  document.title = [phase === "training" && `${Math.floor(100 * done)}%`, title, "brood"].filter(Boolean).join(" · ");
+  showPhase(phase);
+
+  byId("overview").hidden = !alone;
+  byId("progress").value = done;
+  const figures = alone ? figuresOf(alone, phase, done) : [];
+  fill(byId("figures"), figures, () =>
+    figures.map(([name, value, hint]) =>
+      make("div", make("dt", name), make("dd.figure", value), make("dd.hint", hint)),
+    ),
+  );
+
+  const settings = [...(run?.settings ?? []), ...(run?.weights_hash ? [["weights", run.weights_hash]] : [])];
+  fill(byId("settings"), settings, () =>
+    settings.map(([name, value]) => make("div", make("dt", name), make("dd", value))),
+  );
+}
+
+/**
+ * @param {Run} run
+ * @param {string} phase
+ * @param {number} done
+ * @returns {string[][]} The name, value and hint of each.
+ */
+function figuresOf(run, phase, done) {
+  const moving = phase === "training" && run.read === 1;
+  const left = moving ? run.seconds_left : null;
+  const ends = left === null ? "" : `ends at ${clock(new Date(Date.now() + 1000 * left))}`;
+  const speed = moving || phase === "finished" ? short(run.tokens_per_second) : MISSING;
+  return [
+    [
+      "Step",
+      grouped(run.step),
+      run.steps ? `of ${grouped(run.steps)}, ${Math.floor(100 * done)}% done` : "not started",
+    ],
+    ["Held-out loss", loss(run.valid_bits_per_byte), "bits per byte"],
+    ["Training loss", loss(run.train_bits_per_byte), "bits per byte"],
+    ["Speed", speed, "tokens a second"],
+    ["Tokens", short(run.tokens), `in ${time(run.seconds)}`],
+    ["Time left", phase === "finished" ? "Done" : time(left), ends],
+  ];
+}

@@ -1,0 +1,95 @@
+// What the server sends. This file is for editors and `tsc --checkJs`; browsers never load it.
+
+interface FleetWorker {
+  name: string;
+  device: string;
+  health: string;
+  tokens_per_second: number;
+  share: number;
+  /** What it serves, and how many sequences it is decoding. */
+  models?: string[];
+  sequences?: number;
+}
+
+/** The coordinator that serves the page. */
+interface Fleet {
+  phase: string;
+  update: string;
+  /** The unhealthy first, and not all of a huge fleet. */
+  workers: FleetWorker[];
+  worker_count: number;
+  models: string[];
+  usage: [string, Usage][];
+  /** The joins and losses of decode workers. */
+  events: Logged[];
+}
+
+interface Usage {
+  workers: number;
+  running: number;
+  waiting: number;
+  completed: number;
+  failed: number;
+  refused: number;
+  tokens: number;
+}
+
+interface Run {
+  name: string;
+  phase: string;
+  settings: [string, string][];
+  step: number;
+  steps: number;
+  tokens: number;
+  seconds: number;
+  train_bits_per_byte: number | null;
+  valid_bits_per_byte: number | null;
+  tokens_per_second: number | null;
+  seconds_left: number | null;
+  weights_hash: string | null;
+  workers: FleetWorker[];
+  read: number;
+  curves_revision: string;
+  story_revision: string;
+  problem: string | null;
+}
+
+interface State {
+  fleet: Fleet | null;
+  runs: Run[];
+}
+
+type Axis = "steps" | "tokens" | "seconds";
+
+interface Points {
+  steps_per_point: number;
+  x: number[];
+  step: number[];
+  train: number[];
+  lowest: number[];
+  highest: number[];
+  tokens_per_second: number[];
+  valid_x: number[];
+  valid: number[];
+}
+
+/** A line of `events.jsonl`, or without a step, news of a decode worker. */
+type Logged = { time: number; step?: number } & (
+  | { event: "started"; workers: number }
+  | { event: "joined"; worker: string; device: string }
+  | { event: "left"; worker: string; reason: string }
+  | { event: "notice" | "warning"; message: string }
+  | { event: "stopped" | "finished" }
+);
+
+interface Sample {
+  step: number;
+  prompt: string;
+  text: string;
+  truth: string;
+}
+
+interface Story {
+  events: Logged[];
+  samples: Sample[];
+}
