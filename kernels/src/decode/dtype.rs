@@ -88,7 +88,7 @@ impl Dtype {
 }
 
 /// Adding this to a small number leaves the nearest integer in the low bits.
-pub(crate) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// Unlike those of the `half` crate, this conversion and the next two have no branch, so loops over them vectorise.
 #[inline(always)]

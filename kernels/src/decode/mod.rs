@@ -8,6 +8,7 @@
 
 mod dtype;
 mod engine;
+pub(crate) mod exponential;
 mod matrix;
 pub(crate) mod op;
 pub(crate) mod pass;

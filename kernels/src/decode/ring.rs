@@ -34,11 +34,13 @@ impl Ring {
         (if position < self.sinks { position } else { self.sinks + (position - self.sinks) % self.len }) as usize
     }
 
-    /// The places of one range of [`Self::visible`], in order.
-    pub(crate) fn places_of(&self, positions: Range<u64>) -> impl Iterator<Item = usize> + use<> {
+    /// The places of some sinks, or of some tokens that the ring holds together, in order: one range, or two if they
+    /// wrap.
+    pub(crate) fn places_of(&self, positions: Range<u64>) -> impl Iterator<Item = Range<usize>> + use<> {
         let (first, sinks) = (self.place(positions.start), self.sinks as usize);
         let end = first + positions.end.saturating_sub(positions.start) as usize;
-        (first..end.min(self.places())).chain(sinks..sinks + end.saturating_sub(self.places()))
+        let ranges = [first..end.min(self.places()), sinks..sinks + end.saturating_sub(self.places())];
+        ranges.into_iter().filter(|range| !range.is_empty())
     }
 
     /// For the sinks and then the newest tokens: the position to turn a query to, and the positions that it sees.

@@ -13,7 +13,7 @@ use serde_json::{Map, json};
 use crate::fixture;
 
 const CASE: &str = "BROOD_TEST_MEMORY_CASE";
-const VOCABULARY: usize = 1 << 17;
+const VOCABULARY: usize = 1 << 18;
 
 /// Writes OpenELM's `f32` fixture with a far larger table, and zeros for weights. Says how many bytes they take.
 fn enlarge(folder: &Path) -> usize {
@@ -49,14 +49,16 @@ fn loading_takes_little_more_than_the_weights() {
     };
     let dtype: Dtype = dtype.parse().unwrap();
     let folder = fixture::changed("openelm", &json!({"vocab_size": VOCABULARY}));
-    let weights = enlarge(folder.path()) / 4 * dtype.bytes();
+    let scales = if dtype == Dtype::Int8 { 4 * VOCABULARY } else { 0 };
+    let weights = enlarge(folder.path()) / 4 * dtype.bytes() + scales;
     let threads = brood_kernels::DeviceOptions { threads: 2.try_into().ok(), ..Default::default() };
     let cpu = brood_kernels::Device::open(brood_kernels::DeviceChoice::Cpu, &threads).unwrap();
     let options = LoadOptions { dtype: Some(dtype), ..LoadOptions::default() };
     // This brings the program's own code into memory first.
     fixture::logits(&mut *load(&fixture::path("openelm"), &cpu, &options).unwrap(), &[1]);
     let before = peak_bytes();
-    fixture::logits(&mut *load(folder.path(), &cpu, &options).unwrap(), &[1]);
+    let _decoder = load(folder.path(), &cpu, &options).unwrap();
     let share = (peak_bytes() - before) as f64 / weights as f64;
+    println!("{dtype}: {share:.3} times the weights");
     assert!((0.7..1.2).contains(&share), "{share} times the weights in {dtype}");
 }

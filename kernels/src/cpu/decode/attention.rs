@@ -1,146 +1,202 @@
-//! Rotary positions, the cache of keys and values, and attention over it.
+//! Attention over a cache, as two multiplications with a softmax between them.
+//!
+//! Neighbouring tokens of a sequence attend together, to all that any of them sees. What one does not see gets a
+//! weight of exactly 0, which changes no bit of its sums.
 
-use super::lanes::{Job, LANES, Lanes};
-use super::product::multiply;
-use super::rows::{exp, reduce};
-use super::{Cores, Slot};
+use std::iter::repeat;
+use std::ops::Range;
+
+use multiversion::multiversion;
+
+use super::Cores;
+use super::columns::Columns;
+use super::lanes::{LANES, Simd};
+use super::multiply::Multiplication;
+use super::rotation::Rotations;
+use super::rows::reduce;
+use super::slot::{Arrays, Slot, padded};
+use crate::decode::exponential::exp;
 use crate::decode::pass::Row;
-use crate::decode::plan::Plan;
-use crate::decode::{Cache, Dtype, Rope};
+use crate::decode::ring::Ring;
+use crate::decode::{Cache, Dtype};
 
-/// Turns each of `heads` to `position`.
-fn turn(rope: &Rope, position: u64, heads: &mut [f32], head_dim: usize) {
-    const RADIANS: f64 = std::f64::consts::TAU / (1u128 << 64) as f64;
-    let pairs = rope.turns.len();
-    for (pair, turns) in rope.turns.iter().enumerate() {
-        let (sin, cos) = ((turns.wrapping_mul(position) as i64 as f64 * RADIANS) as f32).sin_cos();
-        for head in heads.chunks_mut(head_dim) {
-            let (a, b) = (head[pair] * rope.gain, head[pair + pairs] * rope.gain);
-            (head[pair], head[pair + pairs]) = (a * cos - b * sin, b * cos + a * sin);
-        }
-    }
-}
-
-pub(super) fn store(plan: &Plan, cache: &Cache, rows: &[Row], [keys, values]: [&[f32]; 2], slots: &mut [Slot]) {
-    let (ring, width, dtype) = (plan.ring(cache), cache.width(), plan.capacity.cache);
-    let mut turned = vec![0.0; width];
-    for ((row, keys), values) in rows.iter().zip(keys.chunks(width)).zip(values.chunks(width)) {
-        turned.copy_from_slice(keys);
-        turn(&plan.program.ropes[cache.rope], row.position, &mut turned, cache.head_dim);
-        let bytes = bytemuck::cast_slice_mut(&mut slots[row.slot as usize][cache.memory]);
-        for (index, &value) in (ring.place(row.position) * 2 * width..).zip(turned.iter().chain(values)) {
-            dtype.write(bytes, index, value);
-        }
-    }
-}
+/// About this many queries share one reading of a head of the cache.
+const QUERIES: usize = 24;
+/// They read this many of its numbers at a time, which stay in L1 or L2.
+const STRETCH: usize = 1 << 13;
 
 /// One operation's view of its cache.
 pub(super) struct Attention<'a> {
-    pub(super) plan: &'a Plan,
     pub(super) cache: &'a Cache,
-    pub(super) slots: &'a [Slot],
-    pub(super) scale: f32,
+    pub(super) dtype: Dtype,
+    pub(super) ring: Ring,
+    pub(super) rows: &'a [Row],
+    pub(super) rotations: &'a Rotations,
 }
 
 impl Attention<'_> {
-    pub(super) fn attend(&self, cores: &Cores, rows: &[Row], queries: &[f32], out: &mut [f32]) {
-        let (heads, width) = (self.cache.heads, queries.len() / rows.len());
-        let seen = rows.iter().map(|row| (row.position as usize + 1).min(self.plan.capacity.context)).sum::<usize>();
-        let groups = queries.chunks(width / heads).zip(out.chunks_mut(width / heads)).enumerate();
-        cores.each(groups.collect(), 4 * seen * width, &|(index, (queries, out))| {
-            let group = Group { attention: self, row: rows[index / heads], head: index % heads, queries, out };
-            cores.simd.run(self.plan.capacity.cache, group);
+    pub(super) fn store(&self, [keys, values]: [&[f32]; 2], slots: &mut [Slot]) {
+        let (width, mut turned) = (self.cache.width(), keys.to_vec());
+        for (index, (keys, values)) in turned.chunks_mut(width).zip(values.chunks(width)).enumerate() {
+            let Row { position, slot, .. } = self.rows[index];
+            self.rotations.turn(Some(index), keys, self.cache.head_dim);
+            let arrays = &mut slots[slot as usize].memories[self.cache.memory];
+            arrays.put(self.cache, self.dtype, self.ring.place(position), [keys, values]);
+        }
+    }
+
+    pub(super) fn attend(&self, cores: &Cores, queries: &[f32], scale: f32, slots: &[Slot], mut out: &mut [f32]) {
+        let width = queries.len() / self.rows.len();
+        let group = width / self.cache.width();
+        // A group of query heads is cut up only to give every thread a job.
+        let is_enough = |heads: &usize| self.rows.len() * self.cache.heads * (group / heads) >= cores.threads();
+        let heads = (1..=group).rev().filter(|&heads| group.is_multiple_of(heads)).find(is_enough).unwrap_or(1);
+        let (mut jobs, mut first, mut seen) = (Vec::new(), 0, 0);
+        for rows in self.rows.chunk_by(|a, b| a.slot == b.slot).flat_map(|run| run.chunks(QUERIES.div_ceil(heads))) {
+            let own = out.split_off_mut(..rows.len() * width).expect("there is an output for each row");
+            let strips = Columns::split(own, width, repeat(heads * self.cache.head_dim));
+            jobs.extend(strips.into_iter().map(|strip| (first..first + rows.len(), strip)));
+            first += rows.len();
+            seen += rows.len()
+                * self.ring.visible(rows[0].position).into_iter().map(|(_, seen)| seen.count()).sum::<usize>();
+        }
+        // Later tokens see more, and the longest jobs should come first.
+        jobs.reverse();
+        cores.each(jobs, 4 * seen * width, &|(rows, out)| {
+            let arrays = &slots[self.rows[rows.start].slot as usize].memories[self.cache.memory];
+            let head = out.range.start / self.cache.head_dim / group;
+            Tile { attention: self, simd: cores.simd, arrays, head, heads, rows }.run((queries, width), scale, out);
         });
     }
 }
 
-/// The query heads of one row that share a head of the cache.
-struct Group<'a> {
+/// Some query heads of some rows of one sequence, which share a head of the cache.
+struct Tile<'a> {
     attention: &'a Attention<'a>,
-    row: Row,
+    simd: Simd,
+    arrays: &'a Arrays,
+    /// Of the cache.
     head: usize,
-    queries: &'a [f32],
-    out: &'a mut [f32],
+    /// Of the queries, in each row.
+    heads: usize,
+    rows: Range<usize>,
 }
 
-impl Job for Group<'_> {
-    #[inline(always)]
-    fn run<L: Lanes>(self, dtype: Dtype) {
-        let Attention { plan, cache, slots, scale } = *self.attention;
-        let (ring, head_dim, half) = (plan.ring(cache), cache.head_dim, cache.width() * dtype.bytes());
-        let keys: &[u8] = bytemuck::cast_slice(&slots[self.row.slot as usize][cache.memory]);
-        let keys = &keys[self.head * head_dim * dtype.bytes()..];
-        let parts = ring.visible(self.row.position);
-        let places = ring.places_of(parts[0].1.clone()).chain(ring.places_of(parts[1].1.clone()));
-        let starts: Vec<usize> = places.map(|place| place * 2 * half).collect();
-        // [query heads][starts]
-        let mut scores = vec![0.0; self.queries.len() / head_dim * starts.len()];
-        let mut first = 0;
-        for (position, seen) in parts.into_iter().filter(|(_, seen)| !seen.is_empty()) {
-            let (mut turned, count) = (self.queries.to_vec(), (seen.end - seen.start) as usize);
-            turn(&plan.program.ropes[cache.rope], position, &mut turned, head_dim);
-            let key = |index: usize| &keys[starts[first + index]..];
-            multiply::<L>(dtype, &turned, head_dim, count, key, |query, index, score| {
-                scores[query * starts.len() + first + index] = score * scale;
-            });
-            first += count;
+/// Tokens that are neighbours both in their sequence and in the cache.
+struct Span {
+    /// Which of [`Ring::visible`] they are from.
+    part: usize,
+    position: u64,
+    places: Range<usize>,
+    /// Where their scores are in a query's row of scores. These cover whole panels.
+    columns: Range<usize>,
+}
+
+impl Span {
+    /// The column of a position's score, or the nearest edge.
+    fn column(&self, position: u64) -> usize {
+        let within = position.saturating_sub(self.position).min(self.places.len() as u64);
+        self.columns.start + self.places.start % LANES + within as usize
+    }
+}
+
+impl Tile<'_> {
+    fn run(&self, (queries, width): (&[f32], usize), scale: f32, mut out: Columns<'_>) {
+        let (cache, spans) = (self.attention.cache, self.spans());
+        let (count, len) = (self.rows.len() * self.heads, spans.last().map_or(0, |span| span.columns.end));
+        let mut scores = vec![0.0; count * len];
+        for span in &spans {
+            let own = self.rows.clone().map(|row| &queries[row * width..][out.range.clone()]);
+            self.score(span, &self.turned(span.part, own, scale), &mut scores);
         }
-        for (scores, out) in scores.chunks_mut(starts.len()).zip(self.out.chunks_mut(head_dim)) {
-            softmax(scores);
-            mix::<L>(dtype, scores, &keys[half..], &starts, out);
+        let shares: Vec<_> = scores
+            .chunks_mut(len)
+            .enumerate()
+            .map(|(query, scores)| {
+                self.hide(self.rows.start + query / self.heads, &spans, scores);
+                exponentiate(scores).recip()
+            })
+            .collect();
+        let mut sums = vec![0.0; count * padded(cache)];
+        spans.iter().for_each(|span| self.mix(span, &scores, &mut sums));
+        for (query, (sums, share)) in sums.chunks(padded(cache)).zip(shares).enumerate() {
+            let out = &mut out.row(query / self.heads)[query % self.heads * cache.head_dim..][..cache.head_dim];
+            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * share);
+        }
+    }
+
+    fn visible(&self, row: usize) -> [(u64, Range<u64>); 2] {
+        self.attention.ring.visible(self.attention.rows[row].position)
+    }
+
+    /// All that any of the rows sees, the oldest first.
+    fn spans(&self) -> Vec<Span> {
+        let (first, last, mut spans) = (self.visible(self.rows.start), self.visible(self.rows.end - 1), Vec::new());
+        for part in 0..2 {
+            let mut position = first[part].1.start;
+            for places in self.attention.ring.places_of(position..last[part].1.end) {
+                let (start, len) = (spans.last().map_or(0, |span: &Span| span.columns.end), places.len());
+                let columns = start..start + (places.start % LANES + len).next_multiple_of(LANES);
+                spans.push(Span { part, position, places, columns });
+                position += len as u64;
+            }
+        }
+        spans
+    }
+
+    /// `[rows][heads][head_dim]`, scaled, and turned as they are for one part of what they see.
+    fn turned<'q>(&self, part: usize, queries: impl Iterator<Item = &'q [f32]>, scale: f32) -> Vec<f32> {
+        let Attention { cache, rows, rotations, .. } = *self.attention;
+        let mut turned = Vec::with_capacity(self.rows.len() * self.heads * cache.head_dim);
+        for (row, queries) in self.rows.clone().zip(queries) {
+            let (start, is_own) = (turned.len(), self.visible(row)[part].0 == rows[row].position);
+            turned.extend(queries.iter().map(|query| query * scale));
+            rotations.turn(is_own.then_some(row), &mut turned[start..], cache.head_dim);
+        }
+        turned
+    }
+
+    fn score(&self, span: &Span, queries: &[f32], scores: &mut [f32]) {
+        let Attention { cache, dtype, .. } = *self.attention;
+        let (rows, stretch) = (self.rows.len() * self.heads, STRETCH.div_ceil(cache.head_dim * LANES));
+        let (first, end, len) = (span.places.start / LANES, span.places.end.div_ceil(LANES), scores.len() / rows);
+        for start in (first..end).step_by(stretch) {
+            let weights = self.arrays.keys(cache, dtype, self.head, start..end.min(start + stretch));
+            let sums = (&mut scores[span.columns.start + (start - first) * LANES..], len);
+            self.simd.multiply(Multiplication { rows, x: (queries, cache.head_dim), sums, weights });
+        }
+    }
+
+    /// Marks the scores of what a row does not see.
+    fn hide(&self, row: usize, spans: &[Span], scores: &mut [f32]) {
+        let visible = self.visible(row);
+        for span in spans {
+            let seen = &visible[span.part].1;
+            scores[span.columns.start..span.column(seen.start)].fill(HIDDEN);
+            scores[span.column(seen.end)..span.columns.end].fill(HIDDEN);
+        }
+    }
+
+    fn mix(&self, span: &Span, scores: &[f32], sums: &mut [f32]) {
+        let Attention { cache, dtype, .. } = *self.attention;
+        let (rows, stretch) = (self.rows.len() * self.heads, STRETCH.div_ceil(cache.head_dim));
+        for start in span.places.clone().step_by(stretch) {
+            let weights = self.arrays.values(cache, dtype, self.head, start..span.places.end.min(start + stretch));
+            let x = (&scores[span.column(span.position) + start - span.places.start..], scores.len() / rows);
+            self.simd.multiply(Multiplication { rows, x, sums: (sums, padded(cache)), weights });
         }
     }
 }
 
-#[inline(always)]
-fn softmax(scores: &mut [f32]) {
-    let top = reduce([scores, scores], f32::NEG_INFINITY, |a, _| a, |a, b| if a > b { a } else { b });
+const HIDDEN: f32 = f32::NEG_INFINITY;
+
+/// Turns scores into the weights of a softmax, but for their sum, which it gives. A place always falls in the same
+/// lane, so the hidden scores around it do not change that sum's order.
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+fn exponentiate(scores: &mut [f32]) -> f32 {
+    let top = reduce([scores, scores], HIDDEN, |a, _| a, |a, b| if a > b { a } else { b });
     for score in scores.iter_mut() {
         *score = exp(*score - top);
     }
-    let share = reduce([scores, scores], 0.0, |a, _| a, |a, b| a + b).recip();
-    for score in scores {
-        *score *= share;
-    }
-}
-
-/// The weighted sum of the heads at `starts` in `values`.
-#[inline(always)]
-fn mix<L: Lanes>(dtype: Dtype, weights: &[f32], values: &[u8], starts: &[usize], out: &mut [f32]) {
-    let mut at = 0;
-    while at < out.len() {
-        let (values, out) = (&values[at * dtype.bytes()..], &mut out[at..]);
-        at += match out.len() / LANES {
-            8.. => mix_registers::<L, 8>(dtype, weights, values, starts, out),
-            1.. => mix_registers::<L, 1>(dtype, weights, values, starts, out),
-            0 => {
-                let term = |(weight, &start): (&f32, &usize)| weight * dtype.read(&values[start..], 0);
-                out[0] = weights.iter().zip(starts).map(term).sum();
-                1
-            }
-        };
-    }
-}
-
-/// Does [`mix`] for the first `REGISTERS` registers of `out`, and says how many numbers that is.
-#[inline(always)]
-fn mix_registers<L: Lanes, const REGISTERS: usize>(
-    dtype: Dtype,
-    weights: &[f32],
-    values: &[u8],
-    starts: &[usize],
-    out: &mut [f32],
-) -> usize {
-    let (mut sums, bytes) = ([L::splat(0.0); REGISTERS], LANES * dtype.bytes());
-    for (&weight, &start) in weights.iter().zip(starts) {
-        let head = &values[start..][..REGISTERS * bytes];
-        for (index, sum) in sums.iter_mut().enumerate() {
-            // SAFETY: `head` holds this many registers.
-            *sum = sum.add_product(L::splat(weight), unsafe { L::load(dtype, head.as_ptr().add(index * bytes)) });
-        }
-    }
-    for (out, sum) in out.as_chunks_mut().0.iter_mut().zip(sums) {
-        *out = sum.to_array();
-    }
-    REGISTERS * LANES
+    reduce([scores, scores], 0.0, |a, _| a, |a, b| a + b)
 }

@@ -5,32 +5,35 @@ use std::time::Instant;
 
 use multiversion::multiversion;
 
-use super::{grow, room};
-use crate::cpu::{Cpu, Team};
+use super::crew::Crew;
+use super::lanes::prefetch;
+use super::room;
+use super::weights::allocate;
+use crate::cpu::Cpu;
 use crate::error::Result;
 
 /// Far more than a cache holds.
 const BYTES: usize = 512 << 20;
-const JOB_BYTES: usize = 1 << 20;
+const JOB_BYTES: usize = 2 << 20;
 /// A core fetches faster from several places at once than from one.
 const STREAMS: usize = 4;
-const READINGS: usize = 5;
+const READINGS: usize = 9;
 
 type Line = [u64; 8];
 
 impl Cpu {
     /// Bytes per second, in the fastest of a few readings.
     pub fn bandwidth(&self) -> Result<f64> {
-        let (team, mut memory) = (Team::new(self.threads)?, Vec::<u64>::new());
-        grow(&mut memory, BYTES.min(room::memory_bytes() / 4) / size_of::<u64>(), "measuring its bandwidth")?;
+        let (crew, bytes) = (Crew::new(self.threads)?, BYTES.min(room::memory_bytes() / 4).next_multiple_of(JOB_BYTES));
+        let mut memory = allocate(bytes, "measuring its bandwidth")?;
         // Pages that were never written would all be one page of zeros.
         memory.fill(1);
         let seconds = (0..READINGS).map(|_| {
-            let (jobs, start) = (memory.as_chunks().0.chunks(JOB_BYTES / size_of::<Line>()).collect(), Instant::now());
-            team.for_each(jobs, &|lines| _ = black_box(read(lines)));
+            let (jobs, start) = (memory.chunks(JOB_BYTES).map(bytemuck::cast_slice).collect(), Instant::now());
+            crew.each(jobs, &|lines| _ = black_box(read(lines)));
             start.elapsed().as_secs_f64()
         });
-        Ok(size_of_val(&memory[..]) as f64 / seconds.fold(f64::INFINITY, f64::min))
+        Ok(bytes as f64 / seconds.fold(f64::INFINITY, f64::min))
     }
 }
 
@@ -39,6 +42,7 @@ fn read(lines: &[Line]) -> Line {
     let (len, mut sum) = (lines.len() / STREAMS, Line::default());
     for at in 0..len {
         for stream in 0..STREAMS {
+            prefetch(lines.as_ptr().wrapping_add(stream * len + at + 8).cast());
             sum.iter_mut().zip(lines[stream * len + at]).for_each(|(sum, word)| *sum ^= word);
         }
     }

@@ -16,11 +16,15 @@ pub(super) struct Columns<'a> {
 unsafe impl Send for Columns<'_> {}
 
 impl<'a> Columns<'a> {
-    /// Cuts an array into strips of `strip` columns. The last may be narrower.
-    pub(super) fn split(array: &'a mut [f32], width: usize, strip: usize) -> Vec<Self> {
+    /// Cuts an array into strips of as many columns as `strips` says. The last may be narrower.
+    pub(super) fn split(array: &'a mut [f32], width: usize, strips: impl Iterator<Item = usize>) -> Vec<Self> {
         let (start, height) = (array.as_mut_ptr(), array.len() / width);
-        let at = |first| Self { start, height, width, range: first..width.min(first + strip), array: PhantomData };
-        (0..width).step_by(strip).map(at).collect()
+        let next = |end: &mut usize, strip: usize| {
+            let range = *end..width.min(*end + strip);
+            *end = range.end;
+            (!range.is_empty()).then_some(Self { start, height, width, range, array: PhantomData })
+        };
+        strips.scan(0, next).collect()
     }
 
     #[inline(always)]

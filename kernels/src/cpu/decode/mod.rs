@@ -3,56 +3,65 @@
 mod attention;
 mod bandwidth;
 mod columns;
+mod crew;
 mod lanes;
+mod multiply;
+mod operations;
 mod product;
 mod recurrent;
 mod room;
+mod rotation;
 mod rows;
+mod slot;
 #[cfg(test)]
 mod tests;
 mod weights;
 
 use std::sync::Arc;
 
-use self::attention::Attention;
+use self::crew::Crew;
 use self::lanes::Simd;
-use self::recurrent::DeltaRows;
+use self::operations::Tokens;
+use self::slot::Slot;
 use self::weights::Weights;
 use super::{Cpu, Team};
-use crate::decode::op::{Node, Op};
+use crate::decode::op::{Node, Op, Value};
 use crate::decode::pass::{Backend, Chosen, Pass, Pick};
 use crate::decode::plan::Plan;
-use crate::decode::{Delta, Engine, Value, logprob};
+use crate::decode::{Engine, logprob};
 use crate::error::{Error, Result};
 
-/// Below about this many multiply-adds, waking a thread costs more than it saves.
-const SHARED_WORK: usize = 1 << 16;
-/// The numbers in one thread's job of an elementwise operation.
-const PIECE: usize = 1 << 13;
-
-/// A sequence's memories. Caches of 16-bit values are packed into the floats.
-type Slot = Vec<Vec<f32>>;
+/// Below about this many multiply-adds, sharing costs more than it saves.
+const SHARED_WORK: usize = 1 << 15;
 
 struct Cores {
-    team: Team,
+    crew: Crew,
     simd: Simd,
 }
 
 impl Cores {
+    fn threads(&self) -> usize {
+        self.crew.len()
+    }
+
     /// Does `jobs`, which hold about `work` multiply-adds in all.
     fn each<J: Send>(&self, jobs: Vec<J>, work: usize, job: &(dyn Fn(J) + Sync)) {
-        if work < SHARED_WORK { jobs.into_iter().for_each(job) } else { self.team.for_each(jobs, job) }
+        if work < SHARED_WORK { jobs.into_iter().for_each(job) } else { self.crew.each(jobs, job) }
     }
 }
 
 struct CpuBackend {
     plan: Arc<Plan>,
     cores: Cores,
-    weights: Vec<Weights>,
+    weights: Weights,
     buffers: Vec<Vec<f32>>,
     slots: Vec<Slot>,
     /// The bytes that the weights leave for the slots.
     room: usize,
+    /// The nodes up to the last that writes a memory. The rest matter only to the rows that are picked.
+    body: usize,
+    /// The values that the rest read from those nodes.
+    carried: Vec<Value>,
 }
 
 impl Cpu {
@@ -63,63 +72,71 @@ impl Cpu {
     fn engine_on(&self, simd: Simd, plan: Plan) -> Result<Engine> {
         let (plan, memory) = (Arc::new(plan), room::memory_bytes());
         plan.check_fit(memory, "this machine")?;
-        let team = Team::new(self.threads)?;
+        let (body, carried) = split(&plan.program.nodes);
         let backend = CpuBackend {
-            weights: plan.program.matrices.iter().map(|matrix| Weights::load(&team, matrix)).collect::<Result<_>>()?,
+            weights: Weights::load(&Team::new(self.threads)?, &plan.program)?,
             buffers: plan.buffers.iter().map(|&len| vec![0.0; len]).collect(),
-            slots: vec![Slot::new(); plan.capacity.slots],
+            slots: vec![Slot::default(); plan.capacity.slots],
             room: memory - plan.weight_bytes(),
-            cores: Cores { team, simd },
+            cores: Cores { crew: Crew::new(self.threads)?, simd },
             plan: plan.clone(),
+            body,
+            carried,
         };
         Ok(Engine::new(plan, Box::new(backend)))
     }
 }
 
-/// Extends `array` with zeros to at least `len`.
-fn grow<T: Clone + Default>(array: &mut Vec<T>, len: usize, purpose: &str) -> Result<()> {
-    if len > array.len() {
-        let refused = |_| Error::Usage(format!("this machine has no memory left for {purpose}"));
-        array.try_reserve_exact(len - array.len()).map_err(refused)?;
-        array.resize(len, T::default());
-    }
-    Ok(())
+/// Finds [`CpuBackend::body`] and [`CpuBackend::carried`].
+fn split(nodes: &[Node]) -> (usize, Vec<Value>) {
+    let remembers = |node: &Node| matches!(node.op, Op::Store { .. } | Op::Convolve { .. } | Op::Delta { .. });
+    let body = nodes.iter().rposition(remembers).map_or(0, |last| last + 1);
+    let mut carried: Vec<_> =
+        nodes[body..].iter().flat_map(|node| node.op.inputs()).filter(|x| x.index < body).collect();
+    carried.sort_by_key(|x| x.index);
+    carried.dedup_by_key(|x| x.index);
+    (body, carried)
 }
 
 impl Backend for CpuBackend {
     fn reserve(&mut self, slot: usize, sizes: &[usize]) -> Result<()> {
-        const PURPOSE: &str = "the cache; lower --context, or decode fewer sequences at once";
-        let held = self.slots[slot].iter().map(|memory| size_of_val(&memory[..])).sum::<usize>();
-        let more = sizes.iter().sum::<usize>().saturating_sub(held);
-        if more > 0 && self.reserved_bytes() + more > self.room {
-            return Err(Error::Usage(format!("this machine has no memory left for {PURPOSE}")));
+        let (bytes, held) = (sizes.iter().sum::<usize>(), self.slots[slot].bytes);
+        if bytes <= held && self.slots[slot].memories.len() == sizes.len() {
+            return Ok(());
         }
-        self.slots[slot].resize(sizes.len(), Vec::new());
-        self.slots[slot].iter_mut().zip(sizes).try_for_each(|(memory, size)| grow(memory, size.div_ceil(4), PURPOSE))
+        let advice = "lower --context, or decode fewer sequences at once";
+        let refusal = || Error::Usage(format!("this machine has no memory left for the cache; {advice}"));
+        if self.reserved_bytes() - held + bytes > self.room {
+            return Err(refusal());
+        }
+        let slot = &mut self.slots[slot];
+        slot.memories.resize_with(sizes.len(), Default::default);
+        for ((arrays, memory), &size) in slot.memories.iter_mut().zip(&self.plan.program.memories).zip(sizes) {
+            arrays.grow(&self.plan, memory, size).ok_or_else(refusal)?;
+        }
+        slot.bytes = bytes;
+        Ok(())
     }
 
     fn release(&mut self, slot: usize) {
-        self.slots[slot].clear();
+        self.slots[slot] = Slot::default();
     }
 
     fn reserved_bytes(&self) -> usize {
-        self.slots.iter().flatten().map(|memory| size_of_val(&memory[..])).sum()
+        self.slots.iter().map(|slot| slot.bytes).sum()
     }
 
     fn run(&mut self, pass: &Pass) -> Result<Vec<Chosen>> {
         let plan = self.plan.clone();
-        for node in plan.program.nodes.iter().filter(|node| pass.height(node.picked) > 0) {
-            let mut out = std::mem::take(&mut self.buffers[plan.home(node.out)]);
-            self.compute(node, pass, &mut out[..pass.height(node.picked) * node.out.width]);
-            self.buffers[plan.home(node.out)] = out;
+        let (body, rest) = plan.program.nodes.split_at(self.body);
+        self.compute_all(body, &Tokens::new(&plan, &pass.rows, &pass.runs));
+        if pass.picks.is_empty() {
+            return Ok(Vec::new());
         }
-        let (mut chosen, width) = (vec![Chosen::default(); pass.picks.len()], plan.logits().width);
-        let jobs = chosen.iter_mut().zip(&pass.picks).zip(self.buffers[plan.home(plan.logits())].chunks(width));
-        self.cores.each(jobs.collect(), 16 * pass.picks.len() * width, &|((chosen, pick), logits)| {
-            let id = if pick.target == Pick::DRAWN { pick.draw.token(logits) } else { pick.target };
-            *chosen = Chosen { id, logprob: logprob(logits, id) };
-        });
-        Ok(chosen)
+        self.keep_picked(&pass.picks);
+        let picked: Vec<_> = pass.picks.iter().map(|pick| pass.rows[pick.row as usize]).collect();
+        self.compute_all(rest, &Tokens::new(&plan, &picked, &[]));
+        Ok(self.choose(&pass.picks))
     }
 
     fn logits(&mut self, pick: usize) -> Result<Vec<f32>> {
@@ -129,64 +146,23 @@ impl Backend for CpuBackend {
 }
 
 impl CpuBackend {
-    fn compute(&mut self, node: &Node, pass: &Pass, out: &mut [f32]) {
-        let Self { plan, cores, weights, buffers, slots, .. } = self;
-        let (program, width, height) = (&plan.program, node.out.width, pass.height(node.picked));
-        let part =
-            |x: Value, rows: std::ops::Range<usize>| &buffers[plan.home(x)][rows.start * x.width..rows.end * x.width];
-        let all = |x: Value| part(x, 0..height);
-        match node.op {
-            Op::Embed { table, scale } => {
-                for (row, out) in pass.rows.iter().zip(out.chunks_mut(width)) {
-                    weights[table.0].embed(row.id as usize, scale, out);
-                }
-            }
-            Op::Product { x, matrix, bias } => {
-                let bias = bias.map(|bias| &program.vectors[bias.0][..]);
-                product::product(cores, all(x), &weights[matrix.0], bias, out);
-            }
-            Op::Norm { x, gain, epsilon } => rows::norm(all(x), &program.vectors[gain.0], epsilon, out),
-            Op::Map { x, function, times } => {
-                let (x, times) = (all(x), times.map(all));
-                cores.each(out.chunks_mut(PIECE).enumerate().collect(), 8 * x.len(), &|(index, out)| {
-                    rows::map(&x[index * PIECE..], function, times.map(|times| &times[index * PIECE..]), out);
-                });
-            }
-            Op::Add { x, y, scale } => {
-                out.iter_mut().zip(all(x)).zip(all(y)).for_each(|((out, x), y)| *out = (x + y) * scale);
-            }
-            Op::Select { x, start, len, stride } => {
-                let groups = out.chunks_mut(len).zip(all(x).chunks(stride));
-                groups.for_each(|(out, x)| out.copy_from_slice(&x[start..start + len]));
-            }
-            Op::Store { keys, values, cache } => {
-                attention::store(plan, &cache, &pass.rows, [keys, values].map(all), slots)
-            }
-            Op::Attend { queries, cache, scale } => {
-                Attention { plan, cache: &cache, slots, scale }.attend(cores, &pass.rows, all(queries), out);
-            }
-            Op::Convolve { x, taps, memory } => {
-                for run in &pass.runs {
-                    let (x, past) = (part(x, run.rows()), &mut slots[run.slot as usize][memory]);
-                    let out = &mut out[run.rows().start * width..][..x.len()];
-                    recurrent::convolve(x, width, &program.vectors[taps.0], past, out);
-                }
-            }
-            Op::Delta { inputs: Delta { queries, keys, values, times, strengths, key_dim }, rates, memory } => {
-                for run in &pass.runs {
-                    let [queries, keys, values, times, strengths] =
-                        [queries, keys, values, times, strengths].map(|x| part(x, run.rows()));
-                    let (rates, out) =
-                        (&program.vectors[rates.0], &mut out[run.rows().start * width..][..values.len()]);
-                    let rows = DeltaRows { queries, keys, values, times, strengths, rates, key_dim };
-                    rows.run(cores, &mut slots[run.slot as usize][memory], out);
-                }
-            }
-            Op::Pick { x } => {
-                for (pick, out) in pass.picks.iter().zip(out.chunks_mut(width)) {
-                    out.copy_from_slice(part(x, pick.row as usize..pick.row as usize + 1));
-                }
+    /// Moves the picked rows to the top of each value. They are in order, so none is overwritten before it moves.
+    fn keep_picked(&mut self, picks: &[Pick]) {
+        for &x in &self.carried {
+            for (index, pick) in picks.iter().enumerate() {
+                let start = pick.row as usize * x.width;
+                self.buffers[self.plan.home(x)].copy_within(start..start + x.width, index * x.width);
             }
         }
+    }
+
+    fn choose(&self, picks: &[Pick]) -> Vec<Chosen> {
+        let (mut chosen, logits) = (vec![Chosen::default(); picks.len()], self.plan.logits());
+        let jobs = chosen.iter_mut().zip(picks).zip(self.buffers[self.plan.home(logits)].chunks(logits.width));
+        self.cores.each(jobs.collect(), 16 * picks.len() * logits.width, &|((chosen, pick), logits)| {
+            let id = if pick.target == Pick::DRAWN { pick.draw.token(logits) } else { pick.target };
+            *chosen = Chosen { id, logprob: logprob(logits, id) };
+        });
+        chosen
     }
 }

@@ -1,126 +1,83 @@
 //! Products of `f32` rows with a matrix of any format.
-//!
-//! Every sum is taken in the same order whatever tile it falls in, so a row's bits do not depend on its batch.
+
+use std::ops::Range;
 
 use super::Cores;
 use super::columns::Columns;
-use super::lanes::{Job, LANES, Lanes};
-use super::weights::Weights;
-use crate::decode::{Dtype, Matrix};
+use super::lanes::{LANES, Simd};
+use super::multiply::{Multiplication, Panels, TILE_PANELS, TILE_ROWS};
 
-/// Outputs in one thread's job: a multiple of each tile's, and few enough for their weights to stay in L2.
-const STRIP: usize = 48;
+/// Many rows take this many inputs at a time, so that a tile's rows stay in L1.
+const STRETCH: usize = 1024;
+/// They take this many panels at a time, so that a stretch of them stays in L2.
+const GROUP: usize = 8;
 
-/// `out = x · weightsᵀ + bias`, for weights of `[outputs][inputs]`.
-pub(super) fn product(cores: &Cores, x: &[f32], weights: &Weights, bias: Option<&[f32]>, out: &mut [f32]) {
-    let Matrix { rows: outputs, columns: inputs, dtype, .. } = weights.matrix;
-    cores.each(Columns::split(out, outputs, STRIP), x.len() * outputs, &|out| {
-        cores.simd.run(dtype, Strip { x, weights, inputs, bias, out });
-    });
+/// `out = (x · weightsᵀ) · scales + bias`.
+pub(super) struct Product<'a> {
+    pub(super) x: &'a [f32],
+    pub(super) weights: Panels<'a>,
+    pub(super) scales: Option<&'a [f32]>,
+    pub(super) bias: Option<&'a [f32]>,
 }
 
-struct Strip<'a> {
-    x: &'a [f32],
-    weights: &'a Weights,
-    inputs: usize,
-    bias: Option<&'a [f32]>,
-    out: Columns<'a>,
-}
-
-impl Job for Strip<'_> {
-    #[inline(always)]
-    fn run<L: Lanes>(mut self, dtype: Dtype) {
-        let (first, outputs, stride) = (self.out.range.start, self.out.range.len(), self.inputs * dtype.bytes());
-        let bytes = self.weights.bytes();
-        let weights = |output: usize| &bytes[(first + output) * stride..];
-        multiply::<L>(dtype, self.x, self.inputs, outputs, weights, |row, output, sum| {
-            self.out.row(row)[output] =
-                sum * self.weights.scale(first + output) + self.bias.map_or(0.0, |bias| bias[first + output]);
+impl Product<'_> {
+    pub(super) fn run(&self, cores: &Cores, out: &mut [f32]) {
+        let outputs = out.len() / self.rows();
+        let strips = Columns::split(out, outputs, strip_widths(self.weights.count, cores.threads()));
+        cores.each(strips, self.x.len() * outputs, &|mut strip| {
+            let (first, end) = (strip.range.start / LANES, strip.range.end.div_ceil(LANES));
+            let group = if self.rereads() { GROUP } else { end - first };
+            for start in (first..end).step_by(group) {
+                let sums = self.sums(cores.simd, start..end.min(start + group));
+                self.finish(&sums, start * LANES, &mut strip);
+            }
         });
     }
-}
 
-/// Gives `put` the dot product of each row of `x` with the first `inputs` values of each of `weights(0..outputs)`.
-#[inline(always)]
-pub(super) fn multiply<'a, L: Lanes>(
-    dtype: Dtype,
-    x: &[f32],
-    inputs: usize,
-    outputs: usize,
-    weights: impl Fn(usize) -> &'a [u8],
-    mut put: impl FnMut(usize, usize, f32),
-) {
-    for (index, x) in x.chunks(4 * inputs).enumerate() {
-        let put = |row, output, sum| put(4 * index + row, output, sum);
-        match x.len() / inputs {
-            1 => tiles::<L, 1, 4>(dtype, x, outputs, &weights, put),
-            2 => tiles::<L, 2, 4>(dtype, x, outputs, &weights, put),
-            3 => tiles::<L, 3, 3>(dtype, x, outputs, &weights, put),
-            _ => tiles::<L, 4, 3>(dtype, x, outputs, &weights, put),
-        }
+    fn rows(&self) -> usize {
+        self.x.len() / self.weights.depth
     }
-}
 
-#[inline(always)]
-fn tiles<'a, L: Lanes, const ROWS: usize, const OUTPUTS: usize>(
-    dtype: Dtype,
-    x: &[f32],
-    outputs: usize,
-    weights: &impl Fn(usize) -> &'a [u8],
-    mut put: impl FnMut(usize, usize, f32),
-) {
-    for first in (0..outputs).step_by(OUTPUTS) {
-        // A tile that hangs over the edge repeats the last output.
-        let mut rows = [&[][..]; OUTPUTS];
-        for (index, row) in rows.iter_mut().enumerate() {
-            *row = weights((first + index).min(outputs - 1));
+    /// Whether a weight is read by more than one tile. If not, there is nothing to keep in the caches.
+    fn rereads(&self) -> bool {
+        self.rows() > TILE_ROWS
+    }
+
+    /// `[rows][panels][LANES]`.
+    fn sums(&self, simd: Simd, panels: Range<usize>) -> Vec<f32> {
+        let (rows, depth, width) = (self.rows(), self.weights.depth, panels.len() * LANES);
+        let (mut sums, stretch) = (vec![0.0; rows * width], if self.rereads() { STRETCH } else { depth });
+        for start in (0..depth).step_by(stretch) {
+            let weights = self.weights.part(panels.clone(), start..depth.min(start + stretch));
+            simd.multiply(Multiplication { rows, x: (&self.x[start..], depth), sums: (&mut sums, width), weights });
         }
-        for (row, sums) in tile::<L, ROWS, OUTPUTS>(dtype, x, rows).into_iter().enumerate() {
-            for (index, sum) in sums.into_iter().enumerate() {
-                if first + index < outputs {
-                    put(row, first + index, sum);
-                }
+        sums
+    }
+
+    /// Puts the sums of the outputs from `first` on into their strip.
+    fn finish(&self, sums: &[f32], first: usize, strip: &mut Columns<'_>) {
+        let (width, offset) = (sums.len() / self.rows(), first - strip.range.start);
+        let len = width.min(strip.range.end - first);
+        for (row, sums) in sums.chunks(width).enumerate() {
+            let out = &mut strip.row(row)[offset..][..len];
+            out.copy_from_slice(&sums[..len]);
+            if let Some(scales) = self.scales {
+                out.iter_mut().zip(&scales[first..]).for_each(|(out, scale)| *out *= scale);
+            }
+            if let Some(bias) = self.bias {
+                out.iter_mut().zip(&bias[first..]).for_each(|(out, bias)| *out += bias);
             }
         }
     }
 }
 
-#[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-fn tile<L: Lanes, const ROWS: usize, const OUTPUTS: usize>(
-    dtype: Dtype,
-    x: &[f32],
-    weights: [&[u8]; OUTPUTS],
-) -> [[f32; OUTPUTS]; ROWS] {
-    let inputs = x.len() / ROWS;
-    assert!(weights.iter().all(|row| row.len() >= inputs * dtype.bytes()));
-    let mut lanes = [[L::splat(0.0); OUTPUTS]; ROWS];
-    for chunk in 0..inputs / LANES {
-        let (at, mut widened) = (chunk * LANES, [L::splat(0.0); OUTPUTS]);
-        for output in 0..OUTPUTS {
-            // SAFETY: `at + LANES` is at most `inputs`, which each row of weights holds.
-            widened[output] = unsafe { L::load(dtype, weights[output].as_ptr().add(at * dtype.bytes())) };
-        }
-        for row in 0..ROWS {
-            // SAFETY: as above, and `x` holds `ROWS` rows of `inputs`.
-            let x = unsafe { L::load(Dtype::F32, x.as_ptr().add(row * inputs + at).cast()) };
-            for output in 0..OUTPUTS {
-                lanes[row][output] = lanes[row][output].add_product(x, widened[output]);
-            }
-        }
-    }
-    let mut sums = [[0.0; OUTPUTS]; ROWS];
-    for row in 0..ROWS {
-        for output in 0..OUTPUTS {
-            sums[row][output] = lanes[row][output].sum();
-        }
-    }
-    for at in inputs / LANES * LANES..inputs {
-        for row in 0..ROWS {
-            for output in 0..OUTPUTS {
-                sums[row][output] += x[row * inputs + at] * dtype.read(weights[output], at);
-            }
-        }
-    }
-    sums
+/// The outputs in each job. Wide strips come first, to be read in long streams, and narrow ones last, so that the
+/// threads end together.
+fn strip_widths(mut panels: usize, threads: usize) -> impl Iterator<Item = usize> {
+    std::iter::repeat_with(move || {
+        let share = if threads == 1 { panels } else { panels / (2 * threads) };
+        let strip = if share >= TILE_PANELS { share - share % TILE_PANELS } else { TILE_PANELS / 2 };
+        panels = panels.saturating_sub(strip);
+        strip * LANES
+    })
 }

@@ -1,17 +1,35 @@
 //! The operations that carry a state of fixed size from token to token.
 
+use std::iter::repeat;
+
+use multiversion::multiversion;
+
 use super::Cores;
 use super::columns::Columns;
-use super::rows::{dot, exp, sigmoid};
+use super::rows::{dot, sigmoid};
+use crate::decode::exponential::exp;
+
+/// The channels in one thread's job of a convolution.
+const CHANNELS: usize = 512;
 
 /// Convolves one sequence's rows. `past` is its last `taps − 1` rows, the oldest first.
-pub(super) fn convolve(x: &[f32], width: usize, taps: &[f32], past: &mut [f32], out: &mut [f32]) {
-    let (all, count) = ([past, x].concat(), taps.len() / width);
-    for (row, out) in out.chunks_mut(width).enumerate() {
-        for (channel, (out, taps)) in out.iter_mut().zip(taps.chunks(count)).enumerate() {
-            *out = taps.iter().enumerate().map(|(age, tap)| tap * all[(row + age) * width + channel]).sum();
+pub(super) fn convolve(cores: &Cores, x: &[f32], taps: &[f32], past: &mut [f32], out: &mut [f32]) {
+    let (all, width) = ([past, x].concat(), taps.len() - past.len());
+    let count = taps.len() / width;
+    cores.each(Columns::split(out, width, repeat(CHANNELS)), 4 * count * x.len(), &|mut out| {
+        let channels = out.range.clone();
+        let by_age = |age: usize| {
+            taps[channels.start * count..channels.end * count].chunks(count).map(|taps| taps[age]).collect()
+        };
+        let taps: Vec<Vec<f32>> = (0..count).map(by_age).collect();
+        for row in 0..x.len() / width {
+            let out = out.row(row);
+            out.fill(0.0);
+            for (taps, x) in taps.iter().zip(all[row * width..].chunks(width)) {
+                out.iter_mut().zip(taps).zip(&x[channels.clone()]).for_each(|((out, tap), x)| *out += tap * x);
+            }
         }
-    }
+    });
     past.copy_from_slice(&all[x.len()..]);
 }
 
@@ -31,7 +49,7 @@ impl DeltaRows<'_> {
     pub(super) fn run(&self, cores: &Cores, state: &mut [f32], out: &mut [f32]) {
         let (width, work) = (state.len() / self.key_dim, 4 * out.len() * self.key_dim);
         let value_dim = width / self.rates.len();
-        let heads = state.chunks_mut(value_dim * self.key_dim).zip(Columns::split(out, width, value_dim));
+        let heads = state.chunks_mut(value_dim * self.key_dim).zip(Columns::split(out, width, repeat(value_dim)));
         cores.each(heads.enumerate().collect(), work, &|(head, (state, out))| self.head(head, state, out));
     }
 
@@ -44,12 +62,19 @@ impl DeltaRows<'_> {
             let (query, key) = (&self.queries[key_at..][..key_dim], &self.keys[key_at..][..key_dim]);
             let (decay, strength) = (exp(-self.rates[head] * softplus(self.times[at])), sigmoid(self.strengths[at]));
             let values = &self.values[at * out.range.len()..];
-            for ((state, value), out) in state.chunks_mut(key_dim).zip(values).zip(out.row(row)) {
-                let correction = strength * (value - decay * dot(state, key));
-                state.iter_mut().zip(key).for_each(|(state, key)| *state = *state * decay + correction * key);
-                *out = dot(state, query);
-            }
+            correct(state, [query, key, values], decay, strength, out.row(row));
         }
+    }
+}
+
+/// Takes one head's state past one token.
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+fn correct(state: &mut [f32], token: [&[f32]; 3], decay: f32, strength: f32, out: &mut [f32]) {
+    let [query, key, values] = token;
+    for ((state, value), out) in state.chunks_mut(key.len()).zip(values).zip(out) {
+        let correction = strength * (value - decay * dot(state, key));
+        state.iter_mut().zip(key).for_each(|(state, key)| *state = *state * decay + correction * key);
+        *out = dot(state, query);
     }
 }
 

@@ -1,10 +1,14 @@
-//! Each operation against its formula, on the best instruction set and on the portable one.
+//! Each operation against its formula, on each instruction set that this CPU has.
+
+use std::sync::Arc;
 
 use super::{Cpu, Simd};
+use crate::decode::plan::Plan;
 use crate::decode::twin::{self, Open};
+use crate::decode::{Capacity, Dtype, Feed, Matrix, Output, Program, RandomValues, Rope, Want};
 
 fn on_cpu(check: fn(Open<'_>)) {
-    for (simd, threads) in [(Simd::best(), 3), (Simd::PORTABLE, 1)] {
+    for (simd, threads) in Simd::all().zip([3, 1, 2, 9].into_iter().cycle()) {
         let cpu = Cpu::new(threads.try_into().ok()).unwrap();
         check(&|plan| cpu.engine_on(simd, plan).unwrap());
     }
@@ -12,3 +16,53 @@ fn on_cpu(check: fn(Open<'_>)) {
 
 twin::tests!(on_cpu);
 twin::tests!(on_cpu, operations: int8_matrices);
+
+/// One layer of attention with a ring that wraps. Its products and its cache each take more than one stretch.
+fn layer(dtype: Dtype) -> Plan {
+    let (mut program, hidden, head_dim) = (Program::default(), 1100, 72);
+    let mut matrix = |seed, rows, columns: usize| {
+        let values = Arc::new(RandomValues { dtype: Dtype::F16, seed, deviation: (columns as f32).sqrt().recip() });
+        program.matrix(Matrix { name: "test".into(), rows, columns, dtype, values, first: 0 })
+    };
+    let [table, queries, keys, values] =
+        [(0, 50), (1, 3 * head_dim), (2, head_dim), (3, head_dim)].map(|(seed, rows)| matrix(seed, rows, hidden));
+    let head = matrix(4, 50, 3 * head_dim);
+    let x = program.embed(table, 50.0);
+    let [queries, keys, values] = [queries, keys, values].map(|matrix| program.product(x, matrix, None));
+    let cache = program.store([keys, values], head_dim, &Rope::new([1.0, 0.1, 0.01], 1.0), None);
+    let x = program.attend(queries, cache, 0.1);
+    let x = program.pick(x);
+    program.product(x, head, None);
+    Plan::new(program, Capacity { slots: 1, context: 150, sinks: Some(3), cache: Dtype::F16 }).unwrap()
+}
+
+#[test]
+fn no_bit_depends_on_the_tiles_or_the_threads() {
+    let ids: Vec<u32> = (0..=340).map(|at| at * at % 47).collect();
+    let logprobs = |simd, dtype, threads: usize, lens: &[usize]| {
+        let mut engine = Cpu::new(threads.try_into().ok()).unwrap().engine_on(simd, layer(dtype)).unwrap();
+        let mut all = Vec::new();
+        for len in lens.iter().cycle() {
+            let (start, end) = (all.len(), (all.len() + len).min(ids.len() - 1));
+            if start == end {
+                break;
+            }
+            let feed = Feed { slot: 0, ids: &ids[start..end], want: Want::Logprobs(&ids[start + 1..=end]) };
+            let Output::Logprobs(more) = engine.step(&[feed]).unwrap().remove(0) else {
+                panic!("logprobs were wanted")
+            };
+            all.extend(more);
+        }
+        all
+    };
+    for dtype in [Dtype::Bf16, Dtype::Int8] {
+        let best = logprobs(Simd::best(), dtype, 2, &[1]);
+        assert_eq!(best, logprobs(Simd::best(), dtype, 1, &[340]));
+        for simd in Simd::all() {
+            let cut = logprobs(simd, dtype, 5, &[2, 3, 4, 5, 6, 7, 61]);
+            // Only the portable code rounds each product, which may tip a cached number over a rounding.
+            assert!(cut.iter().zip(&best).all(|(a, b)| (a - b).abs() < 5e-3));
+            assert_eq!(cut, logprobs(simd, dtype, 1, &[1]));
+        }
+    }
+}

@@ -1,43 +1,126 @@
-//! A matrix in this machine's memory.
+//! The matrices in this machine's memory, as panels.
 
-use super::grow;
+use std::ops::Range;
+
+use bytemuck::Pod;
+use memmap2::MmapMut;
+
+use super::lanes::LANES;
+use super::multiply::Panels;
 use crate::cpu::Team;
-use crate::decode::{Dtype, Matrix};
-use crate::error::Result;
+use crate::decode::op::Op;
+use crate::decode::{Dtype, Matrix, MatrixId, Program};
+use crate::error::{Error, Result};
+
+/// A cache line.
+const ALIGNMENT: usize = 64;
 
 pub(super) struct Weights {
-    pub(super) matrix: Matrix,
-    /// Empty if the matrix is used where it is mapped.
-    copy: Vec<u8>,
+    /// One allocation, so that huge pages can cover small matrices too.
+    memory: MmapMut,
+    entries: Vec<Entry>,
+}
+
+struct Entry {
+    matrix: Matrix,
+    /// Where its panels are. A table that no product reads is left where it is mapped, and has none.
+    panels: Option<Range<usize>>,
     scales: Vec<f32>,
 }
 
 impl Weights {
-    pub(super) fn load(team: &Team, matrix: &Matrix) -> Result<Self> {
-        let (mut copy, mut scales) = (Vec::new(), vec![0.0; matrix.scales()]);
-        if matrix.mapped().is_none() {
-            grow(&mut copy, matrix.bytes(), &matrix.name)?;
-            match matrix.dtype {
-                Dtype::Int8 => matrix.quantise(team, 0, &mut copy, &mut scales)?,
-                _ => matrix.fill(team, 0, &mut copy)?,
+    pub(super) fn load(team: &Team, program: &Program) -> Result<Self> {
+        let mut is_packed: Vec<_> = program.matrices.iter().map(|matrix| matrix.mapped().is_none()).collect();
+        for node in &program.nodes {
+            if let Op::Product { matrix, .. } = node.op {
+                is_packed[matrix.0] = true;
             }
         }
-        Ok(Self { matrix: matrix.clone(), copy, scales })
+        let mut end = 0usize;
+        let entry = |(matrix, is_packed): (&Matrix, bool)| {
+            let panels = is_packed.then(|| {
+                let start = end.next_multiple_of(ALIGNMENT);
+                end = start + matrix.rows.next_multiple_of(LANES) * matrix.columns * matrix.dtype.bytes();
+                start..end
+            });
+            Entry { matrix: matrix.clone(), panels, scales: vec![0.0; matrix.scales()] }
+        };
+        let mut entries: Vec<_> = program.matrices.iter().zip(is_packed).map(entry).collect();
+        let mut memory = allocate(end, "the weights")?;
+        for Entry { matrix, panels, scales } in &mut entries {
+            if let Some(panels) = panels {
+                pack(team, matrix, &mut memory[panels.clone()], scales)?;
+            }
+        }
+        Ok(Self { memory, entries })
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
-        self.matrix.mapped().unwrap_or(&self.copy)
+    pub(super) fn panels(&self, id: MatrixId) -> Panels<'_> {
+        let Entry { matrix, panels, .. } = &self.entries[id.0];
+        Panels::packed(
+            &self.memory[panels.clone().expect("a product's matrix is packed")],
+            matrix.dtype,
+            matrix.columns,
+        )
     }
 
-    #[inline(always)]
-    pub(super) fn scale(&self, row: usize) -> f32 {
-        self.scales.get(row).copied().unwrap_or(1.0)
+    pub(super) fn scales(&self, id: MatrixId) -> Option<&[f32]> {
+        Some(&self.entries[id.0].scales[..]).filter(|scales| !scales.is_empty())
     }
 
     /// One row, times `factor`.
-    pub(super) fn embed(&self, row: usize, factor: f32, out: &mut [f32]) {
-        let (dtype, scale) = (self.matrix.dtype, self.scale(row));
-        dtype.read_all(&self.bytes()[row * out.len() * dtype.bytes()..], out);
-        out.iter_mut().for_each(|out| *out = *out * scale * factor);
+    pub(super) fn embed(&self, id: MatrixId, row: usize, factor: f32, out: &mut [f32]) {
+        let Entry { matrix, panels, scales } = &self.entries[id.0];
+        let (bytes, first, step) = match panels {
+            Some(panels) => (&self.memory[panels.clone()], row / LANES * LANES * out.len() + row % LANES, LANES),
+            None => (matrix.mapped().expect("what is not packed is mapped"), row * out.len(), 1),
+        };
+        let scale = scales.get(row).copied().unwrap_or(1.0);
+        for (at, out) in (first..).step_by(step).zip(out) {
+            *out = matrix.dtype.read(bytes, at) * scale * factor;
+        }
+    }
+}
+
+/// Zeros, in huge pages where the system grants them. A stream of small pages waits for its page tables.
+pub(super) fn allocate(bytes: usize, purpose: &str) -> Result<MmapMut> {
+    let memory =
+        MmapMut::map_anon(bytes).map_err(|_| Error::Usage(format!("this machine has no memory left for {purpose}")))?;
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    Ok(memory)
+}
+
+fn pack(team: &Team, matrix: &Matrix, bytes: &mut [u8], scales: &mut [f32]) -> Result<()> {
+    let rows = &mut bytes[..matrix.bytes()];
+    match matrix.dtype {
+        Dtype::Int8 => matrix.quantise(team, 0, rows, scales)?,
+        _ => matrix.fill(team, 0, rows)?,
+    }
+    match matrix.dtype {
+        Dtype::F32 => transpose_panels::<u32>(team, bytes, matrix.columns),
+        Dtype::F16 | Dtype::Bf16 => transpose_panels::<u16>(team, bytes, matrix.columns),
+        Dtype::Int8 => transpose_panels::<u8>(team, bytes, matrix.columns),
+    }
+    Ok(())
+}
+
+/// Turns each `[LANES][columns]` into `[columns][LANES]`. That is four perfect shuffles, and those vectorise.
+fn transpose_panels<T: Pod + Send>(team: &Team, bytes: &mut [u8], columns: usize) {
+    let panels = bytemuck::cast_slice_mut::<u8, T>(bytes).chunks_mut(LANES * columns);
+    team.share(&mut vec![Vec::new(); team.len()], panels, &|spare, panel| {
+        spare.resize(panel.len(), T::zeroed());
+        for _ in 0..LANES.ilog2() / 2 {
+            shuffle(panel, spare);
+            shuffle(spare, panel);
+        }
+    });
+}
+
+/// Interleaves the two halves.
+fn shuffle<T: Copy>(from: &[T], to: &mut [T]) {
+    let (first, second) = from.split_at(from.len() / 2);
+    for ((pair, &first), &second) in to.as_chunks_mut().0.iter_mut().zip(first).zip(second) {
+        *pair = [first, second];
     }
 }
