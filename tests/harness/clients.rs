@@ -21,8 +21,8 @@ fn or_skip(found: bool, lack: &str) -> bool {
     if !found {
         assert!(std::env::var_os("BROOD_TEST_CLIENTS").is_none(), "BROOD_TEST_CLIENTS is set, but {lack}");
         // Written past the test harness, which would hide it for a test that passes.
-        let test = std::thread::current();
-        writeln!(std::io::stderr(), "SKIPPED {}: {lack}", test.name().unwrap_or_default()).unwrap();
+        let (mut stderr, test) = (std::io::stderr(), std::thread::current());
+        writeln!(stderr, "SKIPPED {}: {lack}", test.name().unwrap_or_default()).unwrap();
     }
     found
 }
