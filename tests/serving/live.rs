@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::fleet::{Api, desk, listen, question};
+use crate::fleet::{Api, desk, endless, listen, question};
 use crate::harness::{QUICK, wait_until};
 
 /// The step and the text of an answer, if `live` is served yet.
@@ -14,7 +14,9 @@ fn sample(api: &Api) -> Option<(u64, String)> {
 #[test]
 fn an_answer_is_that_of_the_step_that_it_names_and_asking_changes_no_weight() {
     let desk = desk();
-    let run = |out: &str| format!("train {QUICK} --out {out} --steps 1e6 --keep-every 1 --worker-timeout 1000");
+    let run = |out: &str| {
+        format!("train {QUICK} --out {out} --steps 1e6 --keep-every 1 --worker-timeout 1000 --drain-timeout 1000")
+    };
     let (mut asked, api) = listen(&mut desk.command(&run("asked")));
     let mut samples = Vec::new();
     wait_until("two later steps", || {
@@ -25,7 +27,12 @@ fn an_answer_is_that_of_the_step_that_it_names_and_asking_changes_no_weight() {
     let last = samples[1].0;
     assert!(samples[0].0 < last);
     wait_until("its model", || desk.steps("asked") > last + 1);
+    // A signal ends the training at once, and lets an answer finish.
+    let held = api.follow(&endless("live"));
     asked.signal("TERM");
+    asked.wait_for_log("draining");
+    held.goes_on();
+    held.leave();
     asked.wait().exits(143);
 
     let mut undisturbed = desk.start(&run("undisturbed"));

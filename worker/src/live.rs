@@ -16,6 +16,9 @@ use crate::task::Task;
 const BUDGET: u32 = 500;
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 
+/// The first copies only wait for the least pause. One that was interrupted would set a long pause by itself.
+const TIMED_COPIES: u64 = 3;
+
 /// How long a worker whose run is over stays for the answers that it is writing.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -29,6 +32,7 @@ pub(crate) struct Live {
     copied: Instant,
     /// Of the quickest copy, since a slower one was only interrupted.
     cost: Duration,
+    copies: u64,
     stop: Stop,
     /// Nothing is sent: the channel closes when the thread has ended.
     ended: mpsc::Receiver<()>,
@@ -52,12 +56,14 @@ impl Live {
             drop(alive);
         };
         std::thread::Builder::new().name("live".into()).spawn(serve).map_err(unusable)?;
-        Ok(Self { shelf, step, copied: Instant::now(), cost, stop, ended })
+        Ok(Self { shelf, step, copied: Instant::now(), cost, copies: 1, stop, ended })
     }
 
     /// Copies the weights of `step`, if they are new and a copy is due.
     pub fn refresh(&mut self, task: &mut dyn Task, step: u64) -> Result<(), End> {
-        if step != self.step && self.copied.elapsed() >= LEAST_PAUSE.max(BUDGET * self.cost) {
+        let pause = if self.copies < TIMED_COPIES { LEAST_PAUSE } else { LEAST_PAUSE.max(BUDGET * self.cost) };
+        if step != self.step && self.copied.elapsed() >= pause {
+            self.copies += 1;
             let began = Instant::now();
             self.shelf.replace(step, task.copy_model()?).map_err(unusable)?;
             (self.step, self.copied, self.cost) = (step, Instant::now(), self.cost.min(began.elapsed()));

@@ -187,3 +187,57 @@ impl Batch {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use brood_es::{Shape, State};
+    use brood_models::engine::{Feed, Limits, Output};
+
+    use super::*;
+
+    /// Fails a step that has more than so many ids, as a device without the memory does.
+    struct Cramped(Box<dyn Decoder>, usize);
+
+    impl Decoder for Cramped {
+        fn limits(&self) -> Limits {
+            self.0.limits()
+        }
+
+        fn position(&self, slot: usize) -> usize {
+            self.0.position(slot)
+        }
+
+        fn clear(&mut self, slot: usize) {
+            self.0.clear(slot);
+        }
+
+        fn step(&mut self, feeds: &[Feed<'_>]) -> brood_models::Result<Vec<Output>> {
+            let fits = feeds.iter().map(|feed| feed.ids.len()).sum::<usize>() <= self.1;
+            if fits { self.0.step(feeds) } else { Err(brood_models::Error::Device("no memory".into())) }
+        }
+    }
+
+    /// Two slots, and a request for each of these prompt lengths. Returns the first `steps` steps' entries.
+    fn run(room: usize, lengths: &[usize], steps: usize) -> Result<Vec<ProgressEntry>, Error> {
+        let model = crate::opener(State::initial(Shape::new(32, 1).unwrap(), 0).model())(2).unwrap();
+        let (mut batch, mut made) = (Batch::new(model, true), Vec::new());
+        batch.decoder = Box::new(Cramped(batch.decoder, room));
+        for (request, &length) in (0..).zip(lengths) {
+            let choice = Choice { request, index: 0, place: 0, top_logprobs: None };
+            batch.waiting.push_back((choice, vec![1; length].into(), Arc::default()));
+        }
+        for _ in 0..steps {
+            batch.seat(&mut made);
+            batch.step(&mut made)?;
+        }
+        Ok(made)
+    }
+
+    #[test]
+    fn a_failed_step_ends_its_own_requests_and_only_a_lost_device_ends_the_worker() {
+        let failed = |entry: &ProgressEntry| (entry.id, matches!(entry.kind, Some(progress_entry::Kind::Failed(_))));
+        let made: Vec<_> = run(4, &[3, 3, 4], 2).unwrap().iter().map(failed).collect();
+        assert_eq!(made, [(0, true), (1, true), (2, false)]);
+        assert!(run(0, &[3], 1).unwrap_err().to_string().contains("no memory"));
+    }
+}
