@@ -4,11 +4,16 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cassert>
 #include <cstdio>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
+#include <vector>
+
+#include "function.h"
 
 namespace {
 
@@ -19,6 +24,44 @@ constexpr unsigned SHARED_BYTES = 227 << 10;
 std::mutex mutex;
 std::map<char*, std::pair<char*, size_t>> mappings;  // by the address that was handed out
 char handle;                                         // stands for every context and stream
+
+// A launch, with its own copy of the arguments.
+struct Launch {
+    emulator::Function* function;
+    unsigned x, y, threads, shared_bytes;
+    bool starts_early;
+    std::vector<std::vector<char>> arguments;
+
+    // A kernel that may start early must await those before it, or the next would not wait for them either.
+    void run() {
+        std::vector<void*> pointers;
+        for (auto& argument : arguments) pointers.push_back(argument.data());
+        const std::lock_guard lock(mutex);
+        const bool has_awaited = function->run(x, y, threads, shared_bytes, pointers.data());
+        assert(has_awaited || !starts_early);
+    }
+};
+
+using Graph = std::vector<Launch>;
+thread_local Graph* capture;
+
+int submit(Launch launch, void** arguments) {
+    if (launch.x == 0 || launch.y == 0 || launch.y > 65535) return INVALID_VALUE;
+    if (launch.shared_bytes > launch.function->most_shared_bytes) return INVALID_VALUE;
+    for (const size_t* size = launch.function->argument_sizes; *size; ++size, ++arguments) {
+        launch.arguments.emplace_back(static_cast<char*>(*arguments), static_cast<char*>(*arguments) + *size);
+    }
+    if (capture) capture->push_back(launch);
+    else launch.run();
+    return 0;
+}
+
+// As CUlaunchConfig. The one attribute that brood uses lets a kernel start early.
+struct Config {
+    unsigned grid[3], block[3], shared_bytes;
+    void *stream, *attributes;
+    unsigned attribute_count;
+};
 
 template <class Value>
 int give(Value* out, Value value) {
@@ -86,19 +129,38 @@ int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
 int cuModuleUnload(void*) { return 0; }
 
 int cuModuleGetFunction(void** function, void* module, const char* name) {
-    *function = dlsym(module, (std::string("launch_") + name).c_str());
+    *function = dlsym(module, (std::string("function_") + name).c_str());
     return *function ? 0 : NOT_FOUND;
 }
 
-int cuFuncSetAttribute(void*, int, unsigned shared_bytes) { return shared_bytes > SHARED_BYTES ? INVALID_VALUE : 0; }
+int cuFuncSetAttribute(emulator::Function* function, int attribute, unsigned value) {
+    constexpr int MOST_SHARED_BYTES = 8;
+    if (attribute == MOST_SHARED_BYTES) function->most_shared_bytes = value;
+    return value > SHARED_BYTES ? INVALID_VALUE : 0;
+}
 
-using Launch = void(unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared_bytes, void** arguments);
-
-int cuLaunchKernel(Launch* launch, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned,
+int cuLaunchKernel(emulator::Function* function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned,
                    unsigned shared_bytes, char*, void** arguments, void**) {
-    if (x == 0 || y == 0 || y > 65535) return INVALID_VALUE;
-    const std::lock_guard lock(mutex);
-    launch(x, y, threads, shared_bytes, arguments);
+    return submit({function, x, y, threads, shared_bytes, false, {}}, arguments);
+}
+
+int cuLaunchKernelEx(const Config* config, emulator::Function* function, void** arguments, void**) {
+    const bool starts_early = config->attribute_count > 0;
+    return submit(
+        {function, config->grid[0], config->grid[1], config->block[0], config->shared_bytes, starts_early, {}},
+        arguments);
+}
+
+int cuStreamBeginCapture_v2(char*, int) { return give(&capture, new Graph); }
+int cuStreamEndCapture(char*, Graph** graph) { return give(graph, std::exchange(capture, nullptr)); }
+int cuGraphInstantiateWithFlags(Graph** ready, Graph* graph, unsigned long long) {
+    return give(ready, new Graph(*graph));
+}
+int cuGraphDestroy(Graph* graph) { return delete graph, 0; }
+int cuGraphExecDestroy(Graph* ready) { return delete ready, 0; }
+
+int cuGraphLaunch(Graph* ready, char*) {
+    for (Launch& launch : *ready) launch.run();
     return 0;
 }
 }

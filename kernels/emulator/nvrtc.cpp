@@ -13,6 +13,7 @@ constexpr int COMPILATION_FAILED = 6;
 
 struct Program {
     std::filesystem::path folder;
+    std::string text;  // of all its files
 
     std::string read(const char* name) const {
         std::ostringstream contents;
@@ -37,7 +38,9 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
                        const char** names) {
     std::string pattern = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
     const std::filesystem::path folder = mkdtemp(pattern.data());
+    std::string text = source;
     for (int i = 0; i < count; ++i) {
+        text += headers[i];
         const bool is_replaced = std::filesystem::exists(std::filesystem::path(EMULATOR) / names[i]);
         if (!is_replaced) std::ofstream(folder / names[i]) << headers[i];
     }
@@ -47,19 +50,22 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
     for (std::cregex_iterator match(source, source + strlen(source), kernel), end; match != end; ++match) {
         file << "LAUNCHER(" << (*match)[1] << ")\n";
     }
-    *program = new Program{folder};
+    *program = new Program{folder, text};
     return 0;
 }
 
+// Tests compile the same programs again and again, so what g++ has made is kept in BUILD.
 int nvrtcCompileProgram(Program* program, int count, const char** options) {
-    std::string command = "cd '" + program->folder.string() +
-                          "' && g++ -std=c++17 -O2 -fno-strict-aliasing -fwrapv "
-                          "-U_FORTIFY_SOURCE -fvisibility=hidden -shared -fPIC -I. -I'" EMULATOR
-                          "' program.cpp -o cubin";
+    std::string flags = FLAGS " -shared -I. -I'" BUILD "' -I'" EMULATOR "'";
     for (int i = 0; i < count; ++i) {
-        if (strncmp(options[i], "-D", 2) == 0) command += std::string(" ") + options[i];
+        if (strncmp(options[i], "-D", 2) == 0) flags += std::string(" ") + options[i];
     }
-    return system((command + " 2>log").c_str()) == 0 ? 0 : COMPILATION_FAILED;
+    const std::string kept = "'" BUILD "'/" + std::to_string(std::hash<std::string>()(flags + program->text));
+    const std::string compile =
+        "g++ " + flags + " program.cpp -o cubin && cp cubin " + kept + ".$$ && mv " + kept + ".$$ " + kept;
+    const std::string command =
+        "cd '" + program->folder.string() + "' && { cp " + kept + " cubin 2>/dev/null || { " + compile + "; } 2>log; }";
+    return system(command.c_str()) == 0 ? 0 : COMPILATION_FAILED;
 }
 
 int nvrtcGetProgramLogSize(Program* program, size_t* size) { return !(*size = program->read("log").size() + 1); }

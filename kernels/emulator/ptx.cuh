@@ -52,7 +52,7 @@ static Copies copies[emulator::MOST_THREADS];
 inline void copy_async(u32 shared, const void* global) {
     Copies& own = copies[threadIdx.x];
     assert(own.started - own.landed < Copies::MOST && u64(global) % 16 == 0);
-    u8* to = static_cast<u8*>(memset(emulator::shared_at(shared, 16), 0xa5, 16));
+    u8* to = static_cast<u8*>(memset(emulator::shared_at(shared, 16), 0xff, 16));
     own.ring[own.started++ % Copies::MOST] = {to, global, own.committed};
 }
 

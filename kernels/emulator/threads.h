@@ -13,6 +13,8 @@
 #include <utility>
 #include <vector>
 
+#include "function.h"
+
 #define __device__
 #define __global__
 #define __forceinline__ inline
@@ -28,11 +30,14 @@ namespace emulator {
 enum class Stop { exchange, poll, barrier, end };
 
 constexpr unsigned MOST_THREADS = 512, STACK_BYTES = 128 << 10;
+// Shared memory starts as NaNs, and so do these bytes after it, which must stay so.
+constexpr unsigned GUARD_BYTES = 1024;
 
 struct Thread {
     jmp_buf resume;
     bool started;
     unsigned exchanges;
+    bool has_awaited;  // the kernels before this one
 };
 
 static Thread threads[MOST_THREADS];
@@ -41,7 +46,7 @@ static jmp_buf scheduler;
 static Stop last_stop;
 static void (*kernel)(void**);
 static void** arguments;
-static unsigned char shared[227 << 10];
+alignas(128) static unsigned char shared[(227 << 10) + GUARD_BYTES];
 static unsigned shared_bytes;
 
 static void stop(Stop why) {
@@ -78,8 +83,8 @@ static Stop run_warp(unsigned first) {
 }
 
 static void run_block(unsigned count) {
-    for (unsigned index = 0; index < count; ++index) threads[index].exchanges = 0;
-    memset(shared, 0xa5, shared_bytes);
+    for (unsigned index = 0; index < count; ++index) threads[index].exchanges = threads[index].has_awaited = 0;
+    memset(shared, 0xff, shared_bytes + GUARD_BYTES);
     std::vector<Stop> warps(count / 32, Stop::poll);
     const auto all = [&](Stop stop) { return std::count(warps.begin(), warps.end(), stop) == count / 32; };
     while (!all(Stop::end)) {
@@ -89,6 +94,7 @@ static void run_block(unsigned count) {
             if (warps[warp] == Stop::poll) warps[warp] = run_warp(32 * warp);
         }
     }
+    assert(std::count(shared + shared_bytes, shared + shared_bytes + GUARD_BYTES, 0xff) == GUARD_BYTES);
 }
 
 // Each lane writes its part of a board, and then reads all of it. Two boards take turns, since lane 0 runs on to the
@@ -123,21 +129,47 @@ void call(void (*function)(Parameter...), void** values) {
     call(function, values, std::index_sequence_for<Parameter...>());
 }
 
-static void run_grid(void (*body)(void**), unsigned x, unsigned y, unsigned count, unsigned bytes, void** values) {
-    assert(count <= MOST_THREADS && count % 32 == 0 && bytes <= sizeof shared);
+// The size of each parameter, and then 0.
+template <class... Parameter>
+const size_t* sizes(void (*)(Parameter...)) {
+    static const size_t all[] = {sizeof(Parameter)..., 0};
+    return all;
+}
+
+// Returns whether any thread awaited the kernels before it.
+static bool run_grid(void (*body)(void**), unsigned x, unsigned y, unsigned count, unsigned bytes, void** values) {
+    assert(count <= MOST_THREADS && count % 32 == 0 && bytes + GUARD_BYTES <= sizeof shared);
     kernel = body, arguments = values, shared_bytes = bytes, gridDim = {x, y};
+    bool has_awaited = false;
     for (blockIdx.y = 0; blockIdx.y < y; ++blockIdx.y) {
-        for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) run_block(count);
+        for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) run_block(count), has_awaited |= threads[0].has_awaited;
     }
+    return has_awaited;
 }
 
 }  // namespace emulator
 
-#define LAUNCHER(name)                                                                                             \
-    extern "C" __attribute__((visibility("default"))) void launch_##name(unsigned x, unsigned y, unsigned threads, \
-                                                                         unsigned bytes, void** values) {          \
-        emulator::run_grid([](void** values) { emulator::call(name, values); }, x, y, threads, bytes, values);     \
+#define LAUNCHER(name)                                                                                           \
+    extern "C" {                                                                                                 \
+    __attribute__((visibility("default"))) emulator::Function function_##name = {                                \
+        [](unsigned x, unsigned y, unsigned threads, unsigned bytes, void** values) {                            \
+            return emulator::run_grid([](void** values) { emulator::call(name, values); }, x, y, threads, bytes, \
+                                      values);                                                                   \
+        },                                                                                                       \
+        emulator::sizes(name)};                                                                                  \
     }
+
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+
+struct alignas(8) float2 {
+    float x, y;
+};
+
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
 
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
@@ -153,6 +185,9 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
     return static_cast<unsigned __int128>(a) * b >> 64;
 }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline int __popc(unsigned value) { return __builtin_popcount(value); }
+inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline int __clz(unsigned value) { return __builtin_clz(value); }
 
 template <class Value>
@@ -178,6 +213,13 @@ Value __shfl_sync(unsigned, Value value, int lane) {
 template <class Value>
 Value __shfl_xor_sync(unsigned, Value value, int distance) {
     return emulator::gather(value)[threadIdx.x % 32 ^ distance];
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+    const bool* votes = emulator::gather(vote);
+    unsigned all = 0;
+    for (int lane = 0; lane < 32; ++lane) all |= unsigned(votes[lane]) << lane;
+    return all;
 }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {

@@ -1,0 +1,90 @@
+// The fused kernels' instructions.cuh in plain C++, following the PTX manual.
+#pragma once
+#include "floats.cuh"
+#include "ptx.cuh"
+
+#define SHARING_KERNEL(threads, blocks) KERNEL(threads)
+
+// Kernels run one after another here, so all that can be checked is that a thread waits before it reads their work.
+inline void let_next_start() {}
+inline void await_earlier() { emulator::threads[threadIdx.x].has_awaited = true; }
+
+inline void prefetch_span(const void* global, u32 bytes) {
+    assert((u64(global) | bytes) % 16 == 0 && bytes > 0);
+    prefetch(global), prefetch(static_cast<const u8*>(global) + bytes - 1);
+}
+
+template <class Value>
+Value fresh_value(const void* global) {
+    assert(emulator::threads[threadIdx.x].has_awaited);
+    return *static_cast<const Value*>(global);
+}
+
+inline float fresh(const float* global) { return fresh_value<float>(global); }
+inline float4 fresh4(const void* global) { return fresh_value<float4>(global); }
+
+template <class Value>
+Value* shared_pointer(u32 offset) {
+    assert(offset < emulator::shared_bytes);
+    return reinterpret_cast<Value*>(emulator::shared + offset);
+}
+
+inline void copy_or_zero(u32 shared, const void* global, bool is_there) {
+    static const uint4 ZEROS = {};
+    copy_async(shared, is_there ? global : &ZEROS);
+}
+
+template <int PENDING>
+void await_copies() {
+    wait_for_copies<PENDING>();
+}
+
+inline void load_transposed(u32 (&a)[4], u32 shared) {
+    const u32* rows = emulator::gather(shared);
+    const auto half = [&](int row) {
+        return u32(reinterpret_cast<u16*>(emulator::shared_at(rows[row], 16))[lane() / 4]);
+    };
+    for (int matrix = 0; matrix < 4; ++matrix) {
+        const int first = 8 * matrix + 2 * (lane() % 4);
+        a[matrix] = half(first) | half(first + 1) << 16;
+    }
+}
+
+inline u32 narrow_pair(Dtype dtype, float low, float high) {
+    u16 halves[2];
+    narrow(dtype == F16 ? F16 : BF16, halves, 0, low), narrow(dtype == F16 ? F16 : BF16, halves, 1, high);
+    return halves[0] | u32(halves[1]) << 16;
+}
+
+inline u32 subtract_bf16(u32 a, u32 b) {
+    const auto half = [&](int bit) {
+        return widen_half(BF16, a >> bit & 0xffff) - widen_half(BF16, b >> bit & 0xffff);
+    };
+    return narrow_pair(BF16, half(0), half(16));
+}
+
+// The 16 rows of `a` and the 8 of `b`, each one slab, as the tensor cores see them.
+struct Slabs {
+    float rows[24][16];
+};
+
+template <Dtype FORMAT>
+__attribute__((noinline)) void float_mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    constexpr int PER_WORD = FORMAT == F32 ? 1 : 2;
+    const int group = lane() / 4, word = lane() % 4;
+    const Slabs& all = emulator::exchange<Slabs>([&](Slabs& all) {
+        const auto put = [&](int row, int side, u32 bits) {
+            float* at = all.rows[row + group] + PER_WORD * (4 * side + word);
+            if (FORMAT == F32) at[0] = __uint_as_float(bits & 0xffffe000);
+            else at[0] = widen_half(FORMAT, bits & 0xffff), at[1] = widen_half(FORMAT, bits >> 16);
+        };
+        for (int i = 0; i < 4; ++i) put(i % 2 * 8, i / 2, a[i]);
+        put(16, 0, b0), put(16, 1, b1);
+    });
+    for (int i = 0; i < 4; ++i) {
+        float sum = 0;
+        for (int k = 0; k < 8 * PER_WORD; ++k)
+            sum += all.rows[group + i / 2 * 8][k] * all.rows[16 + 2 * word + i % 2][k];
+        d[i] += sum;
+    }
+}
