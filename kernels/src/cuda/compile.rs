@@ -32,9 +32,20 @@ const HEADERS: &[[&str; 2]] = &[
     embed!("tape.cuh"),
     embed!("tensor_core.cuh"),
     embed!("types.cuh"),
+    embed!("decode/", "draw.cuh"),
     embed!("decode/", "floats.cuh"),
+    embed!("decode/", "functions.cuh"),
     embed!("decode/", "half.cuh"),
     embed!("decode/", "pass.cuh"),
+    embed!("decode/", "ring.cuh"),
+    embed!("decode/fused/", "activation.cuh"),
+    embed!("decode/fused/", "blend.cuh"),
+    embed!("decode/fused/", "heads.cuh"),
+    embed!("decode/fused/", "instructions.cuh"),
+    embed!("decode/fused/", "operands.cuh"),
+    embed!("decode/fused/", "packs.cuh"),
+    embed!("decode/fused/", "product_ends.cuh"),
+    embed!("decode/fused/", "softmax.cuh"),
 ];
 
 /// A `.cu` file's name and text.
@@ -61,15 +72,21 @@ impl From<Source> for Program {
 }
 
 impl Gpu {
-    /// Compiles programs side by side, or takes them from the cache, and loads them.
     pub(super) fn load<const N: usize>(&self, programs: [Program; N]) -> Result<[Arc<CudaModule>; N]> {
-        let cubins = std::thread::scope(|scope| {
-            let threads = programs.each_ref().map(|program| scope.spawn(|| self.cubin(program)));
-            threads.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        });
-        let loaded = cubins.into_iter().map(|cubin| Ok(self.context.load_module(Ptx::from_binary(cubin?))?));
-        let modules = loaded.collect::<Result<Vec<_>>>()?;
+        let modules = self.load_all(&programs)?;
         Ok(std::array::from_fn(|index| modules[index].clone()))
+    }
+
+    /// Compiles programs side by side, or takes them from the cache, and loads them.
+    pub(super) fn load_all(&self, programs: &[Program]) -> Result<Vec<Arc<CudaModule>>> {
+        let cubins: Vec<_> = std::thread::scope(|scope| {
+            let threads: Vec<_> = programs.iter().map(|program| scope.spawn(|| self.cubin(program))).collect();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        });
+        cubins.into_iter().map(|cubin| Ok(self.context.load_module(Ptx::from_binary(cubin?))?)).collect()
     }
 
     fn cubin(&self, program: &Program) -> Result<Vec<u8>> {

@@ -31,6 +31,9 @@ use plan::{BLOCK_PAIRS, Limits};
 pub(crate) use probe::count;
 pub use trainer::GpuVotes;
 
+/// The variable that turns on the fused decoding kernels.
+const FUSING: &str = "BROOD_FUSED_KERNELS";
+
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
         match error.0 {
@@ -52,6 +55,8 @@ pub(crate) struct Gpu {
     architecture: String,
     limits: Limits,
     kernel_cache: Option<PathBuf>,
+    /// Whether it decodes with the fused kernels.
+    fuses: bool,
 }
 
 impl Gpu {
@@ -80,6 +85,7 @@ impl Gpu {
             nvrtc: Nvrtc::get(probe::driver_major()?, 10 * major + minor)?,
             architecture: format!("sm_{major}{minor}{}", if warpgroups { "a" } else { "" }),
             kernel_cache: cache_dir.map(|dir| dir.join("kernels")),
+            fuses: std::env::var_os(FUSING).is_some_and(|value| value == "1"),
             context,
             model,
             limits,

@@ -16,12 +16,16 @@ pub(crate) fn count() -> Result<usize> {
     judge(driver, visible.as_deref(), has_hardware(Path::new("/")))
 }
 
-/// The newest CUDA that the driver runs.
-pub(super) fn driver_major() -> Result<i32> {
+/// The newest CUDA that the driver runs, such as 12030 for 12.3.
+pub(super) fn driver_version() -> Result<i32> {
     let mut version = 0;
     // SAFETY: the pointer is to a live integer.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-    match version / 1000 {
+    Ok(version)
+}
+
+pub(super) fn driver_major() -> Result<i32> {
+    match driver_version()? / 1000 {
         major @ ..12 => Err(Error::Device(format!("its driver runs only CUDA {major}; install driver 525 or later"))),
         major => Ok(major),
     }

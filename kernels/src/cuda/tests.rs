@@ -27,7 +27,7 @@ pub(super) fn gpu() -> Option<Gpu> {
 }
 
 /// The shared memory of an Ampere or Ada card for desktops.
-const SMALL_SHARED_BYTES: usize = 99 << 10;
+pub(super) const SMALL_SHARED_BYTES: usize = 99 << 10;
 
 /// Runs a check on the GPU as it is, and as an Ampere card so small that it has to work in parts.
 fn on_each_gpu(check: impl Fn(Open<'_>) + Sync) {

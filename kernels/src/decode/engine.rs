@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::pass::{Backend, PASS_PICKS, PASS_ROWS, Pass, Pick, Row, Run};
+use super::pass::{Backend, PASS_PICKS, Pass, Pick, Row, Run};
 use super::plan::Plan;
 use super::{Capacity, Draw, Feed, Output, Traffic, Want};
 use crate::error::{Error, Result};
@@ -107,8 +107,8 @@ impl Engine {
         let (mut pass, mut owners) = (Pass::default(), Vec::new());
         for (owner, (feed, read)) in feeds.iter().zip(read).enumerate() {
             let free_picks = PASS_PICKS - pass.picks.len();
-            let most = if matches!(feed.want, Want::Logprobs(_)) { free_picks } else { PASS_ROWS };
-            let len = (feed.ids.len() - *read).min(self.plan.run).min(PASS_ROWS - pass.rows.len()).min(most);
+            let most = if matches!(feed.want, Want::Logprobs(_)) { free_picks } else { self.plan.rows };
+            let len = (feed.ids.len() - *read).min(self.plan.run).min(self.plan.rows - pass.rows.len()).min(most);
             if len == 0 || free_picks == 0 {
                 continue;
             }

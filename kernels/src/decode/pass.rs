@@ -3,7 +3,7 @@
 use super::Draw;
 use crate::error::Result;
 
-/// The most tokens in a pass.
+/// The most tokens in a pass, unless a back end asks for more.
 pub(crate) const PASS_ROWS: usize = 256;
 /// The most rows of logits in a pass.
 pub(crate) const PASS_PICKS: usize = 64;

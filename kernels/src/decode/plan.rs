@@ -47,6 +47,8 @@ impl Capacity {
 pub(crate) struct Plan {
     pub(crate) program: Program,
     pub(crate) capacity: Capacity,
+    /// The most tokens in a pass.
+    pub(crate) rows: usize,
     /// The most tokens of one sequence in a pass.
     pub(crate) run: usize,
     /// The numbers in each buffer: enough for any pass, so that none ever moves.
@@ -65,7 +67,12 @@ impl Plan {
         });
         let run = windows.fold(capacity.context, usize::min).clamp(LEAST_RUN, PASS_ROWS);
         let (buffers, homes) = assign_buffers(&program);
-        Ok(Self { program, capacity, run, buffers, homes })
+        Ok(Self { program, capacity, rows: PASS_ROWS, run, buffers, homes })
+    }
+
+    /// Allows longer passes, for a back end that sizes its own buffers. Short rings keep their short runs.
+    pub(crate) fn with_rows(self, rows: usize) -> Self {
+        Self { rows, run: if self.run == PASS_ROWS { rows } else { self.run }, ..self }
     }
 
     pub(crate) fn home(&self, value: Value) -> usize {

@@ -9,7 +9,7 @@ mod wiring;
 use std::path::Path;
 
 use brood_kernels::Device;
-use brood_kernels::decode::{Capacity, Engine, Traffic};
+use brood_kernels::decode::{Capacity, Engine, Program, Traffic};
 pub use brood_kernels::decode::{Draw, Dtype, Feed, Output, Want};
 
 use self::checkpoint::Checkpoint;
@@ -123,6 +123,11 @@ pub fn check_config(path: &Path) -> Result<()> {
 
 /// Puts the checkpoint in `folder` on a device.
 pub fn load(folder: &Path, device: &Device, options: &LoadOptions) -> Result<Box<dyn Decoder>> {
+    let (program, capacity) = wire(folder, options)?;
+    Ok(Box::new(device.engine(program, capacity).map_err(Error::from_device)?))
+}
+
+fn wire(folder: &Path, options: &LoadOptions) -> Result<(Program, Capacity)> {
     let is_config = options.random_weights.is_some() && folder.is_file();
     let path = if is_config { folder.to_owned() } else { folder.join("config.json") };
     let (family, config) = family::identify(Config::open(&path)?)?;
@@ -139,6 +144,23 @@ pub fn load(folder: &Path, device: &Device, options: &LoadOptions) -> Result<Box
     let context = options.context.unwrap_or(reach.tokens.max(options.least_context));
     let (program, context) = (wiring.finish(), reach.context(context)?);
     let cache = float.unwrap_or(program.dtype());
-    let capacity = Capacity { slots: options.slots, context, sinks: options.sinks, cache };
-    Ok(Box::new(device.engine(program, capacity).map_err(Error::from_device)?))
+    Ok((program, Capacity { slots: options.slots, context, sinks: options.sinks, cache }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Gemma's two are the norm and the sum that make the per-layer inputs, once for each token.
+    #[test]
+    fn every_layer_of_the_real_models_is_fused() {
+        for (name, unfused) in [("Mistral-7B-v0.1", 0), ("Qwen3.5-0.8B", 0), ("OpenELM-270M", 0), ("Gemma-4-E2B", 2)] {
+            let config = format!("{}/tests/engine/configs/{name}.json", env!("CARGO_MANIFEST_DIR"));
+            for dtype in [None, Some(Dtype::F16), Some(Dtype::Int8)] {
+                let options = LoadOptions { dtype, random_weights: Some(0), ..LoadOptions::default() };
+                let (program, capacity) = wire(config.as_ref(), &options).unwrap();
+                assert_eq!(program.unfused_operations(capacity).unwrap(), unfused, "{name} in {dtype:?}");
+            }
+        }
+    }
 }

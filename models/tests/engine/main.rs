@@ -19,6 +19,11 @@ fn is_emulated(device: &Device) -> bool {
     device.name().contains("emulated")
 }
 
+/// The fused kernels round rows to the weights' format, and the order of their sums depends on the batch.
+fn is_fused(device: &Device) -> bool {
+    device.is_gpu() && std::env::var_os("BROOD_FUSED_KERNELS").is_some_and(|value| value == "1")
+}
+
 /// Runs a check on the GPU, if there is one. Its kernels are compiled once for the whole check.
 fn on_gpu(check: impl FnOnce(&Device)) {
     use std::io::Write;
@@ -57,7 +62,7 @@ on_each_device!(
     fixtures_agree_as_stored,
     fixtures_agree_in_f32,
     converted_fixtures_stay_close,
-    a_batch_changes_no_bit,
+    a_batch_changes_no_token,
     sinks_agree_with_recomputed_positions_in_flat_memory,
     a_model_too_large_is_refused
 );

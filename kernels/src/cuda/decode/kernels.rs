@@ -4,7 +4,7 @@ use super::super::Gpu;
 use super::super::compile::{Program, Source, embed};
 use super::super::launch::Kernel;
 use crate::decode::plan::Plan;
-use crate::decode::{Dtype, MAX_DELTA_KEY, MAX_HEAD};
+use crate::decode::{Dtype, MAX_DELTA_KEY, MAX_HEAD, Matrix};
 use crate::error::Result;
 
 /// The threads of a block, but for sampling.
@@ -60,12 +60,12 @@ pub(super) fn programs(matrices: Dtype, cache: Dtype) -> [Program; 5] {
 }
 
 impl Kernels {
-    pub(super) fn load(gpu: &Gpu, plan: &Plan) -> Result<Self> {
+    pub(super) fn load(gpu: &Gpu, plan: &Plan, matrices: &[Matrix]) -> Result<Self> {
         let usual = plan.program.dtype();
         let [rowwise, attention, recurrent, sample, usual_product] = gpu.load(programs(usual, plan.capacity.cache))?;
         let kernel = |module: &_, name| Kernel::new(module, name, THREADS, 0);
         let mut products = [None, None, None];
-        for dtype in plan.program.matrices.iter().map(|matrix| matrix.dtype) {
+        for dtype in matrices.iter().map(|matrix| matrix.dtype) {
             if products[dtype as usize].is_none() {
                 let [module] = if dtype == usual { [usual_product.clone()] } else { gpu.load([product(dtype)])? };
                 products[dtype as usize] = Some(Products {

@@ -2,8 +2,11 @@
 //!
 //! A pass is copied to fixed addresses, and kernels find each slot's memories through a table. So no launch's
 //! arguments change as sequences grow, join or leave.
+//!
+//! Each operation has a plain kernel for any shape. `fused` replaces those of the shapes that real models have.
 
 mod arguments;
+mod fused;
 mod kernels;
 mod launches;
 #[cfg(test)]
@@ -12,13 +15,14 @@ mod tests;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
-use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, DriverError};
+use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, DriverError, ValidAsZeroBits};
 
+use self::fused::{Fused, Replays};
 use self::kernels::Kernels;
-use super::Gpu;
 use super::launch::{address, download};
+use super::{FUSING, Gpu};
 use crate::cpu::{Team, cores};
-use crate::decode::pass::{Backend, Chosen, PASS_PICKS, PASS_ROWS, Pass, Pick, Row, Run};
+use crate::decode::pass::{Backend, Chosen, PASS_PICKS, Pass, Pick, Row, Run};
 use crate::decode::plan::Plan;
 use crate::decode::{Engine, Matrix};
 use crate::error::{Error, Result};
@@ -32,10 +36,14 @@ struct GpuBackend {
     plan: Arc<Plan>,
     stream: Arc<CudaStream>,
     kernels: Kernels,
+    fused: Option<Fused>,
+    replays: Replays,
+    /// As they are stored. There are none if it is fused.
     matrices: Vec<CudaSlice<u8>>,
     vectors: Vec<CudaSlice<f32>>,
     ropes: Vec<CudaSlice<u64>>,
     buffers: Vec<CudaSlice<f32>>,
+    homes: Vec<usize>,
     rows: CudaSlice<Row>,
     runs: CudaSlice<Run>,
     picks: CudaSlice<Pick>,
@@ -45,22 +53,40 @@ struct GpuBackend {
     memories: CudaSlice<u64>,
 }
 
+/// The numbers in each buffer, and each value's buffer.
+struct Layout {
+    buffers: Vec<usize>,
+    homes: Vec<usize>,
+}
+
 impl Gpu {
     pub(crate) fn engine(&self, plan: Plan) -> Result<Engine> {
-        if plan.program.matrices.iter().any(|matrix| matrix.scales() > 0) {
-            return Err(Error::Usage("int8 weights do not run on a GPU; pass --device cpu, or another --dtype".into()));
+        if !self.fuses && plan.program.matrices.iter().any(|matrix| matrix.scales() > 0) {
+            let fix = format!("set {FUSING}=1, or pass --device cpu or another --dtype");
+            return Err(Error::Usage(format!("on a GPU, int8 weights need the fused kernels; {fix}")));
         }
         plan.check_fit(self.free_bytes()?, &self.name())?;
-        let (plan, stream, team) = (Arc::new(plan), self.context.new_stream()?, Team::new(cores())?);
+        let plan = Arc::new(if self.fuses { plan.with_rows(fused::ROWS) } else { plan });
+        let (stream, team) = (self.context.new_stream()?, Team::new(cores())?);
         let (program, slots) = (&plan.program, plan.capacity.slots);
+        let (fused, Layout { buffers, homes }) = if self.fuses {
+            Fused::new(self, &plan, &stream, &team).map(|(fused, layout)| (Some(fused), layout))?
+        } else {
+            let homes = program.nodes.iter().map(|node| plan.home(node.out)).collect();
+            (None, Layout { buffers: plan.buffers.clone(), homes })
+        };
+        let matrices = if self.fuses { &[][..] } else { &program.matrices };
         let backend = GpuBackend {
-            kernels: Kernels::load(self, &plan)?,
-            matrices: all(&program.matrices, |matrix| upload_matrix(&stream, &team, matrix))?,
+            kernels: Kernels::load(self, &plan, matrices)?,
+            fused,
+            replays: Replays::default(),
+            matrices: all(matrices, |matrix| upload_matrix(&stream, &team, matrix))?,
             vectors: all(&program.vectors, |vector| upload(&stream, vector))?,
             ropes: all(&program.ropes, |rope| upload(&stream, &rope.turns))?,
-            buffers: all(&plan.buffers, |&len| allocate(&stream, len, FOR_MODEL))?,
-            rows: allocate(&stream, PASS_ROWS, FOR_MODEL)?,
-            runs: allocate(&stream, PASS_ROWS, FOR_MODEL)?,
+            buffers: all(&buffers, |&len| zeros(&stream, len, FOR_MODEL))?,
+            homes,
+            rows: allocate(&stream, plan.rows, FOR_MODEL)?,
+            runs: allocate(&stream, plan.rows, FOR_MODEL)?,
             picks: allocate(&stream, PASS_PICKS, FOR_MODEL)?,
             chosen: allocate(&stream, PASS_PICKS, FOR_MODEL)?,
             slots: (0..slots).map(|_| Vec::new()).collect(),
@@ -83,6 +109,12 @@ fn allocate<T: DeviceRepr>(stream: &Arc<CudaStream>, len: usize, purpose: &str) 
         DriverError(CUDA_ERROR_OUT_OF_MEMORY) => Error::Usage(format!("the GPU has no memory left for {purpose}")),
         error => error.into(),
     })
+}
+
+fn zeros<T: DeviceRepr + ValidAsZeroBits>(stream: &Arc<CudaStream>, len: usize, purpose: &str) -> Result<CudaSlice<T>> {
+    let mut buffer = allocate(stream, len, purpose)?;
+    stream.memset_zeros(&mut buffer)?;
+    Ok(buffer)
 }
 
 /// Here and below, the source of a copy is pageable memory, which the driver has read when it returns.
@@ -126,8 +158,7 @@ impl Backend for GpuBackend {
             if held.get(index).is_some_and(|memory| memory.len() >= size) {
                 continue;
             }
-            let mut grown = allocate(&self.stream, size, FOR_CACHE)?;
-            self.stream.memset_zeros(&mut grown)?;
+            let mut grown = zeros(&self.stream, size, FOR_CACHE)?;
             let mut entry = self.memories.slice_mut(slot * sizes.len() + index..);
             self.stream.memcpy_htod(&[address(&grown)], &mut entry)?;
             match held.get_mut(index) {
@@ -156,18 +187,21 @@ impl Backend for GpuBackend {
         if !pass.picks.is_empty() {
             self.stream.memcpy_htod(&pass.picks, &mut self.picks)?;
         }
-        for node in self.plan.program.nodes.iter().filter(|node| pass.height(node.picked) > 0) {
-            self.launch(node, pass)?;
-        }
+        let mut replays = std::mem::take(&mut self.replays);
+        let launched = match &self.fused {
+            Some(fused) => fused.run(self, &mut replays, pass),
+            None => self.launch_all(pass),
+        };
+        self.replays = replays;
+        launched?;
         if pass.picks.is_empty() {
             return Ok(Vec::new());
         }
-        self.choose(pass.picks.len())?;
         download(&self.stream, &self.chosen.slice(..pass.picks.len()))
     }
 
     fn logits(&mut self, pick: usize) -> Result<Vec<f32>> {
-        let (buffer, width) = (&self.buffers[self.plan.home(self.plan.logits())], self.plan.logits().width);
+        let (buffer, width) = (&self.buffers[self.homes[self.plan.logits().index]], self.plan.logits().width);
         download(&self.stream, &buffer.slice(pick * width..(pick + 1) * width))
     }
 }

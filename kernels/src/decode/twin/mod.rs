@@ -58,6 +58,6 @@ fn input(program: &mut Program, numbers: &[f32], width: usize) -> Value {
 }
 
 /// Multiples of 1/64 within ±2, which every format holds exactly.
-fn noise(seed: u64, len: usize) -> Vec<f32> {
+pub(crate) fn noise(seed: u64, len: usize) -> Vec<f32> {
     (0..len as u64).map(|index| f32::from(brood_es::noise::split_mix(seed, index) as i8) / 64.0).collect()
 }

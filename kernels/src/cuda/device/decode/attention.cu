@@ -1,12 +1,9 @@
-// Rotary positions, the cache of keys and values in DTYPE, and attention over it. `decode/ring.rs` explains the ring.
+// Rotary positions, the cache of keys and values in DTYPE, and attention over it.
 #include "floats.cuh"
 #include "pass.cuh"
+#include "ring.cuh"
 
 constexpr Dtype STORED = Dtype(DTYPE);
-
-struct Ring {
-    u64 sinks, context, window, len;
-};
 
 struct Cache {
     Ring ring;
@@ -18,9 +15,7 @@ struct Cache {
 
 // The index of a position's keys, [heads][head_dim]. Its values follow them.
 DEVICE u64 keys_at(const Cache& cache, u64 position) {
-    const Ring& ring = cache.ring;
-    const u64 place = position < ring.sinks ? position : ring.sinks + (position - ring.sinks) % ring.len;
-    return place * 2 * cache.heads * cache.head_dim;
+    return place_of(cache.ring, position) * 2 * cache.heads * cache.head_dim;
 }
 
 // Number `i` of a head that is turned to `position`.
@@ -45,16 +40,6 @@ KERNEL(THREADS) store_keys(Pass pass, Cache cache, const float* keys, const floa
     narrow(STORED, stored, to + width, values[from]);
 }
 
-// Some neighbouring positions.
-struct Span {
-    u64 first;
-    u32 count;
-};
-
-DEVICE Span between(u64 first, u64 end) { return {first, first < end ? u32(end - first) : 0}; }
-
-DEVICE u64 minus(u64 a, u64 b) { return a > b ? a - b : 0; }
-
 template <int STEP>
 DEVICE float dot(const float* query, const void* stored, u64 first, u32 len) {
     float sum = 0, key[STEP];
@@ -76,9 +61,8 @@ KERNEL(THREADS) attend(float* out, u32 width, Pass pass, Cache cache, const floa
 
     const Row row = pass.rows[blockIdx.y];
     const Ring ring = cache.ring;
-    const u64 held = min(row.position, ring.context - 1), end = row.position + 1;
-    const Span sinks = between(minus(held + 1, ring.window), min(ring.sinks, end));
-    const Span newest = between(max(minus(end, min(ring.window, ring.context - ring.sinks)), ring.sinks), end);
+    const u64 held = held_position(ring, row.position), end = row.position + 1;
+    const Span sinks = sinks_seen(ring, held, end), newest = newest_seen(ring, end);
     const u32 dim = cache.head_dim, cache_width = cache.heads * dim, seen = sinks.count + newest.count;
     const u32 own = blockIdx.y * width + blockIdx.x * dim, head_start = blockIdx.x / (width / cache_width) * dim;
     const void* stored = memory_of(pass, row.slot, cache.memory);

@@ -1,5 +1,5 @@
 // The operations that carry a state from token to token. blockIdx.y is a run, whose rows are taken in order.
-#include "floats.cuh"
+#include "functions.cuh"
 #include "pass.cuh"
 
 // A thread has one channel. The state is the last `count - 1` rows, the oldest first.
@@ -26,8 +26,6 @@ struct Delta {
     const float *queries, *keys, *values, *times, *strengths, *rates;
     u32 heads, key_heads, key_dim;
 };
-
-DEVICE float softplus(float x) { return max(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 
 // A warp has one number of the output, and keeps its row of the state, [width][key_dim], in registers.
 KERNEL(THREADS) delta_rule(float* out, u32 width, Pass pass, u32 memory, Delta delta) {

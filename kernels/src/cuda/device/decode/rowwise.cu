@@ -1,5 +1,5 @@
 // The operations that treat each row alone. But for the norm, a thread has one number, and blockIdx.y is its row.
-#include "floats.cuh"
+#include "functions.cuh"
 #include "pass.cuh"
 
 DEVICE u32 column() { return blockIdx.x * THREADS + threadIdx.x; }
@@ -18,28 +18,6 @@ KERNEL(THREADS) norm_groups(float* out, u32 width, const float* x, const float* 
     for (u32 i = lane(); i < len; i += 32) squares += x[first + i] * x[first + i];
     const float scale = 1.0f / sqrtf(warp_sum(squares) / len + epsilon);
     for (u32 i = lane(); i < len; i += 32) out[first + i] = x[first + i] * scale * gain[i];
-}
-
-enum Function : u32 { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP, SCALE };
-
-DEVICE float apply(Function function, float parameter, float x) {
-    constexpr float ROOT_8_OVER_PI = 1.5957691216f, ROOT_HALF = 0.7071067812f;
-    switch (function) {
-        case SILU:
-            return x * sigmoid(x);
-        case GELU:
-            return 0.5f * x * (1.0f + erff(x * ROOT_HALF));
-        case GELU_TANH:
-            return x * sigmoid(ROOT_8_OVER_PI * (x + 0.044715f * x * x * x));
-        case SIGMOID:
-            return sigmoid(x);
-        case CLAMP:
-            return x < -parameter ? -parameter : x > parameter ? parameter : x;
-        case SOFT_CAP:
-            return parameter * tanhf(x / parameter);
-        default:
-            return x * parameter;
-    }
 }
 
 // `times` may be null.

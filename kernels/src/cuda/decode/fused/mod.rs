@@ -1,0 +1,159 @@
+//! Runs a program as a few fused kernels to a layer, on the tensor cores. `device/decode/fused/` holds them.
+//!
+//! `patterns` groups the operations into `steps`, `places` gives their values buffers, and `packs` lays out the
+//! weights. One sequence loses its time between kernels, so a step is one CUDA graph, and on Hopper each kernel starts
+//! early and fetches its weights while it waits for the one before it.
+
+mod arguments;
+mod attention;
+mod delta_net;
+mod graph;
+mod kernels;
+mod launcher;
+mod packs;
+mod patterns;
+mod places;
+mod products;
+mod replay;
+mod steps;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaSlice, CudaStream};
+
+use self::attention::Geometry;
+use self::kernels::{Kernels, Loader, Needs};
+use self::launcher::Launcher;
+use self::packs::{Packer, Weights};
+use self::patterns::Schedule;
+use self::places::{Place, Places};
+pub(super) use self::replay::Replays;
+use self::steps::Step;
+use super::{FOR_MODEL, GpuBackend, Layout, allocate};
+use crate::cpu::Team;
+use crate::cuda::plan::Limits;
+use crate::cuda::{Gpu, probe};
+use crate::decode::pass::{PASS_PICKS, Pass};
+use crate::decode::plan::Plan;
+use crate::decode::{Cache, Capacity};
+use crate::error::Result;
+
+macro_rules! source {
+    ($name:literal) => {
+        crate::cuda::compile::embed!("decode/fused/", $name)
+    };
+}
+use source;
+
+/// The most tokens in a pass: enough for a prompt's products to fill the GPU.
+pub(super) const ROWS: usize = 2048;
+const THREADS: usize = 256;
+const WARPS: usize = THREADS / 32;
+/// From this version on, a graph keeps the overlap of the launches that it records.
+const OVERLAPPING_DRIVER: i32 = 12030;
+
+/// All of a pass that its launches depend on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Shape {
+    rows: usize,
+    runs: usize,
+    longest_run: usize,
+    picks: usize,
+    /// No token sees more tokens than this. It grows by doubling, so that few shapes arise.
+    reach: usize,
+    has_temperature: bool,
+}
+
+impl Shape {
+    fn of(pass: &Pass, context: usize) -> Self {
+        let last = pass.rows.iter().map(|row| row.position).max().unwrap_or(0);
+        Self {
+            rows: pass.rows.len(),
+            runs: pass.runs.len(),
+            longest_run: pass.runs.iter().map(|run| run.len as usize).max().unwrap_or(0),
+            picks: pass.picks.len(),
+            reach: (last.min(context as u64) as usize + 1).next_power_of_two().max(64).min(context),
+            has_temperature: pass.picks.iter().any(|pick| pick.draw.temperature > 0.0),
+        }
+    }
+
+    /// Whether every sequence has one token.
+    fn is_step(&self) -> bool {
+        self.longest_run == 1
+    }
+}
+
+fn schedule(plan: &Plan, limits: &Limits) -> Schedule {
+    Schedule::new(plan, |cache| Geometry::new(cache.head_dim, plan.capacity.cache, limits).is_some())
+}
+
+/// How many of a plan's operations no fused kernel takes.
+fn plain_operations(plan: &Plan, limits: &Limits) -> usize {
+    schedule(plan, limits).steps.iter().filter(|step| matches!(step, Step::Plain(_))).count()
+}
+
+impl crate::decode::Program {
+    /// How many of its operations an H100 could not fuse. Each such one stops the kernels around it from overlapping.
+    pub fn unfused_operations(self, capacity: Capacity) -> Result<usize> {
+        let h100 = Limits { warpgroups: true, multiprocessors: 132, shared_bytes: 227 << 10, memory_bytes: usize::MAX };
+        Ok(plain_operations(&Plan::new(self, capacity)?, &h100))
+    }
+}
+
+pub(super) struct Fused {
+    schedule: Schedule,
+    places: Vec<Place>,
+    kernels: Kernels,
+    /// For each step.
+    weights: Vec<Option<Weights>>,
+    /// For each rope, a cache that uses it, and its angles in this pass.
+    angles: Vec<(Cache, CudaSlice<f32>)>,
+    scratch: CudaSlice<f32>,
+    limits: Limits,
+    can_overlap: bool,
+}
+
+impl Fused {
+    /// Also says what buffers the values need.
+    pub(super) fn new(gpu: &Gpu, plan: &Plan, stream: &Arc<CudaStream>, team: &Team) -> Result<(Self, Layout)> {
+        let limits = gpu.limits;
+        let schedule = schedule(plan, &limits);
+        let Places { values: places, buffers } = Places::new(plan, &schedule);
+        let layout = Layout {
+            buffers: buffers.iter().map(|bytes| bytes.div_ceil(size_of::<f32>())).collect(),
+            homes: places.iter().map(|place| place.buffer).collect(),
+        };
+        let kernels = Kernels::load(gpu, &Needs::of(plan, &schedule.steps, &limits))?;
+        let mut packer = Packer::new(plan, stream, team, &kernels.pack)?;
+        let weights = schedule.steps.iter().map(|step| packer.weights(step)).collect::<Result<_>>()?;
+
+        let (mut angles, mut scratch) = (Vec::<(Cache, _)>::new(), survey::scratch_len(plan.logits().width));
+        for step in &schedule.steps {
+            match step {
+                Step::Attention(attention) => {
+                    scratch = scratch.max(attention::scratch_len(attention, &limits));
+                    let cache = attention.cache;
+                    if angles.iter().all(|(known, _)| known.rope != cache.rope) {
+                        let len = plan.rows * 4 * plan.program.ropes[cache.rope].turns.len();
+                        angles.push((cache, allocate(stream, len, FOR_MODEL)?));
+                    }
+                }
+                Step::DeltaNet(net) => scratch = scratch.max(delta_net::scratch_len(net, plan.rows)),
+                _ => {}
+            }
+        }
+        let can_overlap = gpu.context.compute_capability()?.0 >= 9 && probe::driver_version()? >= OVERLAPPING_DRIVER;
+        let scratch = allocate(stream, scratch, FOR_MODEL)?;
+        Ok((Self { schedule, places, kernels, weights, angles, scratch, limits, can_overlap }, layout))
+    }
+
+    /// Runs the program and answers the picks, once the pass's tables are on the device.
+    pub(super) fn run(&self, backend: &GpuBackend, replays: &mut Replays, pass: &Pass) -> Result<()> {
+        let shape = Shape::of(pass, backend.plan.capacity.context);
+        let launch = || Launcher::launch_all(backend, self, pass, shape);
+        if shape.is_step() && shape.rows <= PASS_PICKS { replays.run(&backend.stream, shape, launch) } else { launch() }
+    }
+}

@@ -1,0 +1,257 @@
+//! The fused kernels against each operation's formula, and against the CPU on whole layers.
+
+use std::sync::Arc;
+
+use super::super::super::tests::{SMALL_SHARED_BYTES, gpu, or_skip};
+use super::*;
+use crate::cuda::Nvrtc;
+use crate::decode::twin::{self, Open};
+use crate::decode::{
+    Capacity, Delta, Dtype, Engine, Feed, Function, Matrix, MatrixId, Output, Program, RandomValues, Rope, Value, Want,
+};
+use crate::{Device, DeviceChoice, DeviceOptions};
+
+/// The kernels are compiled once for the whole check.
+fn fusing_gpu(check: impl FnOnce(Gpu)) {
+    let (Some(gpu), cache) = (gpu(), tempfile::tempdir().unwrap()) else { return };
+    check(Gpu { kernel_cache: Some(cache.path().into()), fuses: true, ..gpu });
+}
+
+fn on_gpu(check: fn(Open<'_>)) {
+    fusing_gpu(|gpu| check(&|plan| gpu.engine(plan).unwrap()));
+}
+
+twin::tests!(on_gpu);
+twin::tests!(on_gpu, operations: int8_matrices);
+
+const IDS: usize = 37;
+
+/// Builds a program with random weights that keep activations near 1.
+struct Net {
+    program: Program,
+    dtype: Dtype,
+    seed: u64,
+}
+
+impl Net {
+    fn matrix(&mut self, rows: usize, columns: usize, deviation: f32) -> MatrixId {
+        self.seed += 1;
+        let values = Arc::new(RandomValues { dtype: Dtype::F32, seed: self.seed, deviation });
+        self.program.matrix(Matrix { name: "test".into(), rows, columns, dtype: self.dtype, values, first: 0 })
+    }
+
+    fn vector(&mut self, len: usize, centre: f32) -> Vec<f32> {
+        self.seed += 1;
+        twin::noise(self.seed, len).iter().map(|noise| centre + 0.2 * noise).collect()
+    }
+
+    fn input(&mut self, width: usize) -> Value {
+        let table = self.matrix(IDS, width, 1.0);
+        self.program.embed(table, 1.0)
+    }
+
+    fn linear(&mut self, x: Value, outputs: usize, has_bias: bool) -> Value {
+        let matrix = self.matrix(outputs, x.width(), (x.width() as f32).sqrt().recip());
+        let bias = has_bias.then(|| self.vector(outputs, 0.0));
+        self.program.product(x, matrix, bias)
+    }
+
+    fn norm(&mut self, x: Value, len: usize) -> Value {
+        let gain = self.vector(len, 1.0);
+        self.program.norm(x, gain, 1e-3)
+    }
+}
+
+/// A program, and the passes to run it on.
+struct Trial<'a> {
+    dtype: Dtype,
+    capacity: Capacity,
+    /// For each step, the tokens that each slot is fed.
+    steps: &'a [&'a [usize]],
+}
+
+impl Trial<'_> {
+    fn of<'a>(dtype: Dtype, steps: &'a [&'a [usize]]) -> Trial<'a> {
+        let cache = if dtype == Dtype::Int8 { Dtype::Bf16 } else { dtype };
+        Trial { dtype, capacity: Capacity { slots: 40, context: 1000, sinks: None, cache }, steps }
+    }
+
+    /// Every operation of the program must be fused, and its outputs must be the CPU's.
+    fn check(&self, gpu: &Gpu, wire: impl Fn(&mut Net) -> Value) {
+        let program = || {
+            let mut net = Net { program: Program::default(), dtype: self.dtype, seed: 0 };
+            let x = wire(&mut net);
+            let picked = net.program.pick(x);
+            net.linear(picked, IDS, false);
+            net.program
+        };
+        let plan = Plan::new(program(), self.capacity).unwrap();
+        assert_eq!(plain_operations(&plan, &gpu.limits), 0);
+        let cpu = Device::open(DeviceChoice::Cpu, &DeviceOptions::default()).unwrap();
+        let mut engines = [gpu.engine(plan).unwrap(), cpu.engine(program(), self.capacity).unwrap()];
+        // Outputs are of size 1 or 2. The GPU rounds to the format once before each product, and in attention twice.
+        let tolerance = match self.capacity.cache {
+            Dtype::F32 => 5e-5,
+            Dtype::F16 => 1e-2,
+            _ => 6e-2,
+        };
+        for lens in self.steps {
+            let [found, expected] = engines.each_mut().map(|engine| logits(engine, lens));
+            let error = found.iter().zip(&expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
+            let size = expected.iter().copied().fold(0.0, f32::max);
+            assert!(error <= tolerance && size > 0.3, "{} at {lens:?}: off by {error} of {size}", self.dtype);
+        }
+    }
+}
+
+fn logits(engine: &mut Engine, lens: &[usize]) -> Vec<f32> {
+    let id = |slot: usize, at: usize| (brood_es::noise::split_mix(slot as u64, at as u64) % IDS as u64) as u32;
+    let ids = |(slot, &len): (usize, &usize)| (0..len).map(|at| id(slot, engine.position(slot) + at)).collect();
+    let texts: Vec<Vec<u32>> = lens.iter().enumerate().map(ids).collect();
+    let fed = texts.iter().enumerate().filter(|(_, ids)| !ids.is_empty());
+    let feeds: Vec<_> = fed.map(|(slot, ids)| Feed { slot, ids, want: Want::Logits }).collect();
+    let logits = |output| if let Output::Logits(logits) = output { logits } else { panic!("logits were wanted") };
+    engine.step(&feeds).unwrap().into_iter().flat_map(logits).collect()
+}
+
+fn with(gpu: &Gpu, multiprocessors: usize, shared_bytes: usize) -> Gpu {
+    Gpu { limits: Limits { multiprocessors, shared_bytes, ..gpu.limits }, ..gpu.clone() }
+}
+
+/// Gemma's end of a layer, which has every kind of blend and of ending.
+fn gated_layer(net: &mut Net) -> Value {
+    let (x, extra) = (net.input(156), net.input(60));
+    let y = net.norm(x, 156);
+    let (gate, up) = (net.linear(y, 203, true), net.linear(y, 203, false));
+    let y = net.program.gate(gate, Function::GeluTanh, up);
+    let y = net.linear(y, 156, true);
+    let y = net.norm(y, 156);
+    let x = net.program.add(x, y, 0.7);
+    let (own, gate) = (net.program.select(extra, 20, 30, 60), net.linear(x, 30, false));
+    let y = net.program.gate(gate, Function::Sigmoid, own);
+    let y = net.linear(y, 156, false);
+    net.program.add(x, y, 1.0)
+}
+
+/// The multiprocessors decide the tiling, and how many tiles a block of one row has.
+#[test]
+fn products_agree_in_every_format_and_tiling() {
+    fusing_gpu(|gpu| {
+        for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16, Dtype::Int8] {
+            for (multiprocessors, batch) in [(1, &[60, 70, 1][..]), (6, &[1; 35]), (132, &[1; 3])] {
+                Trial::of(dtype, &[&[1], batch, &[0, 1]])
+                    .check(&with(&gpu, multiprocessors, gpu.limits.shared_bytes), gated_layer);
+            }
+        }
+    });
+}
+
+/// A stream that goes round its ring several times, a row that takes several loads of each thread, and a row that does
+/// not fit in a small GPU's shared memory.
+#[test]
+fn long_rows_agree() {
+    fusing_gpu(|gpu| {
+        for width in [2600, 13_000] {
+            Trial::of(Dtype::F32, &[&[1], &[1, 2]]).check(&with(&gpu, 1, SMALL_SHARED_BYTES), |net| {
+                let x = net.input(2600);
+                let x = net.norm(x, 2600);
+                let x = net.linear(x, 24, false);
+                let x = net.linear(x, width, false);
+                net.program.map(x, Function::SoftCap(2.0))
+            });
+        }
+    });
+}
+
+/// Qwen's gated attention, and then Gemma's on the same cache.
+fn attention_layers(net: &mut Net, [heads, key_heads, dim]: [usize; 3], window: Option<usize>) -> Value {
+    let x = net.input(32);
+    let both = net.linear(x, 2 * heads * dim, true);
+    let [queries, gates] = [0, dim].map(|start| net.program.select(both, start, dim, 2 * dim));
+    let queries = net.norm(queries, dim);
+    let stored = [true, false].map(|has_bias| {
+        let heads = net.linear(x, key_heads * dim, has_bias);
+        if has_bias || window.is_some() { net.norm(heads, dim) } else { heads }
+    });
+    let rope = Rope::new((0..dim / 4).map(|pair| 0.8f64.powi(pair as i32)), 1.2);
+    let (cache, scale) = (net.program.store(stored, dim, &rope, window), (dim as f32).sqrt().recip());
+    let y = net.program.attend(queries, cache, scale);
+    let y = net.program.gate(gates, Function::Sigmoid, y);
+    let y = net.linear(y, 32, false);
+    let x = net.program.add(x, y, 1.0);
+    let queries = net.linear(x, key_heads * dim, false);
+    let y = net.program.attend(queries, cache, scale);
+    let y = net.linear(y, 32, false);
+    net.program.add(x, y, 1.0)
+}
+
+/// Prompts cross tiles of queries and of keys, and the later steps are split.
+#[test]
+fn attention_agrees_at_every_size_of_head() {
+    fusing_gpu(|gpu| {
+        for (dtype, heads, prompt, shared_bytes) in [
+            (Dtype::F32, [3, 1, 48], 270, gpu.limits.shared_bytes),
+            (Dtype::F32, [10, 1, 144], 40, gpu.limits.shared_bytes),
+            (Dtype::F16, [4, 2, 128], 70, gpu.limits.shared_bytes),
+            (Dtype::Bf16, [2, 1, 256], 130, gpu.limits.shared_bytes),
+            (Dtype::F16, [1, 1, 512], 70, SMALL_SHARED_BYTES),
+        ] {
+            let steps: &[&[usize]] = &[&[1], &[prompt, 2], &[1, 1], &[1], &[3, 1]];
+            Trial::of(dtype, steps).check(&with(&gpu, 132, shared_bytes), |net| attention_layers(net, heads, None));
+        }
+    });
+}
+
+#[test]
+fn attention_agrees_while_its_ring_fills_and_wraps() {
+    fusing_gpu(|gpu| {
+        for (context, sinks, window) in [(80, 20, None), (40, 3, Some(38)), (300, 2, Some(5))] {
+            let trial = Trial::of(
+                Dtype::F32,
+                &[&[1], &[1], &[1], &[1], &[33], &[1], &[1], &[1], &[1], &[90], &[1], &[60], &[1, 1]],
+            );
+            let trial = Trial { capacity: Capacity { context, sinks: Some(sinks), ..trial.capacity }, ..trial };
+            trial.check(&with(&gpu, 132, gpu.limits.shared_bytes), |net| attention_layers(net, [1, 1, 144], window));
+        }
+    });
+}
+
+fn delta_layer(net: &mut Net, [heads, key_heads, dim]: [usize; 3]) -> Value {
+    let (x, width) = (net.input(32), (2 * key_heads + heads) * dim);
+    let (mixed, taps) = (net.linear(x, width, false), net.vector(4 * width, 0.4));
+    let mixed = net.program.convolve(mixed, taps);
+    let mixed = net.program.map(mixed, Function::Silu);
+    let [queries, keys] = [0, key_heads * dim].map(|start| {
+        let (part, gain) = (net.program.select(mixed, start, key_heads * dim, width), net.vector(dim, 1.0));
+        net.program.norm(part, gain.iter().map(|gain| gain / (dim as f32).sqrt()).collect(), 1e-3)
+    });
+    let values = net.program.select(mixed, 2 * key_heads * dim, heads * dim, width);
+    let (times, strengths, rates) = (net.linear(x, heads, true), net.linear(x, heads, false), net.vector(heads, 0.45));
+    let y = net.program.delta(Delta { queries, keys, values, times, strengths, key_dim: dim }, rates);
+    let (y, gates) = (net.norm(y, dim), net.linear(x, heads * dim, false));
+    let y = net.program.gate(gates, Function::Silu, y);
+    net.linear(y, 32, false)
+}
+
+#[test]
+fn delta_nets_agree() {
+    fusing_gpu(|gpu| {
+        for heads in [[6, 2, 32], [1, 1, 128]] {
+            let steps: &[&[usize]] = &[&[1], &[2, 35], &[1, 1], &[17, 1], &[0, 1], &[1]];
+            Trial::of(Dtype::F32, steps).check(&gpu, |net| delta_layer(net, heads));
+        }
+    });
+}
+
+#[test]
+fn every_kernel_compiles_for_every_generation() {
+    let Some(nvrtc) = or_skip(Nvrtc::get(13, 90)) else { return };
+    let limits = Limits { warpgroups: false, multiprocessors: 1, shared_bytes: SMALL_SHARED_BYTES, memory_bytes: 0 };
+    for (architecture, matrices, cache) in [("sm_80", Dtype::Int8, Dtype::F32), ("sm_90a", Dtype::F32, Dtype::F16)] {
+        let attentions = vec![(64, Geometry::new(64, cache, &limits).unwrap())];
+        let needs = Needs { matrices: vec![matrices], blended: 4096, attentions, delta_dims: [128].into() };
+        for program in needs.programs(&limits) {
+            assert!(program.compile(nvrtc, architecture, false).unwrap().starts_with(b"\x7fELF"));
+        }
+    }
+}

@@ -1,0 +1,27 @@
+// The functions of one number, as `Function` in `decode/op.rs`.
+#pragma once
+#include "floats.cuh"
+
+enum Function : u32 { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP, SCALE };
+
+DEVICE float apply(Function function, float parameter, float x) {
+    constexpr float ROOT_8_OVER_PI = 1.5957691216f, ROOT_HALF = 0.7071067812f;
+    switch (function) {
+        case SILU:
+            return x * sigmoid(x);
+        case GELU:
+            return 0.5f * x * (1.0f + erff(x * ROOT_HALF));
+        case GELU_TANH:
+            return x * sigmoid(ROOT_8_OVER_PI * (x + 0.044715f * x * x * x));
+        case SIGMOID:
+            return sigmoid(x);
+        case CLAMP:
+            return x < -parameter ? -parameter : x > parameter ? parameter : x;
+        case SOFT_CAP:
+            return parameter * tanhf(x / parameter);
+        default:
+            return x * parameter;
+    }
+}
+
+DEVICE float softplus(float x) { return max(x, 0.0f) + log1pf(expf(-fabsf(x))); }

@@ -1,0 +1,105 @@
+// The PTX instructions that only the fused kernels use. Like ptx.cuh, an emulator replaces it.
+#pragma once
+#include "floats.cuh"
+#include "ptx.cuh"
+
+// A kernel that leaves registers for `blocks` blocks on each multiprocessor, its own or the next kernel's.
+#define SHARING_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+
+// ---- Overlap (Hopper and later). A kernel starts while earlier ones still run. Until it has awaited them it may read
+// only what no kernel of the pass writes, and may write only shared memory. Since each awaits the one before it, that
+// one's end is the end of them all.
+
+DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Asks for a multiple of 16 bytes to be brought to L2.
+DEVICE void prefetch_span(const void* global, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// Reads what an earlier kernel of the pass wrote. It passes by L1, and is not moved above `await_earlier`.
+DEVICE float fresh(const float* global) {
+    float value;
+    asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(global));
+    return value;
+}
+
+DEVICE float4 fresh4(const void* global) {
+    float4 value;
+    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+                 : "l"(global));
+    return value;
+}
+
+// ---- Shared memory.
+
+// A place in the block's dynamic shared memory. Instructions take it as `shared_base() + offset`.
+template <class Value>
+DEVICE Value* shared_pointer(u32 offset) {
+    extern __shared__ __align__(128) u8 dynamic_shared[];
+    return reinterpret_cast<Value*>(dynamic_shared + offset);
+}
+
+// As copy_async, but unless `is_there` it reads nothing and writes zeros.
+DEVICE void copy_or_zero(u32 shared, const void* global, bool is_there) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(is_there ? 16 : 0)
+                 : "memory");
+}
+
+// As wait_for_copies, without the fence that only wgmma needs.
+template <int PENDING>
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// As load_matrices, with each matrix of 8 × 8 halves transposed.
+DEVICE void load_transposed(u32 (&a)[4], u32 shared) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+                 : "r"(shared)
+                 : "memory");
+}
+
+// ---- Arithmetic.
+
+// Two values rounded to f16, or else to bf16.
+DEVICE u32 narrow_pair(Dtype dtype, float low, float high) {
+    u32 pair;
+    if (dtype == F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// a − b for two bf16 each. Ampere has only the multiply-add.
+DEVICE u32 subtract_bf16(u32 a, u32 b) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80));
+    return a;
+}
+
+#define FLOAT_MMA(shape, types)                                        \
+    asm("mma.sync.aligned." shape ".row.col.f32." types                \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, " \
+        "%2, %3};"                                                     \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// d [16, 8] += a [16, 32 bytes] · b [8, 32 bytes]ᵀ. Of an F32 it sees only the upper 19 bits.
+template <Dtype FORMAT>
+DEVICE void float_mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    if constexpr (FORMAT == F32) FLOAT_MMA("m16n8k8", "tf32.tf32");
+    else if constexpr (FORMAT == F16) FLOAT_MMA("m16n8k16", "f16.f16");
+    else FLOAT_MMA("m16n8k16", "bf16.bf16");
+}

@@ -1,0 +1,219 @@
+// Attention with its norms, rotary positions and gate.
+//
+// A block has one key head of one run, some of the queries that share it, and one split of the tokens that they see.
+// It walks those from the newest back. In a *step*, where every run is one token, the block also stores that token's
+// key and value, and fetches the older ones while the earlier kernels still run.
+#include "softmax.cuh"
+
+DEVICE Span seen_from(const Ring& ring, u64 position, bool of_sinks) {
+    return of_sinks ? sinks_seen(ring, held_position(ring, position), position + 1) : newest_seen(ring, position + 1);
+}
+
+// The tokens that a block's queries see of the sinks, or of the others. Tile t ends KEYS · t tokens before `end`.
+struct Walk {
+    const u8* first_place;
+    u64 end;
+    u32 count, places, last_place;  // counted from first_place, as a ring
+    u32 first_tile, end_tile;       // this split's
+
+    DEVICE Walk(const Attention& attention, const Ring& ring, const u8* stored, u64 oldest, u64 newest, bool of_sinks,
+                u32 split) {
+        const Span early = seen_from(ring, oldest, of_sinks);
+        const u64 base = of_sinks ? 0 : ring.sinks;
+        end = of_sinks ? min(ring.sinks, newest + 1) : newest + 1;
+        count = minus(end, early.first);
+        first_place = stored + base * attention.place_bytes();
+        places = of_sinks ? ring.sinks : ring.len;
+        last_place = minus(place_of(ring, end - 1), base);
+        const u32 tiles = (count + KEYS - 1) / KEYS,
+                  each = of_sinks ? tiles : (tiles + attention.splits - 1) / attention.splits;
+        first_tile = min(split * each, tiles), end_tile = min(first_tile + each, tiles);
+    }
+
+    DEVICE u32 stage_at(u32 tile) const { return (tile - first_tile) % STAGES * STAGE_BYTES; }
+
+    // Starts the copies of a tile, whose line l is the token l before its end. Lines past the oldest token get zeros.
+    DEVICE void fetch(const Attention& attention, u32 tile, bool but_newest) const {
+        constexpr u32 PIECES = HEAD_BYTES / 16;
+#pragma unroll
+        for (u32 round = 0; round < KEYS * PIECES; round += THREADS) {
+            const u32 line = (round + threadIdx.x) / PIECES, byte = (round + threadIdx.x) % PIECES * 16,
+                      age = tile * KEYS + line;
+            if (tile >= end_tile || line >= KEYS || (but_newest && age == 0)) continue;
+            const u32 place = age >= count        ? last_place
+                              : age <= last_place ? last_place - age
+                                                  : last_place + places - age;
+            const u8* key = first_place + u64(place) * attention.place_bytes() + byte;
+            const u32 to = shared_base() + stage_at(tile) + line * LINE + byte;
+            copy_or_zero(to, key, age < count);
+            copy_or_zero(to + VALUES_AT, key + attention.place_bytes() / 2, age < count);
+        }
+        commit_copies();
+    }
+
+    DEVICE Window window(Span seen, u32 tile) const {
+        const int first = int(end - (seen.first + seen.count)) - int(tile * KEYS);
+        return {first, first + int(seen.count)};
+    }
+};
+
+// A block's queries. Query q is head `q % group` of row `q / group` of the run.
+template <u32 QUERIES>
+struct Queries {
+    u32 first_row, key_head, group, first, count;
+
+    DEVICE u32 row(u32 query) const { return first_row + (first + min(query, count - 1)) / group; }
+    DEVICE u32 head(u32 query) const { return key_head * group + (first + query) % group; }
+
+    DEVICE Errand errand(const Attention& attention, u32 query, bool of_sinks) const {
+        const float2* angles = attention.angles + (2 * row(query) + of_sinks) * attention.pairs;
+        const float* from = query < count ? attention.queries.head(row(query), head(query)) : nullptr;
+        return {from,
+                attention.queries.norm,
+                angles,
+                attention.pairs,
+                shared_pointer<u8>(Softmax<QUERIES>::QUERIES_AT + query % QUERIES * LINE),
+                nullptr};
+    }
+
+    // Writes the answers, or this split's part of them.
+    DEVICE void answer(const Attention& attention, const float* partials, u32 split) const {
+        for (u32 at = 4 * threadIdx.x; at < count * PARTIAL; at += 4 * THREADS) {
+            const u32 query = at / PARTIAL, column = at % PARTIAL;
+            if (attention.splits > 1) {
+                *reinterpret_cast<float4*>(attention.partial(row(query), head(query), split) + column) =
+                    load4(partials + at);
+            } else if (column < DIM) {
+                attention.answer(row(query), head(query), column,
+                                 load4(partials + at) * (1 / partials[query * PARTIAL + TOTAL_AT]));
+            }
+        }
+    }
+};
+
+// Puts the newest token in the first line of the first stage, when an earlier operation of this pass has stored it.
+DEVICE void borrow_newest(const Attention& attention, const u8* newest) {
+    for (u32 at = 16 * threadIdx.x; at < 2 * HEAD_BYTES; at += 16 * THREADS) {
+        const u32 side = at / HEAD_BYTES, byte = at % HEAD_BYTES;
+        *shared_pointer<float4>(side * VALUES_AT + byte) = fresh4(newest + side * attention.place_bytes() / 2 + byte);
+    }
+}
+
+// Fills the queries' lines. In a step, `newest` is the place of the token, if this block is to bring it in as well.
+template <u32 QUERIES>
+DEVICE void prepare(const Attention& attention, const Queries<QUERIES>& queries, bool of_sinks, u8* newest) {
+    if (newest && !attention.keys.rows.start) borrow_newest(attention, newest);
+    for (u32 first = 0; first < QUERIES; first += THREADS / TEAM) {
+        const u32 team = first + threadIdx.x / TEAM;
+        Errand errand = queries.errand(attention, team, of_sinks);
+        if (newest && attention.keys.rows.start && team / 2 == QUERIES / 2) {
+            errand = storing(attention, queries.first_row, queries.key_head, team % 2, newest);
+            errand.also_to = shared_pointer<u8>(team % 2 * VALUES_AT);
+        }
+        errand.run();
+    }
+}
+
+// blockIdx.y is the run. The tiles of queries that see the most come first.
+template <u32 QUERIES, bool IS_STEP>
+DEVICE void attend(const Attention& attention, const Pass& pass) {
+    let_next_start();
+    const Run run = pass.runs[blockIdx.y];
+    const u32 split = blockIdx.x % attention.splits, key_head = blockIdx.x / attention.splits % attention.key_heads;
+    const u32 first = (gridDim.x - 1 - blockIdx.x) / (attention.splits * attention.key_heads) * QUERIES;
+    if (first >= run.len * attention.group) return;
+    const Queries<QUERIES> queries = {run.first, key_head, attention.group, first,
+                                      min(QUERIES, run.len * attention.group - first)};
+    const auto position = [&](u32 query) { return pass.rows[queries.row(query)].position; };
+    const u64 oldest = position(0), newest = position(QUERIES - 1), own = position(Softmax<QUERIES>::own_query());
+    u8* stored = attention.stored(pass, run.slot, key_head);
+    // Until the cache or the context is full, the sinks are tokens like any other.
+    Ring ring = attention.ring;
+    if (newest < min(ring.context, ring.sinks + ring.len)) ring.len += ring.sinks, ring.sinks = 0;
+
+    attention.queries.prefetch_gain(), attention.keys.prefetch_gain(), attention.values.prefetch_gain();
+
+    Softmax<QUERIES> softmax;
+    if (!IS_STEP) await_earlier();
+#pragma unroll 1
+    for (u32 of_sinks = 0; of_sinks <= (ring.sinks > 0 && split == 0); ++of_sinks) {
+        const Walk walk(attention, ring, stored, oldest, newest, of_sinks, split);
+        const Span seen = seen_from(ring, own, of_sinks);
+        const bool brings_newest = IS_STEP && !of_sinks && split == 0;
+#pragma unroll 1
+        for (u32 stage = 0; stage < STAGES; ++stage) walk.fetch(attention, walk.first_tile + stage, brings_newest);
+        u8* newest_place = stored + place_of(ring, newest) * attention.place_bytes();
+        if (IS_STEP) await_earlier();
+        prepare(attention, queries, of_sinks, brings_newest ? newest_place : nullptr);
+        for (u32 tile = walk.first_tile; tile < walk.end_tile; ++tile) {
+            await_copies<STAGES - 1>();
+            __syncthreads();
+            softmax.add(walk.stage_at(tile), walk.window(seen, tile), attention.scale);
+            __syncthreads();
+            walk.fetch(attention, tile + STAGES, false);
+        }
+        __syncthreads();  // with no tile, nothing else parts these queries from the next
+    }
+    queries.answer(attention, softmax.partials(), split);
+}
+
+SHARING_KERNEL(THREADS, 2) attend_step(Attention attention, Pass pass) { attend<8, true>(attention, pass); }
+
+SHARING_KERNEL(THREADS, 2) attend_runs(Attention attention, Pass pass) { attend<RUN_QUERIES, false>(attention, pass); }
+
+// Stores the keys and values of runs. A team has one head of them, and blockIdx.y is its row.
+SHARING_KERNEL(THREADS, 2) store_heads(Attention attention, Pass pass) {
+    let_next_start();
+    const Row row = pass.rows[blockIdx.y];
+    const u32 team = (blockIdx.x * THREADS + threadIdx.x) / TEAM, key_head = team / 2;
+    u8* stored =
+        attention.stored(pass, row.slot, key_head) + place_of(attention.ring, row.position) * attention.place_bytes();
+    Errand errand = storing(attention, blockIdx.y, key_head, team % 2, stored);
+    if (key_head >= attention.key_heads) errand.from = nullptr;
+    await_earlier();
+    errand.run();
+}
+
+// Joins the splits. A warp has 16 numbers of one head, each four of its lanes some splits, and blockIdx.y is the row.
+SHARING_KERNEL(THREADS, 2) join_splits(Attention attention) {
+    constexpr u32 EACH = MOST_SPLITS / 8;
+    let_next_start();
+    const u32 number = 16 * (blockIdx.x * WARPS + warp()) + 4 * lane_word(), head = number / DIM, column = number % DIM;
+    await_earlier();
+    if (head >= attention.key_heads * attention.group) return;
+    float4 sums[EACH], sizes[EACH];
+#pragma unroll
+    for (u32 i = 0; i < EACH; ++i) {
+        const u32 split = 8 * i + lane_row();
+        const float* partial = attention.partial(blockIdx.y, head, split);
+        sums[i] = split < attention.splits ? fresh4(partial + column) : float4{};
+        sizes[i] = split < attention.splits ? fresh4(partial + TOP_AT) : float4{LOWEST};
+    }
+    float top = LOWEST, total = 0;
+#pragma unroll
+    for (u32 i = 0; i < EACH; ++i) top = fmaxf(top, sizes[i].x);
+    top = warp_max(top);
+    float4 sum = {};
+#pragma unroll
+    for (u32 i = 0; i < EACH; ++i) {
+        const float shrink = exp2f(sizes[i].x - top);
+        sum = sum + sums[i] * shrink, total += sizes[i].y * shrink;
+    }
+#pragma unroll
+    for (u32 distance = 4; distance < 32; distance *= 2) {
+        const auto other = [&](float own) { return __shfl_xor_sync(ALL_LANES, own, distance); };
+        sum = sum + float4{other(sum.x), other(sum.y), other(sum.z), other(sum.w)}, total += other(total);
+    }
+    if (lane_row() == 0) attention.answer(blockIdx.y, head, column, sum * (1 / total));
+}
+
+// The angles of a rope for each row, which every layer then shares.
+KERNEL(THREADS) tabulate_angles(float2* angles, Pass pass, Ring ring, const u64* turns, u32 pairs, float gain) {
+    const u64 position = pass.rows[blockIdx.x].position;
+    for (u32 i = threadIdx.x; i < 2 * pairs; i += THREADS) {
+        const u64 angle = turns[i % pairs] * (i < pairs ? position : held_position(ring, position));
+        float sine, cosine;
+        sincospif(int(angle >> 32) * (1.0f / 2147483648.0f), &sine, &cosine);
+        angles[blockIdx.x * 2 * pairs + i] = {cosine * gain, sine * gain};
+    }
+}
