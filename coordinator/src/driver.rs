@@ -15,6 +15,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::event::{Event, Summary};
+use crate::greeting::why_unsent;
 use crate::listener::Listener;
 use crate::machine::{Command, Input, Machine, TICK, WorkerId};
 use crate::options::FleetOptions;
@@ -235,12 +236,8 @@ impl Driver {
 
     fn send(&mut self, id: WorkerId, item: Outgoing) {
         let Some(session) = self.sessions.get(&id) else { return };
-        let reason = match session.orders.try_send(item) {
-            Ok(()) => return,
-            Err(mpsc::error::TrySendError::Full(_)) => "it has stopped reading its orders",
-            Err(mpsc::error::TrySendError::Closed(_)) => "its connection closed",
-        };
+        let Err(error) = session.orders.try_send(item) else { return };
         self.sessions.remove(&id);
-        self.handle(Input::Left(id, reason.into()));
+        self.handle(Input::Left(id, why_unsent(&error).into()));
     }
 }

@@ -31,6 +31,7 @@ fn a_bad_request_is_told_what_is_wrong() {
     api.call("POST", "/v1/completions", "{".into()).refuses(400, "not JSON");
     api.get("/v1/completions").refuses(405, "GET");
     api.get("/v1/embeddings").refuses(404, "/v1/embeddings");
+    api.get("/v1/models/%ff").refuses(400, "UTF-8");
     api.get("/v1/models/other").refuses(404, "egg");
     assert_eq!(api.complete(&question(json!({ "max_tokens": 0 }))).text(), "");
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, HttpBody};
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
@@ -81,7 +82,8 @@ async fn list_models(State(api): Shared) -> Response {
     json_response(json!({ "object": "list", "data": models }).to_string())
 }
 
-async fn one_model(State(api): Shared, Path(name): Path<String>) -> Result<Response, Refusal> {
+async fn one_model(State(api): Shared, name: Result<Path<String>, PathRejection>) -> Result<Response, Refusal> {
+    let Path(name) = name.map_err(|_| Refusal::of_parameter("model", "must be UTF-8"))?;
     Ok(json_response(api.describe(&api.hub.model(&name)?).to_string()))
 }
 

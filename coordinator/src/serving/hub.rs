@@ -17,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::Refusal;
 use super::router::{Command, Delivery, RequestId, Router, TICK, Taken, Usage, WorkerId};
 use crate::event::Event;
+use crate::greeting::why_unsent;
 
 /// A worker has up to 4,096 slots, and each can cause an assignment and a cancellation before it has read either.
 const ORDERS: usize = 1 << 14;
@@ -47,8 +48,10 @@ impl Shared {
             for command in commands {
                 match command {
                     Command::Send(id, order) => {
-                        if self.sessions.get(&id).is_some_and(|(orders, _)| orders.try_send(order).is_err()) {
-                            self.router.lose(id, "it has stopped reading its orders");
+                        if let Some((orders, _)) = self.sessions.get(&id)
+                            && let Err(error) = orders.try_send(order)
+                        {
+                            self.router.lose(id, why_unsent(&error));
                         }
                     }
                     Command::Disconnect(id) => self.sessions.remove(&id).iter().for_each(|(_, ended)| ended.cancel()),

@@ -63,9 +63,9 @@ pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: 
         }
         Served::Models { models, .. } => {
             let first = models.first().ok_or_else(|| Error::Usage("a decode worker needs a model".into()))?;
-            let mut names: Vec<_> = models.iter().map(|(_, model)| device_name(model)).collect();
-            names.dedup();
-            let described = (Reader::of(&first.1).slots(), names.join(" and "));
+            // An EGG model is on a plain "CPU" whatever the worker's device, which any other model names in full.
+            let place = models.iter().map(|(_, model)| device_name(model)).max_by_key(|name| name.len());
+            let described = (Reader::of(&first.1).slots(), place.unwrap_or_default().to_owned());
             sources.extend(models.into_iter().map(|(name, model)| (name, Source::Resident(device.keep(model)))));
             described
         }
