@@ -112,6 +112,9 @@ int cuMemFree_v2(char* address) {
     return munmap(first, bytes);
 }
 
+int cuMemHostAlloc(char** address, size_t bytes, unsigned) { return cuMemAlloc_v2(address, bytes); }
+int cuMemFreeHost(char* address) { return cuMemFree_v2(address); }
+
 int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, char*) { return !memset(to, value, bytes); }
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, char*) { return !memcpy(to, from, bytes); }
 int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, char*) { return !memcpy(to, from, bytes); }

@@ -88,3 +88,13 @@ __attribute__((noinline)) void float_mma(float (&d)[4], const u32 (&a)[4], u32 b
         d[i] += sum;
     }
 }
+
+inline void pin_sum(float&) {}
+
+template <Dtype FORMAT>
+void float_warpgroup_mma(float (*d)[4], const u32 (&a)[4], u64 b) {
+    for (int eight = 0; eight < 16; ++eight) {
+        const u32 at = described(b, 0) + eight * described(b, 32) + 4 * lane();
+        float_mma<FORMAT>(d[eight], a, shared_word(at), shared_word(at + described(b, 16)));
+    }
+}

@@ -155,13 +155,15 @@ inline void warpgroup_commit() {}
 template <int PENDING>
 void warpgroup_wait() {}
 
+// The bytes in the field of a matrix's description that starts at `bit`.
+inline u32 described(u64 matrix, int bit) { return u32(matrix >> bit) % 16384 * 16; }
+
 template <int SUMS>
 void warpgroup_mma(int (&d)[SUMS], const u32 (&a)[4], u64 b) {
-    const auto field = [&](int bit) { return u32(b >> bit) % 16384 * 16; };
     const Operands& all = share({a[0], a[1], a[2], a[3]});
     for (int eight = 0; eight < SUMS / 4; ++eight) {
-        const u32 first = field(0) + eight * field(32) + 32 * (lane() % 4);
-        const u8 *low = emulator::shared_at(first, 32), *high = emulator::shared_at(first + field(16), 32);
+        const u32 first = described(b, 0) + eight * described(b, 32) + 32 * (lane() % 4);
+        const u8 *low = emulator::shared_at(first, 32), *high = emulator::shared_at(first + described(b, 16), 32);
         multiply_eight(d + 4 * eight, all, {{low, high}, {low + 16, high + 16}});
     }
 }

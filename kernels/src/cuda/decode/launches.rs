@@ -11,13 +11,6 @@ use crate::error::Result;
 const WARPS: usize = THREADS / 32;
 
 impl GpuBackend {
-    pub(super) fn launch_all(&self, pass: &Pass) -> Result<()> {
-        for node in self.plan.program.nodes.iter().filter(|node| pass.height(node.picked) > 0) {
-            self.launch(node, pass)?;
-        }
-        if pass.picks.is_empty() { Ok(()) } else { self.choose(pass.picks.len()) }
-    }
-
     pub(super) fn launch(&self, node: &Node, pass: &Pass) -> Result<()> {
         let (stream, kernels, program, tables) = (&self.stream, &self.kernels, &self.plan.program, &self.tables());
         let (out, width, rows) = (&self.value(node.out), &(node.out.width as u32), pass.height(node.picked));
@@ -100,7 +93,7 @@ impl GpuBackend {
     }
 
     /// Answers the picks, from the logits.
-    fn choose(&self, picks: usize) -> Result<()> {
+    pub(super) fn choose(&self, picks: usize) -> Result<()> {
         let (tables, logits, count) = (self.tables(), self.value(self.plan.logits()), self.plan.logits().width as u32);
         // SAFETY: the arguments are the kernel's, and there is a row of logits and an answer for each pick.
         Ok(unsafe { launch!(self.stream, self.kernels.choose, [picks, 1], &self.chosen, &tables, &logits, &count) }?)

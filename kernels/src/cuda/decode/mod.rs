@@ -17,7 +17,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, DriverError, ValidAsZeroBits};
 
-use self::fused::{Fused, Replays};
+use self::fused::Fused;
 use self::kernels::Kernels;
 use super::launch::{address, download};
 use super::{FUSING, Gpu};
@@ -37,7 +37,6 @@ struct GpuBackend {
     stream: Arc<CudaStream>,
     kernels: Kernels,
     fused: Option<Fused>,
-    replays: Replays,
     /// As they are stored. There are none if it is fused.
     matrices: Vec<CudaSlice<u8>>,
     vectors: Vec<CudaSlice<f32>>,
@@ -79,7 +78,6 @@ impl Gpu {
         let backend = GpuBackend {
             kernels: Kernels::load(self, &plan, matrices)?,
             fused,
-            replays: Replays::default(),
             matrices: all(matrices, |matrix| upload_matrix(&stream, &team, matrix))?,
             vectors: all(&program.vectors, |vector| upload(&stream, vector))?,
             ropes: all(&program.ropes, |rope| upload(&stream, &rope.turns))?,
@@ -182,21 +180,21 @@ impl Backend for GpuBackend {
     }
 
     fn run(&mut self, pass: &Pass) -> Result<Vec<Chosen>> {
+        if let Some(fused) = &self.fused {
+            return fused.run(self, pass);
+        }
         self.stream.memcpy_htod(&pass.rows, &mut self.rows)?;
         self.stream.memcpy_htod(&pass.runs, &mut self.runs)?;
         if !pass.picks.is_empty() {
             self.stream.memcpy_htod(&pass.picks, &mut self.picks)?;
         }
-        let mut replays = std::mem::take(&mut self.replays);
-        let launched = match &self.fused {
-            Some(fused) => fused.run(self, &mut replays, pass),
-            None => self.launch_all(pass),
-        };
-        self.replays = replays;
-        launched?;
+        for node in self.plan.program.nodes.iter().filter(|node| pass.height(node.picked) > 0) {
+            self.launch(node, pass)?;
+        }
         if pass.picks.is_empty() {
             return Ok(Vec::new());
         }
+        self.choose(pass.picks.len())?;
         download(&self.stream, &self.chosen.slice(..pass.picks.len()))
     }
 

@@ -98,7 +98,6 @@ impl Launcher<'_> {
             let (rope, turns) = (&plan.program.ropes[cache.rope], address(&self.backend.ropes[cache.rope]));
             let (angles, tables, ring, pairs) =
                 (address(angles), self.backend.tables(), plan.ring(cache), rope.turns.len() as u32);
-            self.pause();
             // SAFETY: as in `launch_all`.
             unsafe { start!(self, kernel, [self.shape.rows, 1], angles, tables, ring, turns, pairs, rope.gain) }?;
         }

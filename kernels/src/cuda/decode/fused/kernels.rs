@@ -12,12 +12,13 @@ use super::packs::stored_dtype;
 use super::products::{ProductKernels, blend_constants};
 use super::steps::{Blend, Step};
 use super::survey::SurveyKernels;
-use super::{THREADS, source};
+use super::{ROWS, THREADS, source};
 use crate::cuda::Gpu;
 use crate::cuda::compile::Program;
 use crate::cuda::launch::Kernel;
 use crate::cuda::plan::Limits;
 use crate::decode::Dtype;
+use crate::decode::pass::PASS_PICKS;
 use crate::decode::plan::Plan;
 use crate::error::Result;
 
@@ -53,7 +54,8 @@ impl Needs {
 
     /// In the order that [`Kernels::load`] takes their modules.
     pub(super) fn programs(&self, limits: &Limits) -> Vec<Program> {
-        let inputs = Program { source: source!("inputs.cu"), constants: blend_constants(self.blended) };
+        let constants = [blend_constants(self.blended), vec![("MOST_ROWS", ROWS), ("MOST_PICKS", PASS_PICKS)]].concat();
+        let inputs = Program { source: source!("inputs.cu"), constants };
         let mut programs = vec![inputs, SurveyKernels::program()];
         programs.extend(self.matrices.iter().flat_map(|&dtype| ProductKernels::programs(dtype, self.blended, limits)));
         programs.extend(self.attentions.iter().map(|(_, geometry)| geometry.program()));
@@ -64,6 +66,7 @@ impl Needs {
 
 pub(super) struct Kernels {
     pub(super) pack: Kernel,
+    pub(super) receive: Kernel,
     pub(super) embed: Kernel,
     pub(super) blend: Kernel,
     pub(super) survey: SurveyKernels,
@@ -79,6 +82,7 @@ impl Kernels {
         let inputs = loader.next();
         Ok(Self {
             pack: inputs.kernel("pack_rows", THREADS, 0)?,
+            receive: inputs.kernel("receive_pass", THREADS, 0)?,
             embed: inputs.kernel("embed_packed", THREADS, 0)?,
             blend: inputs.kernel("blend_rows", THREADS, 0)?,
             survey: SurveyKernels::new(loader)?,

@@ -34,8 +34,8 @@ pub(super) struct Launcher<'a> {
     pub(super) backend: &'a GpuBackend,
     pub(super) fused: &'a Fused,
     pub(super) shape: Shape,
-    /// Whether the next kernel may start early. The first may not: the others take its start to mean that the pass's
-    /// tables, caches and states are all in place.
+    /// Whether the next kernel may start early. The first two may not, so that all but the first can take the pass's
+    /// tables, and the caches and states of earlier passes, as constants.
     overlaps: Cell<bool>,
 }
 
@@ -43,6 +43,7 @@ impl<'a> Launcher<'a> {
     pub(super) fn launch_all(backend: &'a GpuBackend, fused: &'a Fused, pass: &Pass, shape: Shape) -> Result<()> {
         backend.stream.context().bind_to_thread()?;
         let this = Self { backend, fused, shape, overlaps: Cell::new(false) };
+        this.receive_pass()?;
         this.tabulate_angles()?;
         for (step, weights) in fused.schedule.steps.iter().zip(&fused.weights) {
             let weights = || weights.as_ref().expect("every matrix was packed");
@@ -102,9 +103,14 @@ impl<'a> Launcher<'a> {
             .result()?)
     }
 
-    /// Keeps the next kernel from starting early, for one that does not await those before it.
-    pub(super) fn pause(&self) {
+    fn receive_pass(&self) -> Result<()> {
+        let Shape { rows, runs, picks, .. } = self.shape;
+        let (grid, [rows, runs, picks]) = ([rows.div_ceil(THREADS), 1], [rows, runs, picks].map(|count| count as u32));
+        let (tables, letters) = (self.backend.tables(), self.fused.letters);
+        // SAFETY: as in `launch_all`, and the tables have room for the largest pass.
+        unsafe { start!(self, self.fused.kernels.receive, grid, tables, letters, rows, runs, picks) }?;
         self.overlaps.set(false);
+        Ok(())
     }
 
     pub(super) fn address(&self, value: Value) -> u64 {

@@ -10,6 +10,7 @@ mod delta_net;
 mod graph;
 mod kernels;
 mod launcher;
+mod mailbox;
 mod packs;
 mod patterns;
 mod places;
@@ -20,6 +21,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream};
@@ -27,16 +29,17 @@ use cudarc::driver::{CudaSlice, CudaStream};
 use self::attention::Geometry;
 use self::kernels::{Kernels, Loader, Needs};
 use self::launcher::Launcher;
+use self::mailbox::Mailbox;
 use self::packs::{Packer, Weights};
 use self::patterns::Schedule;
 use self::places::{Place, Places};
-pub(super) use self::replay::Replays;
+use self::replay::Replays;
 use self::steps::Step;
 use super::{FOR_MODEL, GpuBackend, Layout, allocate};
 use crate::cpu::Team;
 use crate::cuda::plan::Limits;
 use crate::cuda::{Gpu, probe};
-use crate::decode::pass::{PASS_PICKS, Pass};
+use crate::decode::pass::{Chosen, PASS_PICKS, Pass};
 use crate::decode::plan::Plan;
 use crate::decode::{Cache, Capacity};
 use crate::error::Result;
@@ -54,6 +57,9 @@ const THREADS: usize = 256;
 const WARPS: usize = THREADS / 32;
 /// From this version on, a graph keeps the overlap of the launches that it records.
 const OVERLAPPING_DRIVER: i32 = 12030;
+
+const H100: Limits =
+    Limits { warpgroups: true, multiprocessors: 132, shared_bytes: 227 << 10, memory_bytes: usize::MAX };
 
 /// All of a pass that its launches depend on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -98,8 +104,7 @@ fn plain_operations(plan: &Plan, limits: &Limits) -> usize {
 impl crate::decode::Program {
     /// How many of its operations an H100 could not fuse. Each such one stops the kernels around it from overlapping.
     pub fn unfused_operations(self, capacity: Capacity) -> Result<usize> {
-        let h100 = Limits { warpgroups: true, multiprocessors: 132, shared_bytes: 227 << 10, memory_bytes: usize::MAX };
-        Ok(plain_operations(&Plan::new(self, capacity)?, &h100))
+        Ok(plain_operations(&Plan::new(self, capacity)?, &H100))
     }
 }
 
@@ -114,6 +119,10 @@ pub(super) struct Fused {
     scratch: CudaSlice<f32>,
     limits: Limits,
     can_overlap: bool,
+    /// The addresses of the pass and of its answers in the mailbox.
+    letters: u64,
+    chosen: u64,
+    changing: RefCell<(Mailbox, Replays)>,
 }
 
 impl Fused {
@@ -147,13 +156,33 @@ impl Fused {
         }
         let can_overlap = gpu.context.compute_capability()?.0 >= 9 && probe::driver_version()? >= OVERLAPPING_DRIVER;
         let scratch = allocate(stream, scratch, FOR_MODEL)?;
-        Ok((Self { schedule, places, kernels, weights, angles, scratch, limits, can_overlap }, layout))
+        let mailbox = Mailbox::new(stream)?;
+        let ([letters, chosen], changing) = (mailbox.addresses(), RefCell::new((mailbox, Replays::default())));
+        let this = Self {
+            schedule,
+            places,
+            kernels,
+            weights,
+            angles,
+            scratch,
+            limits,
+            can_overlap,
+            letters,
+            chosen,
+            changing,
+        };
+        Ok((this, layout))
     }
 
-    /// Runs the program and answers the picks, once the pass's tables are on the device.
-    pub(super) fn run(&self, backend: &GpuBackend, replays: &mut Replays, pass: &Pass) -> Result<()> {
-        let shape = Shape::of(pass, backend.plan.capacity.context);
+    /// Runs the program, and answers each pick.
+    pub(super) fn run(&self, backend: &GpuBackend, pass: &Pass) -> Result<Vec<Chosen>> {
+        let (shape, (mailbox, replays)) =
+            (Shape::of(pass, backend.plan.capacity.context), &mut *self.changing.borrow_mut());
         let launch = || Launcher::launch_all(backend, self, pass, shape);
-        if shape.is_step() && shape.rows <= PASS_PICKS { replays.run(&backend.stream, shape, launch) } else { launch() }
+        if shape.is_step() && shape.rows <= PASS_PICKS {
+            mailbox.exchange(pass, || replays.run(&backend.stream, shape, launch))
+        } else {
+            mailbox.exchange(pass, launch)
+        }
     }
 }

@@ -16,24 +16,34 @@ const ROW_TILES: usize = 16;
 const AHEAD_BYTES: usize = 96 << 10;
 const TURN_BYTES: usize = WARPS * UNIT_FRAGMENTS * FRAGMENT_BYTES;
 
-/// The shape of a block of `multiply_tiles`, which names these.
+/// The shape of a block of `multiply_tiles`, as `tiles.cuh` names its parts.
+#[derive(Clone, Copy)]
 struct Tiling {
     /// Across the outputs, down the rows and along the inputs.
     warps: [usize; 3],
     warp_tiles: usize,
     warp_eights: usize,
     stage_slabs: usize,
+    on_warpgroups: bool,
 }
 
-/// From the largest to the smallest. The first is for prompts, and the others read weights as fast as they come.
-const TILINGS: [Tiling; 4] = [
-    Tiling { warps: [2, 2, 1], warp_tiles: 4, warp_eights: 8, stage_slabs: 4 },
-    Tiling { warps: [2, 1, 4], warp_tiles: 2, warp_eights: 4, stage_slabs: 8 },
-    Tiling { warps: [2, 1, 4], warp_tiles: 1, warp_eights: 4, stage_slabs: 8 },
-    Tiling { warps: [1, 1, 8], warp_tiles: 1, warp_eights: 4, stage_slabs: 16 },
+/// From the largest to the smallest. The first two are for prompts, and the others read weights as fast as they come.
+const TILINGS: [Tiling; 5] = [
+    Tiling { warps: [8, 1, 1], warp_tiles: 1, warp_eights: 32, stage_slabs: 4, on_warpgroups: true },
+    Tiling { warps: [2, 2, 1], warp_tiles: 4, warp_eights: 8, stage_slabs: 4, on_warpgroups: false },
+    Tiling { warps: [2, 1, 4], warp_tiles: 2, warp_eights: 4, stage_slabs: 8, on_warpgroups: false },
+    Tiling { warps: [2, 1, 4], warp_tiles: 1, warp_eights: 4, stage_slabs: 8, on_warpgroups: false },
+    Tiling { warps: [1, 1, 8], warp_tiles: 1, warp_eights: 4, stage_slabs: 16, on_warpgroups: false },
 ];
-/// Two blocks with this much fit on a multiprocessor of an H100, and one on that of any other GPU.
-const TILING_BYTES: usize = 96 << 10;
+/// Two rings of this size fit on a multiprocessor of an H100, and one on that of any other GPU. A block on warpgroups
+/// takes both.
+const RING_BYTES: usize = 96 << 10;
+
+/// The tilings that a GPU has for a format.
+fn tilings(stored: Dtype, limits: &Limits) -> impl Iterator<Item = Tiling> {
+    let has_warpgroups = limits.warpgroups && limits.shared_bytes >= 2 * RING_BYTES && stored != Dtype::F32;
+    TILINGS.into_iter().filter(move |tiling| has_warpgroups || !tiling.on_warpgroups)
+}
 
 impl Tiling {
     fn tiles(&self) -> usize {
@@ -50,7 +60,7 @@ impl Tiling {
     }
 
     fn stages(&self, stored: Dtype) -> usize {
-        TILING_BYTES / self.stage_bytes(stored)
+        RING_BYTES * if self.on_warpgroups { 2 } else { 1 } / self.stage_bytes(stored)
     }
 
     fn grid(&self, rows: usize, pack: &Pack) -> [usize; 2] {
@@ -62,7 +72,8 @@ impl Tiling {
         constants.extend([("WARP_TILES", self.warp_tiles), ("WARP_EIGHTS", self.warp_eights)]);
         constants.extend([("STAGE_SLABS", self.stage_slabs), ("STAGES", self.stages(stored))]);
         constants.extend(weight_constants(stored));
-        Program { source: source!("tile_product.cu"), constants }
+        let source = if self.on_warpgroups { source!("warpgroup_product.cu") } else { source!("tile_product.cu") };
+        Program { source, constants }
     }
 }
 
@@ -84,7 +95,7 @@ fn ring_turns(limits: &Limits) -> usize {
 /// The kernels for the matrices of one format.
 pub(super) struct ProductKernels {
     row: Kernel,
-    tiles: Vec<Kernel>,
+    tiles: Vec<(Tiling, Kernel)>,
 }
 
 impl ProductKernels {
@@ -92,16 +103,28 @@ impl ProductKernels {
         let mut constants = blend_constants(blended);
         constants.extend(weight_constants(stored).into_iter().chain([("RING_TURNS", ring_turns(limits))]));
         let row = Program { source: source!("row_product.cu"), constants };
-        [row].into_iter().chain(TILINGS.iter().map(|tiling| tiling.program(stored))).collect()
+        [row].into_iter().chain(tilings(stored, limits).map(|tiling| tiling.program(stored))).collect()
     }
 
     pub(super) fn new(loader: &mut Loader, stored: Dtype, limits: &Limits) -> Result<Self> {
         let row = loader.next().kernel("multiply_row", THREADS, most_row_bytes(limits))?;
-        let tiles = TILINGS.iter().map(|tiling| {
+        let tiles = tilings(stored, limits).map(|tiling| {
             let threads = 32 * tiling.warps.iter().product::<usize>();
-            loader.next().kernel("multiply_tiles", threads, tiling.stages(stored) * tiling.stage_bytes(stored))
+            let bytes = tiling.stages(stored) * tiling.stage_bytes(stored);
+            Ok((tiling, loader.next().kernel("multiply_tiles", threads, bytes)?))
         });
         Ok(Self { row, tiles: tiles.collect::<Result<_>>()? })
+    }
+
+    /// The largest tiling that gives most multiprocessors a block. One for prompts must also be over half full.
+    fn choose(&self, rows: usize, pack: &Pack, limits: &Limits) -> &(Tiling, Kernel) {
+        let smallest = &self.tiles[self.tiles.len() - 1];
+        let suits = |(tiling, _): &&(Tiling, Kernel)| {
+            let blocks: usize = tiling.grid(rows, pack).iter().product();
+            (2 * rows > tiling.rows() || tiling.rows() == smallest.0.rows())
+                && 10 * blocks >= 7 * limits.multiprocessors
+        };
+        self.tiles.iter().find(suits).unwrap_or(smallest)
     }
 }
 
@@ -135,9 +158,9 @@ impl Launcher<'_> {
             // SAFETY: as in `launch_all`.
             unsafe { start!(self, self.fused.kernels.blend, [rows, 1], blend, operand) }?;
         }
-        let tiling = choose_tiling(rows, pack, limits);
+        let (tiling, kernel) = kernels.choose(rows, pack, limits);
         // SAFETY: as in `launch_all`.
-        unsafe { start!(self, kernels.tiles[tiling], TILINGS[tiling].grid(rows, pack), argument) }
+        unsafe { start!(self, kernel, tiling.grid(rows, pack), argument) }
     }
 
     fn blend(&self, blend: Blend) -> arguments::Blend {
@@ -160,13 +183,4 @@ fn row_grid(pack: &Pack, row_bytes: usize, limits: &Limits) -> Option<(Grid, u32
     let turns = (tiles * pack.fragments * FRAGMENT_BYTES).div_ceil(TURN_BYTES).min(ring_turns(limits));
     let bytes = row_bytes + tiles * WARPS * TILE_OUTPUTS * size_of::<f32>() + turns * TURN_BYTES;
     (bytes <= most_row_bytes(limits)).then_some((Grid([blocks, 1], Some(bytes)), tiles as u32))
-}
-
-/// The largest tiling that gives most multiprocessors a block, and whose blocks are not mostly padding.
-fn choose_tiling(rows: usize, pack: &Pack, limits: &Limits) -> usize {
-    let suits = |(index, tiling): (usize, &Tiling)| {
-        let blocks: usize = tiling.grid(rows, pack).iter().product();
-        (index > 0 || 2 * rows > tiling.rows()) && 10 * blocks >= 7 * limits.multiprocessors
-    };
-    TILINGS.iter().enumerate().position(suits).unwrap_or(TILINGS.len() - 1)
 }

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 const MOST_GRAPHS: usize = 256;
 
 #[derive(Default)]
-pub(in crate::cuda::decode) struct Replays(HashMap<Shape, CudaGraph>);
+pub(super) struct Replays(HashMap<Shape, CudaGraph>);
 
 // SAFETY: a graph may move between threads. It is only that two must not use it at once, and this is not `Sync`.
 unsafe impl Send for Replays {}

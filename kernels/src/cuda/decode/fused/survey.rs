@@ -3,7 +3,7 @@
 use super::launcher::{Launcher, start};
 use super::{Loader, THREADS, WARPS, arguments, source};
 use crate::cuda::compile::Program;
-use crate::cuda::launch::{Kernel, address};
+use crate::cuda::launch::Kernel;
 use crate::decode::pass::PASS_PICKS;
 use crate::error::Result;
 
@@ -58,7 +58,7 @@ impl Launcher<'_> {
             if self.shape.has_temperature {
                 start!(self, kernels.weigh, by_groups, survey, tables)?;
             }
-            start!(self, kernels.choose, [picks, 1], address(&self.backend.chosen), survey, tables)
+            start!(self, kernels.choose, [picks, 1], self.fused.chosen, survey, tables)
         }
     }
 }

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use brood_es::noise::split_mix;
+
 use super::super::super::tests::{SMALL_SHARED_BYTES, gpu, or_skip};
 use super::*;
 use crate::cuda::Nvrtc;
 use crate::decode::twin::{self, Open};
 use crate::decode::{
-    Capacity, Delta, Dtype, Engine, Feed, Function, Matrix, MatrixId, Output, Program, RandomValues, Rope, Value, Want,
+    Capacity, Delta, Draw, Dtype, Engine, Feed, Function, Matrix, MatrixId, Output, Program, RandomValues, Rope, Value,
+    Want, logprob,
 };
 use crate::{Device, DeviceChoice, DeviceOptions};
 
@@ -105,7 +108,7 @@ impl Trial<'_> {
 }
 
 fn logits(engine: &mut Engine, lens: &[usize]) -> Vec<f32> {
-    let id = |slot: usize, at: usize| (brood_es::noise::split_mix(slot as u64, at as u64) % IDS as u64) as u32;
+    let id = |slot: usize, at: usize| (split_mix(slot as u64, at as u64) % IDS as u64) as u32;
     let ids = |(slot, &len): (usize, &usize)| (0..len).map(|at| id(slot, engine.position(slot) + at)).collect();
     let texts: Vec<Vec<u32>> = lens.iter().enumerate().map(ids).collect();
     let fed = texts.iter().enumerate().filter(|(_, ids)| !ids.is_empty());
@@ -138,7 +141,7 @@ fn gated_layer(net: &mut Net) -> Value {
 fn products_agree_in_every_format_and_tiling() {
     fusing_gpu(|gpu| {
         for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16, Dtype::Int8] {
-            for (multiprocessors, batch) in [(1, &[60, 70, 1][..]), (6, &[1; 35]), (132, &[1; 3])] {
+            for (multiprocessors, batch) in [(1, &[60, 70, 1][..]), (2, &[65]), (6, &[1; 35]), (132, &[1; 3])] {
                 Trial::of(dtype, &[&[1], batch, &[0, 1]])
                     .check(&with(&gpu, multiprocessors, gpu.limits.shared_bytes), gated_layer);
             }
@@ -243,15 +246,39 @@ fn delta_nets_agree() {
     });
 }
 
+/// There are more groups than a block has threads, and the logits are so uneven that most groups hold no candidate.
+#[test]
+fn draws_from_a_large_vocabulary_match_the_host() {
+    fusing_gpu(|gpu| {
+        let mut net = Net { program: Program::default(), dtype: Dtype::F16, seed: 0 };
+        let x = net.input(8);
+        let (x, head) = (net.program.pick(x), net.matrix(70_001, 8, 1.5));
+        net.program.product(x, head, None);
+        let mut engine = gpu.engine(Plan::new(net.program, Trial::of(Dtype::F16, &[]).capacity).unwrap()).unwrap();
+        let settings = [(0.0, 0, 1.0), (2.0, 0, 1.0), (1.5, 50, 1.0), (0.6, 0, 0.9), (1.0, 300, 0.7), (1.0, 0, 0.0)];
+        let draws: Vec<_> = (settings.iter().zip(0..))
+            .map(|(&(temperature, top_k, top_p), at)| Draw { temperature, top_k, top_p, random: split_mix(1, at) })
+            .collect();
+        let wants = [Want::Logits].into_iter().chain(draws.iter().copied().map(Want::Token));
+        let feeds: Vec<_> = wants.enumerate().map(|(slot, want)| Feed { slot, ids: &[3], want }).collect();
+        let outputs = engine.step(&feeds).unwrap();
+        let Output::Logits(logits) = &outputs[0] else { panic!("logits were wanted") };
+        for (draw, output) in draws.iter().zip(&outputs[1..]) {
+            let Output::Token { id, logprob: found } = *output else { panic!("a token was wanted") };
+            assert!(id == draw.token(logits) && (found - logprob(logits, id)).abs() < 1e-4, "{draw:?}");
+        }
+    });
+}
+
 #[test]
 fn every_kernel_compiles_for_every_generation() {
     let Some(nvrtc) = or_skip(Nvrtc::get(13, 90)) else { return };
-    let limits = Limits { warpgroups: false, multiprocessors: 1, shared_bytes: SMALL_SHARED_BYTES, memory_bytes: 0 };
-    for (architecture, matrices, cache) in [("sm_80", Dtype::Int8, Dtype::F32), ("sm_90a", Dtype::F32, Dtype::F16)] {
+    for (architecture, matrices, cache) in [("sm_80", Dtype::Int8, Dtype::F32), ("sm_90a", Dtype::F16, Dtype::F16)] {
+        let limits = Limits { warpgroups: architecture == "sm_90a", ..H100 };
         let attentions = vec![(64, Geometry::new(64, cache, &limits).unwrap())];
         let needs = Needs { matrices: vec![matrices], blended: 4096, attentions, delta_dims: [128].into() };
         for program in needs.programs(&limits) {
-            assert!(program.compile(nvrtc, architecture, false).unwrap().starts_with(b"\x7fELF"));
+            assert!(program.compile(nvrtc, architecture, limits.warpgroups).unwrap().starts_with(b"\x7fELF"));
         }
     }
 }

@@ -1,4 +1,4 @@
-// What makes the products' inputs: packing a matrix, the embeddings, and the rows of a batch.
+// What makes the other kernels' inputs: packing a matrix, the embeddings, the rows of a batch, and a pass's tables.
 #include "blend.cuh"
 #include "packs.cuh"
 
@@ -38,4 +38,22 @@ SHARING_KERNEL(THREADS, BLOCKS) blend_rows(Blend blend, Sink operand) {
     const Blender blender(blend);
     await_earlier();
     blender.run(blockIdx.x, operand, true);
+}
+
+// A pass in the host's memory.
+struct Letters {
+    Row rows[MOST_ROWS];
+    Run runs[MOST_ROWS];
+    Pick picks[MOST_PICKS];
+};
+
+// Copies it to the tables that the other kernels read. All three reads cross the bus together.
+KERNEL(THREADS) receive_pass(Pass pass, const Letters* letters, u32 rows, u32 runs, u32 picks) {
+    const u32 index = blockIdx.x * THREADS + threadIdx.x;
+    const Row row = index < rows ? letters->rows[index] : Row{};
+    const Run run = index < runs ? letters->runs[index] : Run{};
+    const Pick pick = index < picks ? letters->picks[index] : Pick{};
+    if (index < rows) const_cast<Row*>(pass.rows)[index] = row;
+    if (index < runs) const_cast<Run*>(pass.runs)[index] = run;
+    if (index < picks) const_cast<Pick*>(pass.picks)[index] = pick;
 }

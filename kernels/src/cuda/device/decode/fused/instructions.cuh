@@ -103,3 +103,29 @@ DEVICE void float_mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     else if constexpr (FORMAT == F16) FLOAT_MMA("m16n8k16", "f16.f16");
     else FLOAT_MMA("m16n8k16", "bf16.bf16");
 }
+
+#if WARPGROUPS
+
+// As `pin`, for a sum.
+DEVICE void pin_sum(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+#define FOUR_SUMS(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define SIXTEEN_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 1), FOUR_SUMS(i + 2), FOUR_SUMS(i + 3)
+#define FLOAT_WARPGROUP_MMA(types)                                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types                                \
+                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "          \
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "  \
+                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "  \
+                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, " \
+                 "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                            \
+                 : SIXTEEN_SUMS(0), SIXTEEN_SUMS(4), SIXTEEN_SUMS(8), SIXTEEN_SUMS(12)               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// As float_mma for four warps and 16 eights of rows, which `b` describes in shared memory.
+template <Dtype FORMAT>
+DEVICE void float_warpgroup_mma(float (*d)[4], const u32 (&a)[4], u64 b) {
+    if constexpr (FORMAT == F16) FLOAT_WARPGROUP_MMA("f16.f16");
+    else FLOAT_WARPGROUP_MMA("bf16.bf16");
+}
+
+#endif

@@ -209,7 +209,9 @@ SHARING_KERNEL(THREADS, 2) join_splits(Attention attention) {
 
 // The angles of a rope for each row, which every layer then shares.
 KERNEL(THREADS) tabulate_angles(float2* angles, Pass pass, Ring ring, const u64* turns, u32 pairs, float gain) {
+    let_next_start();
     const u64 position = pass.rows[blockIdx.x].position;
+    await_earlier();
     for (u32 i = threadIdx.x; i < 2 * pairs; i += THREADS) {
         const u64 angle = turns[i % pairs] * (i < pairs ? position : held_position(ring, position));
         float sine, cosine;

@@ -1,0 +1,66 @@
+//! Host memory that kernels read a pass from and write its answers to. So a step costs the host one launch and one
+//! wait, and no copy.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, result, sys};
+
+use super::ROWS;
+use crate::decode::pass::{Chosen, PASS_PICKS, Pass, Pick, Row, Run};
+use crate::error::Result;
+
+/// `Letters` in `inputs.cu`, and after them the answers.
+#[repr(C)]
+struct Letters {
+    rows: [Row; ROWS],
+    runs: [Run; ROWS],
+    picks: [Pick; PASS_PICKS],
+    chosen: [Chosen; PASS_PICKS],
+}
+
+pub(super) struct Mailbox {
+    /// With unified addressing, the GPU finds pinned memory at the host's address.
+    letters: *mut Letters,
+    stream: Arc<CudaStream>,
+}
+
+// SAFETY: it owns the memory, which is tied to no thread.
+unsafe impl Send for Mailbox {}
+
+impl Mailbox {
+    pub(super) fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+        stream.context().bind_to_thread()?;
+        // SAFETY: the memory is as large as `Letters`, aligned to a page, and zeros are valid for all its numbers.
+        unsafe {
+            let letters = result::malloc_host(size_of::<Letters>(), sys::CU_MEMHOSTALLOC_DEVICEMAP)?.cast::<Letters>();
+            letters.write_bytes(0, 1);
+            Ok(Self { letters, stream: stream.clone() })
+        }
+    }
+
+    /// Of the pass, and of the answers.
+    pub(super) fn addresses(&self) -> [u64; 2] {
+        [0, std::mem::offset_of!(Letters, chosen)].map(|offset| (self.letters as usize + offset) as u64)
+    }
+
+    /// Leaves a pass for the kernels that `launch` starts, and waits for their answers.
+    pub(super) fn exchange(&mut self, pass: &Pass, launch: impl FnOnce() -> Result<()>) -> Result<Vec<Chosen>> {
+        // SAFETY: no kernel runs, since every exchange waits for its own.
+        let letters = unsafe { &mut *self.letters };
+        letters.rows[..pass.rows.len()].copy_from_slice(&pass.rows);
+        letters.runs[..pass.runs.len()].copy_from_slice(&pass.runs);
+        letters.picks[..pass.picks.len()].copy_from_slice(&pass.picks);
+        let launched = launch();
+        self.stream.synchronize()?;
+        // SAFETY: as above.
+        launched.map(|()| unsafe { &*self.letters }.chosen[..pass.picks.len()].to_vec())
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        let context = self.stream.context();
+        // SAFETY: the driver allocated it, and no kernel runs.
+        context.record_err(context.bind_to_thread().and_then(|()| unsafe { result::free_host(self.letters.cast()) }));
+    }
+}
