@@ -50,6 +50,9 @@ inline void load_transposed(u32 (&a)[4], u32 shared) {
     }
 }
 
+inline float quick_reciprocal(float x) { return 1 / x; }
+inline float quick_exp2(float x) { return exp2f(x); }
+
 inline u32 narrow_pair(Dtype dtype, float low, float high) {
     u16 halves[2];
     narrow(dtype == F16 ? F16 : BF16, halves, 0, low), narrow(dtype == F16 ? F16 : BF16, halves, 1, high);
@@ -69,7 +72,8 @@ struct Slabs {
 };
 
 template <Dtype FORMAT>
-__attribute__((noinline)) void float_mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+__attribute__((noinline, optimize("O3"), no_sanitize("alignment"))) void float_mma(float (&d)[4], const u32 (&a)[4],
+                                                                                   u32 b0, u32 b1) {
     constexpr int PER_WORD = FORMAT == F32 ? 1 : 2;
     const int group = lane() / 4, word = lane() % 4;
     const Slabs& all = emulator::exchange<Slabs>([&](Slabs& all) {
@@ -82,10 +86,10 @@ __attribute__((noinline)) void float_mma(float (&d)[4], const u32 (&a)[4], u32 b
         put(16, 0, b0), put(16, 1, b1);
     });
     for (int i = 0; i < 4; ++i) {
-        float sum = 0;
-        for (int k = 0; k < 8 * PER_WORD; ++k)
-            sum += all.rows[group + i / 2 * 8][k] * all.rows[16 + 2 * word + i % 2][k];
-        d[i] += sum;
+        const float *row = all.rows[group + i / 2 * 8], *column = all.rows[16 + 2 * word + i % 2];
+        double sum = d[i];
+        for (int k = 0; k < 8 * PER_WORD; ++k) sum += row[k] * column[k];
+        d[i] = __builtin_bit_cast(double, __builtin_bit_cast(u64, sum) >> 29 << 29);  // towards zero
     }
 }
 

@@ -33,6 +33,8 @@ pub use trainer::GpuVotes;
 
 /// The variable that turns on the fused decoding kernels.
 const FUSING: &str = "BROOD_FUSED_KERNELS";
+/// From this version on, a graph keeps the overlap of the launches that it records.
+const OVERLAPPING_DRIVER: i32 = 12030;
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -57,6 +59,8 @@ pub(crate) struct Gpu {
     kernel_cache: Option<PathBuf>,
     /// Whether it decodes with the fused kernels.
     fuses: bool,
+    /// Whether one of those may start before the last has ended.
+    overlaps: bool,
 }
 
 impl Gpu {
@@ -86,6 +90,7 @@ impl Gpu {
             architecture: format!("sm_{major}{minor}{}", if warpgroups { "a" } else { "" }),
             kernel_cache: cache_dir.map(|dir| dir.join("kernels")),
             fuses: std::env::var_os(FUSING).is_some_and(|value| value == "1"),
+            overlaps: major >= 9 && probe::driver_version()? >= OVERLAPPING_DRIVER,
             context,
             model,
             limits,

@@ -64,7 +64,9 @@ impl Engine {
             }
         }
         for feed in feeds {
-            self.backend.reserve(feed.slot, &self.plan.memory_sizes(self.positions[feed.slot] + feed.ids.len()))?;
+            // A prompt is followed by a token, which should not find the cache full.
+            let tokens = self.positions[feed.slot] + feed.ids.len() + usize::from(feed.ids.len() > 1);
+            self.backend.reserve(feed.slot, &self.plan.memory_sizes(tokens))?;
         }
         let (mut outputs, mut read) = (vec![Output::Nothing; feeds.len()], vec![0; feeds.len()]);
         while let Some((pass, owners)) = self.next_pass(feeds, &mut read) {

@@ -24,7 +24,7 @@ mod tests;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream};
+use cudarc::driver::{CudaSlice, CudaStream, sys};
 
 use self::attention::Geometry;
 use self::kernels::{Kernels, Loader, Needs};
@@ -37,8 +37,8 @@ use self::replay::Replays;
 use self::steps::Step;
 use super::{FOR_MODEL, GpuBackend, Layout, allocate};
 use crate::cpu::Team;
+use crate::cuda::Gpu;
 use crate::cuda::plan::Limits;
-use crate::cuda::{Gpu, probe};
 use crate::decode::pass::{Chosen, PASS_PICKS, Pass};
 use crate::decode::plan::Plan;
 use crate::decode::{Cache, Capacity};
@@ -55,8 +55,8 @@ use source;
 pub(super) const ROWS: usize = 2048;
 const THREADS: usize = 256;
 const WARPS: usize = THREADS / 32;
-/// From this version on, a graph keeps the overlap of the launches that it records.
-const OVERLAPPING_DRIVER: i32 = 12030;
+/// Freed memory that stays with the process.
+const KEPT_BYTES: u64 = 2 << 30;
 
 const H100: Limits =
     Limits { warpgroups: true, multiprocessors: 132, shared_bytes: 227 << 10, memory_bytes: usize::MAX };
@@ -154,7 +154,8 @@ impl Fused {
                 _ => {}
             }
         }
-        let can_overlap = gpu.context.compute_capability()?.0 >= 9 && probe::driver_version()? >= OVERLAPPING_DRIVER;
+        let can_overlap = gpu.overlaps;
+        keep_freed_memory(gpu)?;
         let scratch = allocate(stream, scratch, FOR_MODEL)?;
         let mailbox = Mailbox::new(stream)?;
         let ([letters, chosen], changing) = (mailbox.addresses(), RefCell::new((mailbox, Replays::default())));
@@ -184,5 +185,19 @@ impl Fused {
         } else {
             mailbox.exchange(pass, launch)
         }
+    }
+}
+
+/// Caches are allocated and freed as sequences come, grow and go. Left alone, the driver unmaps them at each wait.
+fn keep_freed_memory(gpu: &Gpu) -> Result<()> {
+    if gpu.context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
+        return Ok(());
+    }
+    let (mut pool, mut bytes) = (std::ptr::null_mut(), KEPT_BYTES);
+    let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    // SAFETY: the pointers are to live values, of the types that the driver documents.
+    unsafe {
+        sys::cuDeviceGetDefaultMemPool(&mut pool, gpu.context.cu_device()).result()?;
+        Ok(sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut bytes).cast()).result()?)
     }
 }

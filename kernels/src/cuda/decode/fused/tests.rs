@@ -246,6 +246,28 @@ fn delta_nets_agree() {
     });
 }
 
+/// No sanitizer sees a kernel that reads too early, and an emulator has no overlap, so this is the one check of it.
+#[test]
+fn overlap_changes_no_bit() {
+    fusing_gpu(|gpu| {
+        let mut engines = [gpu.overlaps, false].map(|overlaps| {
+            let mut net = Net { program: Program::default(), dtype: Dtype::Bf16, seed: 0 };
+            let parts = [attention_layers(&mut net, [8, 2, 256], None), delta_layer(&mut net, [16, 16, 128])];
+            let x = net.program.add(parts[0], parts[1], 1.0);
+            let (x, y) = (net.linear(x, 156, false), gated_layer(&mut net));
+            let sum = net.program.add(x, y, 1.0);
+            let picked = net.program.pick(sum);
+            net.linear(picked, 50_000, false);
+            let plan = Plan::new(net.program, Trial::of(Dtype::Bf16, &[]).capacity).unwrap();
+            Gpu { overlaps, ..gpu.clone() }.engine(plan).unwrap()
+        });
+        for lens in [&[1][..], &[1; 20], &[1], &[9, 1], &[1]].iter().cycle().take(300) {
+            let [overlapped, serial] = engines.each_mut().map(|engine| logits(engine, lens));
+            assert!(overlapped == serial, "at {lens:?}");
+        }
+    });
+}
+
 /// There are more groups than a block has threads, and the logits are so uneven that most groups hold no candidate.
 #[test]
 fn draws_from_a_large_vocabulary_match_the_host() {

@@ -4,15 +4,21 @@
 
 enum Function : u32 { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP, SCALE };
 
+// GELU's tanh approximation is x times the sigmoid of this.
+DEVICE float gelu_argument(float x) {
+    constexpr float ROOT_8_OVER_PI = 1.5957691216f;
+    return ROOT_8_OVER_PI * (x + 0.044715f * x * x * x);
+}
+
 DEVICE float apply(Function function, float parameter, float x) {
-    constexpr float ROOT_8_OVER_PI = 1.5957691216f, ROOT_HALF = 0.7071067812f;
+    constexpr float ROOT_HALF = 0.7071067812f;
     switch (function) {
         case SILU:
             return x * sigmoid(x);
         case GELU:
             return 0.5f * x * (1.0f + erff(x * ROOT_HALF));
         case GELU_TANH:
-            return x * sigmoid(ROOT_8_OVER_PI * (x + 0.044715f * x * x * x));
+            return x * sigmoid(gelu_argument(x));
         case SIGMOID:
             return sigmoid(x);
         case CLAMP:

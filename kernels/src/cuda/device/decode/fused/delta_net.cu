@@ -26,7 +26,7 @@ struct DeltaNet {
 
     DEVICE float4 decay_and_strength(u32 row, u32 head, float rate) const {
         const float time = fresh(times.row(row) + head), strength = fresh(strengths.row(row) + head);
-        return {expf(-rate * softplus(time)), sigmoid(strength), 0, 0};
+        return {expf(-rate * softplus(time)), quick_sigmoid(strength), 0, 0};
     }
 };
 

@@ -75,6 +75,17 @@ DEVICE void load_transposed(u32 (&a)[4], u32 shared) {
 
 // ---- Arithmetic.
 
+// These two are good to a last bit or two, and unlike a division they have no branch.
+DEVICE float quick_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Two values rounded to f16, or else to bf16.
 DEVICE u32 narrow_pair(Dtype dtype, float low, float high) {
     u32 pair;

@@ -15,16 +15,19 @@ DEVICE u32 lane_row() { return lane() / 4; }
 DEVICE u32 lane_word() { return lane() % 4; }
 
 // d [16, 8] += a · bᵀ over one slab. An f32 is the sum of two tf32, and of the four products the least is dropped,
-// which leaves an error near 2⁻²¹.
+// which leaves an error near 2⁻²¹. Those are added to `d` apart, since the tensor cores round sums towards zero, and
+// over a long row that bias would be the larger error.
 template <Dtype FORMAT>
 DEVICE void multiply_slab(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     if constexpr (FORMAT == F32) {
         const auto high = [](u32 bits) { return bits & 0xffffe000; };
         const auto low = [&](u32 bits) { return __float_as_uint(__uint_as_float(bits) - __uint_as_float(high(bits))); };
         const u32 highs[4] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])};
-        float_mma<F32>(d, {low(a[0]), low(a[1]), low(a[2]), low(a[3])}, high(b0), high(b1));
-        float_mma<F32>(d, highs, low(b0), low(b1));
-        float_mma<F32>(d, highs, high(b0), high(b1));
+        float own[4] = {};
+        float_mma<F32>(own, {low(a[0]), low(a[1]), low(a[2]), low(a[3])}, high(b0), high(b1));
+        float_mma<F32>(own, highs, low(b0), low(b1));
+        float_mma<F32>(own, highs, high(b0), high(b1));
+        d[0] += own[0], d[1] += own[1], d[2] += own[2], d[3] += own[3];
     } else {
         float_mma<FORMAT>(d, a, b0, b1);
     }
@@ -93,5 +96,5 @@ struct Norm {
     const float* gain;
     float epsilon;
 
-    DEVICE float factor(float squares, u32 count) const { return rsqrtf(squares / count + epsilon); }
+    DEVICE float factor(float squares, u32 count) const { return rsqrtf(squares * quick_reciprocal(count) + epsilon); }
 };

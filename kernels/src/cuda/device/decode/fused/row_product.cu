@@ -41,7 +41,7 @@ public:
 };
 
 // Adds the product of the oldest unit with the row's slabs from shared address `row` on. All 8 columns get the row.
-DEVICE void multiply_unit(float (&sums)[4], const Stream& stream, u32 turn, u32 row) {
+DEVICE void multiply_unit(float (&sums)[2][4], const Stream& stream, u32 turn, u32 row) {
     await_copies<RING_TURNS - 1>();
 #pragma unroll
     for (u32 slab = 0; slab < UNIT_SLABS; slab += 2) {
@@ -50,7 +50,7 @@ DEVICE void multiply_unit(float (&sums)[4], const Stream& stream, u32 turn, u32 
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
             unpack<STORED>(a, stream.fragment(turn, (slab + i) / FRAGMENT_SLABS), i);
-            multiply_slab<OPERAND>(sums, a, b[2 * i], b[2 * i + 1]);
+            multiply_slab<OPERAND>(sums[i], a, b[2 * i], b[2 * i + 1]);
         }
     }
 }
@@ -91,6 +91,8 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     __syncthreads();
 
     await_earlier();
+    const u32 fours = tiles << product.log_fours();
+    const Ending ending(product, 0, first, min(threadIdx.x, fours - 1));
     if (blend.x.start)
         blender.run(0, {shared_pointer<u8>(0), product.row_bytes(), blend.x.width, OPERAND, false}, blockIdx.x == 0);
     else copy_row(product);
@@ -99,19 +101,19 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     float* all_sums = shared_pointer<float>(product.row_bytes());
     for (u32 tile = 0, unit = warp(), turn = 0; tile < tiles; ++tile, unit -= tile_units) {
         if (unit >= tile_units) continue;
-        float sums[4] = {};
+        float sums[2][4] = {};  // two chains, to halve their latency
 #pragma unroll 1
         for (; unit < tile_units; unit += WARPS, turn = turn + 1 == RING_TURNS ? 0 : turn + 1) {
             multiply_unit(sums, stream, turn, shared_base() + unit * UNIT_SLABS * SLAB_BYTES);
             stream.refill(turn);
         }
         float* own = all_sums + (tile * WARPS + warp()) * TILE_OUTPUTS + lane_row();
-        if (lane_word() == 0) own[0] = sums[0], own[8] = sums[2];
+        if (lane_word() == 0) own[0] = sums[0][0] + sums[1][0], own[8] = sums[0][2] + sums[1][2];
     }
     __syncthreads();
 
-    if (threadIdx.x >= tiles << product.log_fours()) return;
-    product.finish(0, first, threadIdx.x, [&](u32 output) {
+    if (threadIdx.x >= fours) return;
+    ending.write([&](u32 output) {
         const float* part = all_sums + output / TILE_OUTPUTS * WARPS * TILE_OUTPUTS + output % TILE_OUTPUTS;
         float4 total = load4(part);
 #pragma unroll

@@ -99,7 +99,6 @@ private:
     }
 
     DEVICE void weigh(Window window, float scale) {
-        constexpr float LOG2_E = 1.4426950409f;
         const auto key = [](u32 i) { return int(i * LANES + threadIdx.x % LANES); };
         const auto is_seen = [&](u32 i) { return key(i) >= window.first && key(i) < min(window.end, int(KEYS)); };
         const float* all = shared_pointer<float>(SCORES_AT) + own_query() * SCORES_STRIDE;
@@ -116,13 +115,13 @@ private:
 #pragma unroll
         for (u32 distance = LANES / 2; distance > 0; distance /= 2)
             top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
-        const float shrink = exp2f(old_top - top);
+        const float shrink = quick_exp2(old_top - top);
         if (threadIdx.x % LANES == 0) shared_pointer<float>(SHRINKS_AT)[own_query()] = shrink;
         total *= shrink;
         u8* weights = shared_pointer<u8>(WEIGHTS_AT + own_query() * WEIGHTS_LINE);
 #pragma unroll
         for (u32 i = 0; i < LANE_KEYS; ++i) {
-            const float weight = is_seen(i) ? exp2f(scores[i] - top) : 0;
+            const float weight = is_seen(i) ? quick_exp2(scores[i] - top) : 0;
             total += weight;
             if (key(i) >= int(KEYS)) break;
             if (STORED == F32) reinterpret_cast<float*>(weights)[key(i)] = weight;

@@ -84,7 +84,8 @@ SHARING_KERNEL(THREADS, 4) weigh_groups(Survey all, Pass pass) {
     u64 mass = 0;
 #pragma unroll
     for (u32 i = 0; i < LANE_IDS; ++i) {
-        if (const u32 id = group * GROUP + 32 * i + lane(); id < survey.count) mass += weight_of(tokens, id);
+        const u32 id = group * GROUP + 32 * i + lane();
+        mass += weight_of(tokens, min(id, survey.count - 1)) * (id < survey.count);
     }
     mass = warp_sum(mass);
     if (lane() == 0 && group < survey.groups) survey.masses[group] = mass;

@@ -85,7 +85,7 @@ struct Queries {
                     load4(partials + at);
             } else if (column < DIM) {
                 attention.answer(row(query), head(query), column,
-                                 load4(partials + at) * (1 / partials[query * PARTIAL + TOTAL_AT]));
+                                 load4(partials + at) * quick_reciprocal(partials[query * PARTIAL + TOTAL_AT]));
             }
         }
     }
@@ -196,7 +196,7 @@ SHARING_KERNEL(THREADS, 2) join_splits(Attention attention) {
     float4 sum = {};
 #pragma unroll
     for (u32 i = 0; i < EACH; ++i) {
-        const float shrink = exp2f(sizes[i].x - top);
+        const float shrink = quick_exp2(sizes[i].x - top);
         sum = sum + sums[i] * shrink, total += sizes[i].y * shrink;
     }
 #pragma unroll
@@ -204,7 +204,7 @@ SHARING_KERNEL(THREADS, 2) join_splits(Attention attention) {
         const auto other = [&](float own) { return __shfl_xor_sync(ALL_LANES, own, distance); };
         sum = sum + float4{other(sum.x), other(sum.y), other(sum.z), other(sum.w)}, total += other(total);
     }
-    if (lane_row() == 0) attention.answer(blockIdx.y, head, column, sum * (1 / total));
+    if (lane_row() == 0) attention.answer(blockIdx.y, head, column, sum * quick_reciprocal(total));
 }
 
 // The angles of a rope for each row, which every layer then shares.

@@ -102,7 +102,7 @@ DEVICE void write_out(const Product& product, const Sums& sums, u32 first_row, u
     const u32 fours = TILES << product.log_fours();
     for (u32 row = threadIdx.x % 8; row < min(8 * EIGHTS, product.rows - first_row); row += 8) {
         for (u32 four = threadIdx.x / 8; four < fours; four += THREADS / 8) {
-            product.finish(first_row + row, first_tile, four, [&](u32 output) {
+            Ending(product, first_row + row, first_tile, four).write([&](u32 output) {
                 float4 total = load4(all + row * SUMS_STRIDE + output);
 #pragma unroll
                 for (u32 i = 1; i < ALONG; ++i)
