@@ -10,6 +10,9 @@ use crate::error::{Error, Result};
 use crate::generate::{Batcher, Event, Sampling};
 use crate::model::Model;
 
+/// The most tokens in all the prompts of a round, which are held in memory together.
+const MAX_PROMPT_TOKENS: usize = 1 << 26;
+
 /// What each slot of a model does in a round.
 #[derive(Clone, Debug)]
 pub struct Workload {
@@ -57,6 +60,10 @@ fn join_all(batcher: &mut Batcher, decoder: &dyn Decoder, workload: &Workload) -
         return Err(Error::Input(format!(
             "a sequence of {needed} tokens exceeds the context of {context}; raise --context"
         )));
+    }
+    if limits.slots * workload.prompt_tokens > MAX_PROMPT_TOKENS {
+        let advice = "lower --batch or --prompt-tokens";
+        return Err(Error::Input(format!("the prompts may have {MAX_PROMPT_TOKENS} tokens in all; {advice}")));
     }
     let sampling = Sampling { max_tokens: usize::MAX, ignore_eos: true, ..workload.sampling.clone() };
     for seed in 0..limits.slots as u64 {

@@ -40,6 +40,9 @@ pub fn load_with_context(
     if is_config && !options.random_weights {
         return Err(Error::file(name, "a config has no weights; name the model's folder, or pass --random-weights"));
     }
+    if is_config && options.tokenizer.is_some() {
+        return Err(Error::file(name, "a config alone takes no --tokenizer; name a folder that has it as config.json"));
+    }
     // What can fail quickly comes before the download of the weights.
     let (load_options, device) = (LoadOptions { least_context, ..options.for_checkpoint()? }, options.open_device()?);
     let tokenizer = options.tokenizer.as_deref().map(|name| tokenizer_file(name, progress)).transpose()?;

@@ -77,7 +77,10 @@ pub fn check_for_egg(options: &Options) -> Result<()> {
         Options { tokenizer: Some(_), .. } => ("tokenizer", "its tokens are bytes"),
         Options { context: Some(_), .. } => ("context", "it has no cache, and reads any length"),
         Options { sinks: Some(_), .. } => ("sinks", "it has no cache, and reads any length"),
-        Options { random_weights: true, .. } => ("random-weights", "it has no config.json to take a shape from"),
+        Options { random_weights: true, .. } => {
+            let problem = "--random-weights found no config; give --model a config.json, its folder or a hub id";
+            return Err(Error::Input(problem.into()));
+        }
         _ => return Ok(()),
     };
     Err(Error::Input(format!("--{name} does not apply to an EGG model: {reason}")))

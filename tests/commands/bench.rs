@@ -70,8 +70,10 @@ fn bench_decode_times_stored_weights_and_names_what_it_lacks() {
     for (flags, words) in [
         ("--model llama/config.json", "--random-weights"),
         ("--model llama/model.safetensors --random-weights", "config.json"),
+        ("--model llama/config.json --random-weights --tokenizer llama", "--tokenizer"),
         ("--model llama --context 100", "--context"),
         ("--model llama --prompt-tokens 0", "--prompt-tokens"),
+        ("--model llama --batch 4096 --prompt-tokens 1e6", "lower --batch"),
         ("--model llama --temperature -1", "temperature"),
         ("--model llama --batch 4 --prompt-tokens 2048 --max-tokens 1", "before all prompts were read"),
     ] {
