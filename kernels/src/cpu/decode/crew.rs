@@ -166,7 +166,9 @@ mod tests {
         let (crew, barrier) = (crew(), Barrier::new(4));
         let meet = |fails: bool| {
             barrier.wait();
-            assert!(!fails || !thread::current().name().is_some_and(|name| name.starts_with("brood-decode")));
+            if fails && thread::current().name().is_some_and(|name| name.starts_with("brood-decode")) {
+                std::panic::resume_unwind(Box::new(()));
+            }
         };
         assert!(catch_unwind(AssertUnwindSafe(|| crew.each(vec![true; 4], &meet))).is_err());
         thread::sleep(10 * WAKE);

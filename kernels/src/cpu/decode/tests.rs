@@ -18,16 +18,18 @@ twin::tests!(on_cpu);
 twin::tests!(on_cpu, operations: int8_matrices);
 
 /// One layer of attention with a ring that wraps. Its products and its cache each take more than one stretch.
-fn layer(dtype: Dtype) -> Plan {
-    let (mut program, hidden, head_dim) = (Program::default(), 1100, 72);
-    let mut matrix = |seed, rows, columns: usize| {
+fn layer() -> Plan {
+    let (mut program, deep, hidden, head_dim) = (Program::default(), 1030, 70, 72);
+    let mut matrix = |seed, rows, columns: usize, dtype| {
         let values = Arc::new(RandomValues { dtype: Dtype::F16, seed, deviation: (columns as f32).sqrt().recip() });
         program.matrix(Matrix { name: "test".into(), rows, columns, dtype, values, first: 0 })
     };
-    let [table, queries, keys, values] =
-        [(0, 50), (1, 3 * head_dim), (2, head_dim), (3, head_dim)].map(|(seed, rows)| matrix(seed, rows, hidden));
-    let head = matrix(4, 50, 3 * head_dim);
+    let (table, narrow) = (matrix(0, 50, deep, Dtype::F16), matrix(1, hidden, deep, Dtype::Int8));
+    let [queries, keys, values] =
+        [(2, 3), (3, 1), (4, 1)].map(|(seed, heads)| matrix(seed, heads * head_dim, hidden, Dtype::Bf16));
+    let head = matrix(5, 50, 3 * head_dim, Dtype::F32);
     let x = program.embed(table, 50.0);
+    let x = program.product(x, narrow, None);
     let [queries, keys, values] = [queries, keys, values].map(|matrix| program.product(x, matrix, None));
     let cache = program.store([keys, values], head_dim, &Rope::new([1.0, 0.1, 0.01], 1.0), None);
     let x = program.attend(queries, cache, 0.1);
@@ -39,8 +41,8 @@ fn layer(dtype: Dtype) -> Plan {
 #[test]
 fn no_bit_depends_on_the_tiles_or_the_threads() {
     let ids: Vec<u32> = (0..=340).map(|at| at * at % 47).collect();
-    let logprobs = |simd, dtype, threads: usize, lens: &[usize]| {
-        let mut engine = Cpu::new(threads.try_into().ok()).unwrap().engine_on(simd, layer(dtype)).unwrap();
+    let logprobs = |simd, threads: usize, lens: &[usize]| {
+        let mut engine = Cpu::new(threads.try_into().ok()).unwrap().engine_on(simd, layer()).unwrap();
         let mut all = Vec::new();
         for len in lens.iter().cycle() {
             let (start, end) = (all.len(), (all.len() + len).min(ids.len() - 1));
@@ -55,14 +57,12 @@ fn no_bit_depends_on_the_tiles_or_the_threads() {
         }
         all
     };
-    for dtype in [Dtype::Bf16, Dtype::Int8] {
-        let best = logprobs(Simd::best(), dtype, 2, &[1]);
-        assert_eq!(best, logprobs(Simd::best(), dtype, 1, &[340]));
-        for simd in Simd::all() {
-            let cut = logprobs(simd, dtype, 5, &[2, 3, 4, 5, 6, 7, 61]);
-            // Only the portable code rounds each product, which may tip a cached number over a rounding.
-            assert!(cut.iter().zip(&best).all(|(a, b)| (a - b).abs() < 5e-3));
-            assert_eq!(cut, logprobs(simd, dtype, 1, &[1]));
-        }
+    let best = logprobs(Simd::best(), 2, &[340]);
+    for simd in Simd::all() {
+        let cut = logprobs(simd, 5, &[2, 3, 4, 5, 6, 7, 61]);
+        assert_eq!(cut, logprobs(simd, 1, &[1]));
+        // Only the portable code rounds each product, which may tip a cached number over a rounding.
+        assert!(cut.iter().zip(&best).all(|(a, b)| (a - b).abs() < 5e-3));
     }
+    assert_eq!(best, logprobs(Simd::best(), 7, &[1]));
 }
