@@ -21,7 +21,7 @@ import { paint, swatch } from "./theme.js";
  * @property {[number, number]} yRange
  * @property {{x: number, colour: string}[]} marks
  *
- * @typedef {{tick: (value: number) => string, value: (value: number) => string}} Units
+ * @typedef {{tick: (value: number, gap: number) => string, value: (value: number) => string}} Units
  */
 
 const FONT = "11px Inter, system-ui, sans-serif";
@@ -33,7 +33,11 @@ const WHOLE_TICKS = Array.from({ length: 20 }, (_, power) => [1, 2, 5].map((lead
 
 /** @type {Record<Axis, Units & {ticks: number[]}>} */
 const AXES = {
-  steps: { ticks: WHOLE_TICKS, tick, value: (x) => `step ${grouped(x)}` },
+  steps: {
+    ticks: WHOLE_TICKS,
+    tick: (x, gap) => (gap < 1000 ? grouped(x) : tick(x)),
+    value: (x) => `step ${grouped(x)}`,
+  },
   tokens: { ticks: WHOLE_TICKS, tick, value: (x) => `${short(x)} tokens` },
   seconds: {
     ticks: [...TIME_TICKS, ...WHOLE_TICKS.map((days) => days * DAY)],
@@ -159,8 +163,9 @@ export class Chart {
       ticks: { show: false },
       grid: { stroke: paint("--grid"), width: 1 },
     };
-    /** @type {(units: Units) => (plot: uPlot, ticks: (number | null)[]) => string[]} */
-    const labels = (units) => (_, ticks) => ticks.map((value) => (value === null ? "" : units.tick(value)));
+    /** @type {(units: Units) => uPlot.Axis.DynamicValues} */
+    const labels = (units) => (_plot, ticks, _axis, _space, gap) =>
+      ticks.map((value) => (value === null ? "" : units.tick(value, logarithmic ? Infinity : gap)));
     const space = () => (axis === "seconds" || this.#picture.xRange[0] > 1e5 ? 100 : 64);
     const across = logarithmic ? {} : { incrs: AXES[axis].ticks, space };
     return [

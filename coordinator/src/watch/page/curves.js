@@ -152,12 +152,12 @@ function speedLine({ index, name, points }, overlaid) {
  */
 function rangeOf(lines, from) {
   let [low, high] = [Infinity, -Infinity];
-  for (const { x, y, band } of lines) {
-    for (const value of (band ?? [y]).flatMap((values) => values.filter((_, at) => x[at] >= from))) {
+  for (const { x, y } of lines) {
+    for (const value of y.filter((_, at) => x[at] >= from)) {
       [low, high] = [Math.min(low, value), Math.max(high, value)];
     }
   }
-  const margin = (high - low) * 0.06 || Math.abs(high) * 0.05 || 1;
+  const margin = (high - low) * 0.08 || Math.abs(high) * 0.05 || 1;
   return low <= high ? [low - margin, high + margin] : EMPTY;
 }
 

@@ -76,7 +76,8 @@ for (;;) {
   const woken = new Promise((resolve) => (wake = () => resolve(null)));
   const more = await refresh().catch((error) => {
     showPhase("offline");
-    showNotice([`No news from the server (${error.message}). This is what it last said; trying again.`]);
+    const advice = told.run < 0 ? [] : ["If the run has ended, “brood dashboard DIR” shows all of it."];
+    showNotice([`No news from the server (${error.message}); trying again.`, ...advice]);
   });
   // A tab that nobody sees only keeps its title current.
   const pause = more ? 0 : REFRESH_MS * (document.hidden ? 30 : 1);
