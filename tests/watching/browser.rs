@@ -32,6 +32,8 @@ fn a_restarted_run_shows_its_history_goes_on_and_answers_a_prompt() {
     drop(lost);
     wait_until("the loss", || logged("\"left\""));
     first.stop();
+    // That port may be another test's by now.
+    std::fs::remove_file(desk.path("run/address")).unwrap();
 
     let second = Server::start(command("3600").env("BROOD_API_KEY", "plum"));
     let _worker = start_worker(&desk, ODD_NAME);
