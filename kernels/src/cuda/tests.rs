@@ -8,13 +8,16 @@ use super::*;
 use crate::scalar::ScalarTrainer;
 use crate::twin::{self, Open};
 
+/// Writes straight to stderr, which the harness does not capture.
+pub(super) fn say_skipped(cause: impl std::fmt::Display) {
+    writeln!(std::io::stderr(), "SKIPPED {}: {cause}", std::thread::current().name().unwrap_or_default()).unwrap();
+}
+
 pub(super) fn or_skip<T>(found: Result<T>) -> Option<T> {
     found
         .inspect_err(|cause| {
             assert!(std::env::var_os("BROOD_TEST_GPU").is_none(), "{cause}");
-            // Straight to stderr, which the harness does not capture.
-            let test = std::thread::current();
-            writeln!(std::io::stderr(), "SKIPPED {}: {cause}", test.name().unwrap_or_default()).unwrap();
+            say_skipped(cause);
         })
         .ok()
 }

@@ -106,7 +106,7 @@ impl<'a> Launcher<'a> {
     fn receive_pass(&self) -> Result<()> {
         let Shape { rows, runs, picks, .. } = self.shape;
         let (grid, [rows, runs, picks]) = ([rows.div_ceil(THREADS), 1], [rows, runs, picks].map(|count| count as u32));
-        let (tables, letters) = (self.backend.tables(), self.fused.letters);
+        let (tables, letters) = (self.backend.tables(), self.fused.mailbox.pass_address());
         // SAFETY: as in `launch_all`, and the tables have room for the largest pass.
         unsafe { start!(self, self.fused.kernels.receive, grid, tables, letters, rows, runs, picks) }?;
         self.overlaps.set(false);

@@ -38,14 +38,17 @@ impl Mailbox {
         }
     }
 
-    /// Of the pass, and of the answers.
-    pub(super) fn addresses(&self) -> [u64; 2] {
-        [0, std::mem::offset_of!(Letters, chosen)].map(|offset| (self.letters as usize + offset) as u64)
+    pub(super) fn pass_address(&self) -> u64 {
+        self.letters as u64
+    }
+
+    pub(super) fn answers_address(&self) -> u64 {
+        self.pass_address() + std::mem::offset_of!(Letters, chosen) as u64
     }
 
     /// Leaves a pass for the kernels that `launch` starts, and waits for their answers.
-    pub(super) fn exchange(&mut self, pass: &Pass, launch: impl FnOnce() -> Result<()>) -> Result<Vec<Chosen>> {
-        // SAFETY: no kernel runs, since every exchange waits for its own.
+    pub(super) fn exchange(&self, pass: &Pass, launch: impl FnOnce() -> Result<()>) -> Result<Vec<Chosen>> {
+        // SAFETY: no kernel runs, since every exchange waits for its own, and no other thread can have the mailbox.
         let letters = unsafe { &mut *self.letters };
         letters.rows[..pass.rows.len()].copy_from_slice(&pass.rows);
         letters.runs[..pass.runs.len()].copy_from_slice(&pass.runs);

@@ -119,10 +119,8 @@ pub(super) struct Fused {
     scratch: CudaSlice<f32>,
     limits: Limits,
     can_overlap: bool,
-    /// The addresses of the pass and of its answers in the mailbox.
-    letters: u64,
-    chosen: u64,
-    changing: RefCell<(Mailbox, Replays)>,
+    mailbox: Mailbox,
+    replays: RefCell<Replays>,
 }
 
 impl Fused {
@@ -154,36 +152,21 @@ impl Fused {
                 _ => {}
             }
         }
-        let can_overlap = gpu.overlaps;
         keep_freed_memory(gpu)?;
-        let scratch = allocate(stream, scratch, FOR_MODEL)?;
-        let mailbox = Mailbox::new(stream)?;
-        let ([letters, chosen], changing) = (mailbox.addresses(), RefCell::new((mailbox, Replays::default())));
-        let this = Self {
-            schedule,
-            places,
-            kernels,
-            weights,
-            angles,
-            scratch,
-            limits,
-            can_overlap,
-            letters,
-            chosen,
-            changing,
-        };
+        let (scratch, mailbox) = (allocate(stream, scratch, FOR_MODEL)?, Mailbox::new(stream)?);
+        let (can_overlap, replays) = (gpu.overlaps, RefCell::default());
+        let this = Self { schedule, places, kernels, weights, angles, scratch, limits, can_overlap, mailbox, replays };
         Ok((this, layout))
     }
 
     /// Runs the program, and answers each pick.
     pub(super) fn run(&self, backend: &GpuBackend, pass: &Pass) -> Result<Vec<Chosen>> {
-        let (shape, (mailbox, replays)) =
-            (Shape::of(pass, backend.plan.capacity.context), &mut *self.changing.borrow_mut());
+        let shape = Shape::of(pass, backend.plan.capacity.context);
         let launch = || Launcher::launch_all(backend, self, pass, shape);
         if shape.is_step() && shape.rows <= PASS_PICKS {
-            mailbox.exchange(pass, || replays.run(&backend.stream, shape, launch))
+            self.mailbox.exchange(pass, || self.replays.borrow_mut().run(&backend.stream, shape, launch))
         } else {
-            mailbox.exchange(pass, launch)
+            self.mailbox.exchange(pass, launch)
         }
     }
 }

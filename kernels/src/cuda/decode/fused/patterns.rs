@@ -164,8 +164,9 @@ fn attention(found: &mut Match<'_>, root: usize) -> Option<Attention> {
     };
     let (queries, cache, scale) = attend(graph.op(own))?;
     let dim = cache.head_dim;
-    let previous_use = (0..own).rev().find(|&index| {
-        matches!(graph.op(index), Op::Store { cache: used, .. } | Op::Attend { cache: used, .. } if used.memory == cache.memory)
+    let previous_use = (0..own).rev().find(|&index| match graph.op(index) {
+        Op::Store { cache: used, .. } | Op::Attend { cache: used, .. } => used.memory == cache.memory,
+        _ => false,
     })?;
     let queries = found.heads(queries, dim);
     let gates = gate.map(|(gates, function)| (found.columns(gates, dim), function));

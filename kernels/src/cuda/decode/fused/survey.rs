@@ -58,7 +58,7 @@ impl Launcher<'_> {
             if self.shape.has_temperature {
                 start!(self, kernels.weigh, by_groups, survey, tables)?;
             }
-            start!(self, kernels.choose, [picks, 1], self.fused.chosen, survey, tables)
+            start!(self, kernels.choose, [picks, 1], self.fused.mailbox.answers_address(), survey, tables)
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use brood_es::noise::split_mix;
 
-use super::super::super::tests::{SMALL_SHARED_BYTES, gpu, or_skip};
+use super::super::super::tests::{SMALL_SHARED_BYTES, gpu, or_skip, say_skipped};
 use super::*;
 use crate::cuda::Nvrtc;
 use crate::decode::twin::{self, Open};
@@ -250,7 +250,10 @@ fn delta_nets_agree() {
 #[test]
 fn overlap_changes_no_bit() {
     fusing_gpu(|gpu| {
-        let mut engines = [gpu.overlaps, false].map(|overlaps| {
+        if !gpu.overlaps || gpu.model.contains("emulated") {
+            return say_skipped("this GPU's kernels never overlap");
+        }
+        let mut engines = [true, false].map(|overlaps| {
             let mut net = Net { program: Program::default(), dtype: Dtype::Bf16, seed: 0 };
             let parts = [attention_layers(&mut net, [8, 2, 256], None), delta_layer(&mut net, [16, 16, 128])];
             let x = net.program.add(parts[0], parts[1], 1.0);
