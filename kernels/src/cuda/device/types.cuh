@@ -18,6 +18,4 @@ DEVICE int warp() { return threadIdx.x / 32; }
 
 // Describes to wgmma a run of unswizzled 128-byte matrices, [eights of outputs][2 sides of inputs]. In units of 16
 // bytes, it holds their shared address, the step to the other side, and the step to the next eight.
-DEVICE u64 describe_slab(u32 shared, u32 eight_bytes = 256) {
-    return u64(shared / 16 % 16384) | u64(128 / 16) << 16 | u64(eight_bytes / 16) << 32;
-}
+DEVICE u64 describe_slab(u32 shared) { return u64(shared / 16 % 16384) | u64(128 / 16) << 16 | u64(256 / 16) << 32; }

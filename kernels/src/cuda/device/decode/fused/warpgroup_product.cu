@@ -8,6 +8,9 @@ static_assert(OPERAND != F32 && WHOLE_STAGES && ACROSS % 4 == 0 && DOWN * ALONG 
 using Ring = Feed<STAGES - 2>;
 using Weights = u32[STAGE_SLABS][4];
 
+// As describe_slab, for eights that lie a stage's bytes apart.
+DEVICE u64 describe_rows(u32 shared) { return u32(describe_slab(shared)) | u64(EIGHT_BYTES / 16) << 32; }
+
 // Starts a step's products, and waits for those of the step before. So `weights` must not be that step's.
 DEVICE void start_step(Sums& sums, Weights& weights, const Ring& feed, u32 step) {
     wait_for_copies<STAGES - 3>();
@@ -27,7 +30,7 @@ DEVICE void start_step(Sums& sums, Weights& weights, const Ring& feed, u32 step)
         for (u32 eight = 0; eight < EIGHTS; eight += 16) {
             const u32 rows =
                 shared_base() + feed.stage_at(step) + EIGHTS_AT + eight * EIGHT_BYTES + slab * 8 * SLAB_BYTES;
-            float_warpgroup_mma<OPERAND>(sums[0] + eight, weights[slab], describe_slab(rows, EIGHT_BYTES));
+            float_warpgroup_mma<OPERAND>(sums[0] + eight, weights[slab], describe_rows(rows));
         }
     }
     warpgroup_commit();
