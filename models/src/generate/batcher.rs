@@ -38,6 +38,7 @@ pub struct Batcher {
     /// The oldest first.
     seats: Vec<Seat>,
     joined: u64,
+    prompt_tokens: usize,
 }
 
 struct Seat {
@@ -64,7 +65,12 @@ impl Batcher {
     pub fn new(decoder: &dyn Decoder, vocabulary: Arc<Vocabulary>) -> Self {
         let limits = decoder.limits();
         let free = (0..limits.slots).rev().filter(|&slot| decoder.position(slot) == 0).collect();
-        Self { limits, vocabulary, free, seats: Vec::new(), joined: 0 }
+        Self { limits, vocabulary, free, seats: Vec::new(), joined: 0, prompt_tokens: PROMPT_TOKENS }
+    }
+
+    /// Reads at most this many prompt tokens in a step, where the usual number would take too long.
+    pub fn with_prompt_tokens(self, prompt_tokens: usize) -> Self {
+        Self { prompt_tokens, ..self }
     }
 
     /// How many more sequences can join now.
@@ -127,7 +133,7 @@ impl Batcher {
 
     /// How many ids each seat reads in the next step.
     fn plan(&self) -> Vec<usize> {
-        let mut budget = PROMPT_TOKENS;
+        let mut budget = self.prompt_tokens;
         let count = |Seat { sequence, .. }: &Seat| match sequence.unread().len() {
             _ if sequence.is_full() => 0,
             1 => 1,

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use brood_models::engine::Decoder;
-use brood_models::internal::{Batcher, Event, Ticket, Vocabulary, into_parts};
+use brood_models::internal::{Batcher, Event, Ticket, Vocabulary, device_name, into_parts};
 use brood_models::{FinishReason, Model, Sampling};
 use brood_proto::Error;
 use brood_proto::wire::{self, Candidate, GenerateResponse, ProgressEntry, generate_response, progress_entry};
@@ -14,6 +14,10 @@ use super::RUN_SLOTS;
 use super::exchange::Exchange;
 use super::intake::Job;
 use super::shelf::Edition;
+
+/// Every stream of the worker, and every cancellation, waits for a step. On a CPU this many tokens already use the
+/// weights well.
+const CPU_PROMPT_TOKENS: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Device {
@@ -106,8 +110,10 @@ impl Device {
 
 impl Batch {
     fn new(model: Model, resident: bool) -> Self {
+        let is_on_cpu = device_name(&model).starts_with("CPU");
         let (decoder, vocabulary) = into_parts(model);
         let batcher = Batcher::new(decoder.as_ref(), vocabulary.clone());
+        let batcher = if is_on_cpu { batcher.with_prompt_tokens(CPU_PROMPT_TOKENS) } else { batcher };
         Self { decoder, vocabulary, batcher, resident, waiting: VecDeque::new(), seated: BTreeMap::new() }
     }
 
@@ -231,6 +237,12 @@ mod tests {
             batch.step(&mut made)?;
         }
         Ok(made)
+    }
+
+    #[test]
+    fn a_long_prompt_is_read_in_short_steps_on_the_cpu() {
+        let made = run(CPU_PROMPT_TOKENS, &[10 * CPU_PROMPT_TOKENS], 10).unwrap();
+        assert!(matches!(made[..], [ProgressEntry { kind: Some(progress_entry::Kind::Response(_)), .. }]), "{made:?}");
     }
 
     #[test]
