@@ -57,7 +57,7 @@ impl Guard {
             _ if proves(&self.token) => return Ok(()),
             Role::Client if proves(&self.api_key) => return Ok(()),
             Role::Worker if self.token.is_some() => {
-                "the token is missing or wrong; set BROOD_TOKEN to the coordinator's"
+                "the token is missing or wrong; set BROOD_TOKEN to the same value for the coordinator and its workers"
             }
             Role::Client if self.api_key.is_some() => {
                 "the key is missing or wrong; set BROOD_API_KEY to the server's, or send it as a bearer token"
@@ -81,7 +81,8 @@ impl Guard {
             _ if self.exposed || host.is_empty() || self.is_known(&host) => return Ok(()),
             _ => format!("this server is on loopback, and does not answer to the name {}", printable(&host)),
         };
-        Err(Reason::Foreign.because(format!("{problem}; to serve through a proxy or another name, set BROOD_API_KEY")))
+        let advice = "to serve through a proxy or another name, set BROOD_API_KEY and BROOD_TOKEN";
+        Err(Reason::Foreign.because(format!("{problem}; {advice}")))
     }
 
     /// Whether no stranger can have pointed `host` at this machine.

@@ -41,13 +41,29 @@ pub struct ListenOptions {
     pub tls: Option<TlsFiles>,
     /// Allows an address off loopback without a token, and clients there without a key.
     pub insecure: bool,
-    /// This process has workers of its own, so a key alone will do off loopback: then no other worker can join.
+    /// This process has workers of its own, so a key alone will do: then no other worker can join.
     pub has_workers: bool,
     /// There is no run, so off loopback a token alone will not do.
     pub only_serves: bool,
 }
 
 impl ListenOptions {
+    /// What workers must prove. They read the clients' prompts, so a key is worth little without it.
+    fn workers_token(&self, listen: &str, exposed: bool) -> Result<Option<Secret>, Error> {
+        match (&self.token, &self.api_key) {
+            _ if exposed && !self.insecure => self.exposed_token(listen).map(Some),
+            (None, Some(_)) if self.has_workers && !self.insecure => Secret::random().map(Some),
+            (None, Some(_)) => {
+                tracing::warn!(
+                    "clients need a key, but anyone who reaches {listen} can join as a worker and read their prompts; \
+                     set BROOD_TOKEN here and on the workers"
+                );
+                Ok(None)
+            }
+            (token, _) => Ok(token.clone()),
+        }
+    }
+
     /// The workers' token, where other machines can reach `listen`.
     fn exposed_token(&self, listen: &str) -> Result<Secret, Error> {
         let missing = match (&self.token, &self.api_key) {
@@ -79,8 +95,7 @@ impl Listener {
         let unusable = |error| Error::Usage(format!("cannot listen on {listen:?}: {error}; give a HOST:PORT"));
         let candidates: Vec<SocketAddr> = listen.to_socket_addrs().map_err(unusable)?.collect();
         let exposed = candidates.iter().any(|address| !address.ip().to_canonical().is_loopback());
-        let token =
-            if exposed && !options.insecure { Some(options.exposed_token(listen)?) } else { options.token.clone() };
+        let token = options.workers_token(listen, exposed)?;
         let tls = options.tls.as_ref().map(acceptor).transpose()?;
         let refused =
             |error: io::Error| Error::Failure(format!("cannot listen on {listen}: {error}; choose another --listen"));
@@ -137,7 +152,7 @@ fn advertised(advertise: Option<&str>, listen: &str, bound: SocketAddr) -> Resul
         (None, _) => rustix::system::uname().nodename().to_string_lossy().into_owned(),
     };
     let forms = [format!("{host}:{}", bound.port()), host.clone()];
-    let address = forms.into_iter().find(|form| matches!(form.parse(), Ok(Server::Address(_))));
+    let address = forms.into_iter().find(|form| matches!(form.parse(), Ok(Server::Address(bare)) if bare == *form));
     address.ok_or_else(|| Error::Usage(format!("workers cannot dial {host:?}; pass --advertise HOST:PORT")))
 }
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::fleet::{desk, listen, question, serve};
-use crate::harness::Process;
+use crate::harness::{Process, QUICK, wait_until};
 
 #[test]
 fn a_key_admits_clients_and_no_worker() {
@@ -22,6 +22,20 @@ fn a_key_admits_clients_and_no_worker() {
     run("generate --prompt a --server", "BROOD_API_KEY", "plum").exits(0);
     run("generate --prompt a --server", "BROOD_API_KEY", "wrong").exits(2).says("BROOD_API_KEY");
     run("worker --coordinator", "BROOD_TOKEN", "plum").exits(2).says("set BROOD_TOKEN");
+}
+
+#[test]
+fn a_key_without_a_token_admits_only_local_workers_or_gets_a_warning() {
+    let desk = desk();
+    let keyed = |command: &str| listen(desk.command(command).env("BROOD_API_KEY", "plum"));
+    let train = format!("train {QUICK} --out run --steps 1 --keep-serving");
+    for (command, model) in [("serve --model egg", "egg"), (&train, "live")] {
+        let (_server, api) = keyed(command);
+        desk.run(&format!("worker --coordinator {} --model egg", api.address)).exits(2).says("set BROOD_TOKEN");
+        let client = api.with("authorization", "Bearer plum");
+        wait_until("an answer", || client.complete(&question(json!({ "model": model }))).status == 200);
+    }
+    keyed("coordinator").0.wait_for_log("can join as a worker and read their prompts; set BROOD_TOKEN");
 }
 
 #[test]
