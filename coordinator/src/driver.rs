@@ -133,7 +133,7 @@ impl Driver {
             let &FleetOptions { worker_timeout, drain_timeout, keep_serving, .. } = options;
             let hub = Hub::new(worker_timeout, &[LIVE.into()]);
             let pages = watch::pages(Fleet::new(hub.clone(), Some(sender.clone())), Some(&self.dir));
-            let training = Some(Training::new(texts, sender));
+            let training = Some(Training::new(texts, sender, drain_timeout));
             let site = Site { training, hub: hub.clone(), pages, awaited: Vec::new(), worker_timeout };
             let open = site.open(listener)?;
             let result = self.drive(arrivals, recorded, keep_serving, stop).await.map(|()| self.machine.step());

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
+use std::time::Duration;
 
 use brood_corpus::Corpus;
 use brood_proto::wire::coordinator_server::Coordinator;
 use brood_proto::wire::{
-    self, Bytes, CHUNK_BYTES, Chunk, Empty, Hello, MAX_QUEUED_ORDERS, Order, Report, StatusRequest, order, report,
+    self, Bytes, CHUNK_BYTES, Chunk, Hello, MAX_QUEUED_ORDERS, Order, Report, StatusRequest, order, report,
 };
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -45,6 +46,7 @@ pub(crate) struct Training {
     texts: Vec<Corpus>,
     sessions: AtomicU64,
     live_seats: Arc<Semaphore>,
+    drain_timeout: Duration,
 }
 
 pub(crate) struct Service {
@@ -64,8 +66,9 @@ impl Service {
 }
 
 impl Training {
-    pub fn new(texts: Vec<Corpus>, arrivals: mpsc::Sender<Arrival>) -> Self {
-        Self { arrivals, texts, sessions: AtomicU64::new(0), live_seats: Semaphore::new(LIVE_WORKERS).into() }
+    pub fn new(texts: Vec<Corpus>, arrivals: mpsc::Sender<Arrival>, drain_timeout: Duration) -> Self {
+        let live_seats = Semaphore::new(LIVE_WORKERS).into();
+        Self { arrivals, texts, sessions: AtomicU64::new(0), live_seats, drain_timeout }
     }
 
     async fn hand_over(&self, arrival: Arrival) -> Result<(), Status> {
@@ -86,10 +89,11 @@ impl Training {
     /// The driver's orders, and the one to serve the run's model as soon as a seat is free. The stream keeps the seat.
     fn with_live(&self, mut orders: mpsc::Receiver<Outgoing>) -> impl Stream<Item = Outgoing> + use<> {
         let (mut claim, mut seat) = (Box::pin(self.live_seats.clone().acquire_owned()), None);
+        let drain_millis = self.drain_timeout.as_millis().try_into().unwrap_or(u64::MAX);
         stream::poll_fn(move |context| match orders.poll_recv(context) {
             Poll::Pending if seat.is_none() => claim.as_mut().poll(context).map(|claimed| {
                 seat = Some(claimed);
-                Some(Outgoing::Order(order::Kind::ServeLive(Empty {})))
+                Some(Outgoing::Order(order::Kind::ServeLive(drain_millis)))
             }),
             polled => polled,
         })

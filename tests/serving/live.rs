@@ -1,5 +1,7 @@
 //! The run in training, and a finished one, as the model `live`.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use crate::fleet::{Api, desk, endless, listen, question};
@@ -81,4 +83,43 @@ fn a_decode_worker_serves_beside_a_run_and_ends_with_it() {
     for process in [coordinator, trainer, decoder] {
         process.wait().exits(0);
     }
+}
+
+#[test]
+fn the_end_of_a_run_lets_open_requests_finish() {
+    let desk = desk();
+    let flags = "--steps 5 --workers 2 --audit 1 --worker-timeout 1000 --drain-timeout 1000";
+    let (mut coordinator, api) = listen(&mut desk.command(&format!("coordinator {QUICK} --out run {flags}")));
+    let worker = |name: &str| desk.start(&format!("worker --coordinator {} --threads 1 --name {name}", api.address));
+    // Every shard needs two answers, so a stopped worker holds the run at its first step.
+    let mut idle = worker("idle");
+    api.wait_for("idle", |worker| worker.health != "preparing");
+    idle.freeze();
+    let busy = worker("busy");
+    wait_until("live", || sample(&api).is_some());
+    let held = api.follow(&endless("live"));
+    idle.signal("CONT");
+    idle.wait().exits(0);
+    coordinator.wait_for_log("draining");
+    // Longer than any wait that is not the drain's. A slow machine only makes it longer still.
+    std::thread::sleep(Duration::from_millis(2500));
+    held.goes_on();
+    held.leave();
+    busy.wait().exits(0);
+    coordinator.wait().exits(0);
+}
+
+#[test]
+fn a_resumed_run_is_not_served_from_the_steps_that_are_replayed() {
+    let desk = desk();
+    let flags = format!("{QUICK} --out run --steps 1e6 --snapshot-every 1000 --worker-timeout 1000");
+    let mut first = desk.start(&format!("train {flags}"));
+    wait_until("steps to replay", || desk.steps("run") > 100);
+    first.signal("KILL");
+    first.wait();
+    let (_coordinator, api) = listen(&mut desk.command(&format!("coordinator {flags}")));
+    let resumed = desk.run(&format!("status --server {} --json", api.address)).json()["step"].as_u64().unwrap();
+    assert!(resumed > 0);
+    let _worker = desk.start(&format!("worker --coordinator {} --threads 1", api.address));
+    wait_until("an answer", || sample(&api).inspect(|(step, _)| assert!(*step >= resumed, "{step}")).is_some());
 }

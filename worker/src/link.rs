@@ -1,6 +1,6 @@
 //! One session's stream to the coordinator, as blocking calls for the device's thread.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -75,7 +75,7 @@ pub(crate) type Delivery = (order::Kind, Vec<u8>);
 struct Signals {
     end: OnceLock<End>,
     aborted_group: AtomicU64,
-    serves_live: AtomicBool,
+    live_drain: OnceLock<Duration>,
 }
 
 pub(crate) struct Link<'a> {
@@ -156,9 +156,9 @@ impl<'a> Link<'a> {
         self.ended().is_some() || group <= self.signals.aborted_group.load(Relaxed)
     }
 
-    /// Whether the coordinator wants the run's model served from here.
-    pub fn serves_live(&self) -> bool {
-        self.signals.serves_live.load(Relaxed)
+    /// If the coordinator wants the run's model served from here: the time that open requests get at the run's end.
+    pub fn live_drain(&self) -> Option<Duration> {
+        self.signals.live_drain.get().copied()
     }
 
     pub fn fetch(&mut self, text: &wire::Text, mut write: impl FnMut(&[u8]) -> Result<(), End>) -> Result<(), End> {
@@ -210,7 +210,7 @@ impl Reader {
                     return Err(End::Fatal(Error::Failure(format!("sent away by the coordinator: {reason}"))));
                 }
                 order::Kind::AbortGroup(group) => drop(self.signals.aborted_group.fetch_max(group, Relaxed)),
-                order::Kind::ServeLive(_) => self.signals.serves_live.store(true, Relaxed),
+                order::Kind::ServeLive(millis) => _ = self.signals.live_drain.set(Duration::from_millis(millis)),
                 order::Kind::Chunk(_) if chunks.len() as u64 > MAX_SNAPSHOT_BYTES => {
                     return Err(End::malformed("an oversized snapshot"));
                 }

@@ -19,9 +19,6 @@ const LEAST_PAUSE: Duration = Duration::from_millis(100);
 /// The first copies only wait for the least pause. One that was interrupted would set a long pause by itself.
 const TIMED_COPIES: u64 = 3;
 
-/// How long a worker whose run is over stays for the answers that it is writing.
-const FAREWELL: Duration = Duration::from_secs(2);
-
 /// The coordinator's own limit on draining ends the session first.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -71,9 +68,10 @@ impl Live {
         Ok(())
     }
 
-    pub fn finish(self) {
+    /// Waits for the answers that are being written, if there are any.
+    pub fn finish(self, drain_timeout: Duration) {
         self.stop.cancel();
-        let _ = self.ended.recv_timeout(FAREWELL);
+        let _ = self.ended.recv_timeout(drain_timeout);
     }
 }
 

@@ -35,6 +35,8 @@ pub(crate) struct Post {
     task: Box<dyn Task>,
     seconds_per_pair: f64,
     state: Option<StateName>,
+    /// Whether it has had a shard since it last joined or restored. Until then it may be replaying old steps.
+    caught_up: bool,
     /// The state's digest, and what the update that led to it moved.
     applied: Applied,
     group: Option<(u64, Box<dyn Group>)>,
@@ -60,9 +62,9 @@ impl<B: Backend> Worker<B> {
         Ok(())
     }
 
-    /// The task and its step, once it has a state.
+    /// The task and its step, once it has reached the run's.
     pub fn trained(&mut self) -> Option<(&mut dyn Task, u64)> {
-        let post = self.post.as_mut()?;
+        let post = self.post.as_mut().filter(|post| post.caught_up)?;
         Some((&mut *post.task, post.state?.step))
     }
 
@@ -79,7 +81,7 @@ impl<B: Backend> Worker<B> {
         // The old task goes first, as the device may have no room for two.
         let kept = self.post.take().filter(|post| post.run.id == run.id && valid(&post.run) == valid(&run));
         let post = match kept {
-            Some(post) => post,
+            Some(post) => Post { caught_up: false, ..post },
             None => {
                 let mut task = self.backend.task(&run.settings, Texts::obtain(&run, &self.cache, link)?)?;
                 let seconds_per_pair = time_a_pair(&mut *task, granule)?;
@@ -88,6 +90,7 @@ impl<B: Backend> Worker<B> {
                     task,
                     seconds_per_pair,
                     state: None,
+                    caught_up: false,
                     applied: Applied::default(),
                     group: None,
                     sampling: None,
@@ -132,6 +135,7 @@ impl Post {
     fn restore(&mut self, restore: Restore, bytes: &[u8]) -> Result<Done, End> {
         let digest = self.task.restore((!restore.initial).then_some(bytes))?;
         (self.state, self.applied) = (restore.state, Applied { digest, ..Applied::default() });
+        self.caught_up = false;
         Ok(Done { digest, ..Done::default() })
     }
 
@@ -151,6 +155,7 @@ impl Post {
         }
         (done.digest, done.moved_up, done.moved_down) = (self.applied.digest, self.applied.up, self.applied.down);
         if let Some(job) = work.job {
+            self.caught_up |= matches!(job, work::Job::Evaluate(_) | work::Job::Score(_));
             let began = Instant::now();
             self.job(job, &mut done, backend, link)?;
             done.job_nanos = began.elapsed().as_nanos() as u64;

@@ -128,8 +128,9 @@ fn serve(worker: &mut Worker<impl Backend>, mut link: Link, options: &Options) -
     match (&end, live) {
         (End::Fatal(error), _) => link.leave(error.to_string()),
         (End::Finished, Some(live)) => {
+            let drain_timeout = link.live_drain().unwrap_or_default();
             drop(link);
-            live.finish();
+            live.finish(drain_timeout);
         }
         _ => {}
     }
@@ -146,7 +147,7 @@ fn follow(
     loop {
         let delivery = link.receive(if is_gpu { SPIN } else { Duration::ZERO })?;
         worker.obey(delivery, link)?;
-        match (worker.trained().filter(|_| link.serves_live()), &mut *live) {
+        match (worker.trained().filter(|_| link.live_drain().is_some()), &mut *live) {
             (Some((task, step)), Some(live)) => live.refresh(task, step)?,
             // A GPU's thread may have only one core, and must not wait for it.
             (Some((task, step)), None) => *live = Some(Live::start(task, step, options, is_gpu)?),
