@@ -102,3 +102,12 @@ fn a_request_that_outlasts_the_drain_ends_in_an_error() {
     held.fails("the server is stopping");
     assert!(!server.wait().exits(143).stderr.contains("warning"));
 }
+
+#[test]
+fn a_worker_with_another_model_under_a_served_name_is_refused() {
+    let desk = desk();
+    let (_server, api) = serve(&desk, "--model egg");
+    let refused = desk.run(&format!("worker --coordinator {} --model egg=llama", api.address));
+    refused.exits(2).says("a different model").says("tokens, not 256");
+    assert_eq!(api.get("/v1/models/egg").json()["chat"], false);
+}

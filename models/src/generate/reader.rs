@@ -27,6 +27,11 @@ impl Reader {
         self.limits.slots
     }
 
+    /// Its ids are below this.
+    pub fn vocabulary_size(&self) -> usize {
+        self.limits.vocabulary
+    }
+
     /// Whether its tokens spell text.
     pub fn has_text(&self) -> bool {
         self.vocabulary.require_text().is_ok()

@@ -69,6 +69,7 @@ impl Source {
     }
 
     pub fn announce(&self, name: &str) -> ServedModel {
-        ServedModel { name: name.into(), chat: self.edition().reader.has_chat() }
+        let reader = self.edition().reader;
+        ServedModel { name: name.into(), chat: reader.has_chat(), vocabulary: reader.vocabulary_size() as u32 }
     }
 }

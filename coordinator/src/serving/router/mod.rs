@@ -12,9 +12,10 @@ mod workers;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-use brood_proto::wire::{GenerateRequest, GenerateResponse, ServedModel, decode_order};
+use brood_proto::wire::{GenerateRequest, GenerateResponse, LIVE, ServedModel, decode_order};
 
 use super::Refusal;
+use super::limits::GRACE;
 use crate::event::Event;
 
 /// How often the router wants [`Router::tick`]. It counts ticks and reads no clock, so time in which the coordinator
@@ -77,7 +78,8 @@ pub(crate) struct Usage {
 
 #[derive(Default)]
 struct Model {
-    chat: bool,
+    /// What its workers have said of it.
+    offered: ServedModel,
     /// Those that take requests for it.
     workers: BTreeSet<WorkerId>,
     queue: VecDeque<RequestId>,
@@ -129,6 +131,8 @@ pub(super) struct Router {
     /// The requests in all queues, and their bytes.
     queued: (usize, usize),
     ids: u64,
+    /// The time for which the workers of an earlier coordinator may still be on their way, with any model.
+    starting: Duration,
     draining: bool,
     commands: Vec<Command>,
 }
@@ -137,7 +141,9 @@ impl Router {
     /// A request for one of the `expected` models waits for its first worker.
     pub fn new(worker_timeout: Duration, expected: &[String]) -> Self {
         let models = expected.iter().map(|name| (name.clone(), Model::default())).collect();
-        Self { worker_timeout, models, ..Self::default() }
+        let has_own_models = expected.iter().any(|name| name != LIVE);
+        let starting = if has_own_models { Duration::ZERO } else { GRACE };
+        Self { worker_timeout, models, starting, ..Self::default() }
     }
 
     /// What is to be done, in order.
@@ -146,6 +152,7 @@ impl Router {
     }
 
     pub fn tick(&mut self) {
+        self.starting = self.starting.saturating_sub(TICK);
         self.drop_silent_workers();
         self.end_stranded_requests();
     }
@@ -161,8 +168,8 @@ impl Router {
     }
 
     pub fn served(&self) -> Vec<ServedModel> {
-        let served = self.models.iter().filter(|(_, model)| !model.workers.is_empty());
-        served.map(|(name, model)| ServedModel { name: name.clone(), chat: model.chat }).collect()
+        let served = self.models.values().filter(|model| !model.workers.is_empty());
+        served.map(|model| model.offered.clone()).collect()
     }
 
     pub fn usage(&self) -> Vec<(String, Usage)> {

@@ -47,6 +47,11 @@ impl Router {
         let names: Vec<_> = self.served().into_iter().map(|model| model.name).collect();
         let others =
             if names.is_empty() { "none is served".into() } else { format!("there are: {}", names.join(", ")) };
+        if !self.starting.is_zero() {
+            // Clients try again after this, but not after an unknown name.
+            let problem = format!("the server has just started, and has no model \"{}\" yet", printable(name));
+            return Reason::Unavailable.because(format!("{problem}; {others}"));
+        }
         let refusal = Reason::UnknownModel.because(format!("there is no model \"{}\"; {others}", printable(name)));
         Refusal { parameter: Some("model".into()), ..refusal }
     }

@@ -4,7 +4,7 @@ use brood_proto::wire::{Empty, Hello, Offer, Progress, ProgressEntry, Token, dec
 
 use super::*;
 use crate::serving::Reason;
-use crate::serving::limits::{ATTEMPTS, GRACE, QUEUED_REQUESTS, UNREAD_TOKENS};
+use crate::serving::limits::{ATTEMPTS, QUEUED_REQUESTS, UNREAD_TOKENS};
 
 const TIMEOUT: Duration = Duration::from_secs(6);
 const FINISH: Kind = Kind::FinishReason(1);
@@ -14,9 +14,13 @@ fn router() -> Router {
 }
 
 fn join(router: &mut Router, names: &[&str], slots: u32) -> WorkerId {
-    let models = names.iter().map(|&name| ServedModel { name: name.into(), chat: false }).collect();
+    let models = names.iter().map(|&name| ServedModel { name: name.into(), ..ServedModel::default() }).collect();
+    offer(router, models, slots).unwrap()
+}
+
+fn offer(router: &mut Router, models: Vec<ServedModel>, slots: u32) -> Result<WorkerId, String> {
     let hello = Some(Hello { instance: router.ids, ..Hello::default() });
-    router.admit(Offer { hello, models, slots, of_run: false }).unwrap()
+    router.admit(Offer { hello, models, slots, of_run: false })
 }
 
 fn ask(router: &mut Router, model: &str, n: u32, delivery: Delivery) -> Result<RequestId, Refusal> {
@@ -131,6 +135,43 @@ fn a_worker_that_finishes_a_choice_twice_is_dropped() {
     let id = ask(router, "x", 2, Delivery::Whole).unwrap();
     (0..2).for_each(|_| report(router, worker, id, 1, FINISH));
     assert_eq!((router.workers.len(), router.take(id)), (0, Taken::Nothing));
+}
+
+#[test]
+fn the_last_worker_of_a_run_finishes_the_queue_before_it_leaves() {
+    let router = &mut router();
+    let workers = [(); 2].map(|()| join(router, &[LIVE], 1));
+    router.workers.values_mut().for_each(|worker| worker.of_run = true);
+    let ids = [(); 4].map(|()| ask(router, LIVE, 3, Delivery::Whole).unwrap());
+    workers.into_iter().for_each(|worker| router.hear(worker, Some(decode_report::Kind::Leaving(Empty {}))));
+    assert_eq!(ids.map(|id| holder(router, id)), [0, 1, 1, 1].map(|worker| Some(workers[worker])));
+}
+
+#[test]
+fn a_name_is_not_called_unknown_while_its_worker_may_be_reconnecting() {
+    let reason = |router: &mut Router| ask(router, "x", 1, Delivery::Whole).unwrap_err().reason;
+    for expected in [&[][..], &[LIVE.into()]] {
+        let router = &mut Router::new(TIMEOUT, expected);
+        for _ in 0..GRACE.div_duration_f64(TICK) as u32 {
+            assert_eq!(reason(router), Reason::Unavailable);
+            router.tick();
+        }
+        assert_eq!(reason(router), Reason::UnknownModel);
+    }
+    assert_eq!(reason(&mut Router::new(TIMEOUT, &["own".into()])), Reason::UnknownModel);
+}
+
+#[test]
+fn a_name_stands_for_one_model_while_it_has_a_worker() {
+    let router = &mut router();
+    let model = |chat, vocabulary| ServedModel { name: "x".into(), chat, vocabulary };
+    let first = offer(router, vec![model(false, 256)], 1).unwrap();
+    assert!(offer(router, vec![model(true, 256)], 1).unwrap_err().contains("has a chat template"));
+    assert!(offer(router, vec![model(false, 300)], 1).unwrap_err().contains("300 tokens, not 256"));
+    assert_eq!((router.served(), router.workers.len()), (vec![model(false, 256)], 1));
+    router.lose(first, "gone");
+    offer(router, vec![model(true, 300)], 1).unwrap();
+    assert_eq!(router.served(), [model(true, 300)]);
 }
 
 /// Workers whose every choice is the tokens 0, 1 and 2, and clients that check it.

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use brood_proto::wire::{
-    Empty, MAX_MODELS, Offer, ProgressEntry, check_model_name, decode_order, decode_report, progress_entry,
+    Empty, LIVE, MAX_CHOICES, MAX_MODELS, Offer, ProgressEntry, ServedModel, check_model_name, decode_order,
+    decode_report, progress_entry,
 };
 use brood_proto::{Status, WorkerStatus};
 
@@ -28,6 +29,7 @@ impl Router {
         if let Some((&earlier, _)) = self.workers.iter().find(|(_, worker)| worker.instance == hello.instance) {
             self.lose(earlier, "it has connected again");
         }
+        models.iter().try_for_each(|model| self.check_same(model))?;
         let new = |router: &Self| models.iter().filter(|model| !router.models.contains_key(&model.name)).count();
         if self.models.len() + new(self) > MAX_MODELS {
             self.models
@@ -45,8 +47,8 @@ impl Router {
             self.commands.push(Command::Tell(format!("{name} serves {} on {device}", names.join(", ")), joined));
         }
         for offered in models {
-            let model = self.models.entry(offered.name).or_default();
-            model.chat = offered.chat;
+            let model = self.models.entry(offered.name.clone()).or_default();
+            model.offered = offered;
             model.workers.insert(id);
         }
         let worker = Worker {
@@ -65,6 +67,25 @@ impl Router {
         self.commands.push(Command::Send(id, decode_order::Kind::HeartbeatMillis(heartbeat_millis)));
         names.iter().for_each(|name| self.dispatch(name));
         Ok(id)
+    }
+
+    /// Any of a name's workers may get any of its requests.
+    fn check_same(&self, offered: &ServedModel) -> Result<(), String> {
+        let Some(served) = self.models.get(&offered.name).filter(|model| !model.workers.is_empty()) else {
+            return Ok(());
+        };
+        let difference = if offered.vocabulary != served.offered.vocabulary {
+            format!("a vocabulary of {} tokens, not {}", offered.vocabulary, served.offered.vocabulary)
+        } else if offered.chat != served.offered.chat {
+            format!("{} chat template", if offered.chat { "a" } else { "no" })
+        } else {
+            return Ok(());
+        };
+        Err(format!(
+            "other workers serve a different model as \"{}\": this one has {difference}; \
+             choose another name with --model NAME=MODEL, or stop those workers first",
+            offered.name
+        ))
     }
 
     /// Of the workers with a free slot for the model, the one whose slots are least full, counting all its models.
@@ -90,6 +111,7 @@ impl Router {
             }
             Some(decode_report::Kind::Leaving(_)) => {
                 worker.leaving = true;
+                self.hand_over_queue(id);
                 self.unlist(id);
                 return self.let_go_if_drained(id);
             }
@@ -113,6 +135,15 @@ impl Router {
         };
         self.end(id, Err(refusal));
         Ok(())
+    }
+
+    /// No worker may follow the last one that serves a run, so that one also finishes the requests that wait.
+    fn hand_over_queue(&mut self, id: WorkerId) {
+        let is_last = self.models.get(LIVE).is_some_and(|model| model.workers.iter().eq([&id]));
+        if let Some(worker) = self.workers.get_mut(&id).filter(|worker| worker.of_run && is_last) {
+            worker.slots += self.queued.0 * MAX_CHOICES + worker.load();
+            self.dispatch(LIVE);
+        }
     }
 
     /// It gets no more requests.
