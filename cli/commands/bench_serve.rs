@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use brood_proto::{Credentials, Secret, Status};
+use brood_proto::{Credentials, Secret, Server, Status};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -78,6 +78,11 @@ struct Client<'a> {
 }
 
 pub fn run(flags: &BenchServe) -> Result<()> {
+    if let Server::Secure(_) = flags.server {
+        return Err(Failure::Usage(
+            "bench serve has no --tls-ca; measure a server that was started without --tls-cert".into(),
+        ));
+    }
     let key = flags.api_key.secret()?;
     let status = brood_proto::status(&flags.server, &Credentials { secret: key.clone(), tls_ca: None })?;
     let model = choose_model(flags, &status)?;

@@ -101,7 +101,7 @@ pub struct Coordinator {
 
 #[derive(Args, Debug)]
 pub struct Worker {
-    /// HOST:PORT, or the path of the run folder's address file, which is read again at each reconnect
+    /// HOST:PORT, its URL, or the path of the run folder's address file, which is read again at each reconnect
     #[arg(long, value_name = "SERVER")]
     pub coordinator: Server,
     /// The worker's name in logs and in `brood status` [default: from the host and the process]
@@ -152,7 +152,7 @@ pub struct Eval {
 
 #[derive(Args, Debug)]
 pub struct Status {
-    /// HOST:PORT, or the path of the run folder's address file
+    /// HOST:PORT, its URL, or the path of the run folder's address file
     #[arg(long, value_name = "SERVER")]
     pub server: Server,
     #[command(flatten)]

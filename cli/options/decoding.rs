@@ -50,7 +50,7 @@ pub struct Generate {
     pub sampling: SamplingFlags,
     #[command(flatten)]
     pub device: DeviceFlags,
-    /// Ask a fleet, at HOST:PORT or by its run folder's address file. MODEL is then a served name
+    /// Ask a fleet, at HOST:PORT, at its URL or by its run folder's address file. MODEL is then a served name
     #[arg(long, value_name = "SERVER", help_heading = "Network")]
     pub server: Option<Server>,
     #[command(flatten)]

@@ -146,7 +146,7 @@ pub struct Serve {
 
 #[derive(Args, Debug)]
 pub struct BenchServe {
-    /// HOST:PORT, or the path of the run folder's address file. It must not use TLS
+    /// HOST:PORT, its URL, or the path of the run folder's address file. It must not use TLS
     #[arg(long, value_name = "SERVER")]
     pub server: Server,
     /// A served name [default: the only one]

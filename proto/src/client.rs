@@ -50,6 +50,11 @@ impl Credentials {
 
     /// Dials once. After [`Error::Failure`] another try may work.
     pub async fn dial(&self, server: &Server) -> Result<Connection, Error> {
+        if matches!(server, Server::Secure(_)) && self.tls_ca.is_none() {
+            return Err(Error::Usage(format!(
+                "{server} uses TLS; pass --tls-ca with the authority that signed its certificate"
+            )));
+        }
         let address = server.address()?;
         let endpoint = self.endpoint(&address)?;
         let unreachable = |cause: String| Error::Failure(format!("cannot reach {address}: {cause}"));

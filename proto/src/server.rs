@@ -13,8 +13,10 @@ use crate::error::Error;
 /// A coordinator, as a user names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Server {
-    /// `HOST:PORT`.
+    /// `HOST:PORT`, given bare or as an `http://` URL.
     Address(String),
+    /// The `HOST:PORT` of an `https://` URL, which is never dialled without TLS.
+    Secure(String),
     /// A run folder's `address` file, or the folder. It need not exist yet.
     File(PathBuf),
 }
@@ -25,10 +27,23 @@ fn is_address(text: &str) -> bool {
 }
 
 impl Server {
+    /// The URLs that a banner prints: the dashboard's, and the API's with `/v1`.
+    fn of_url(text: &str) -> Option<Self> {
+        let (scheme, rest) = text.split_once("://")?;
+        let (server, usual_port): (fn(String) -> Self, _) = match &*scheme.to_ascii_lowercase() {
+            "http" => (Self::Address, 80),
+            "https" => (Self::Secure, 443),
+            _ => return None,
+        };
+        let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let address = [host.to_owned(), format!("{host}:{usual_port}")].into_iter().find(|form| is_address(form))?;
+        matches!(path, "" | "v1" | "v1/").then(|| server(address))
+    }
+
     /// The `HOST:PORT` to dial now.
     pub fn address(&self) -> Result<String, Error> {
         let path = match self {
-            Self::Address(address) => return Ok(address.clone()),
+            Self::Address(address) | Self::Secure(address) => return Ok(address.clone()),
             Self::File(folder) if folder.is_dir() => folder.join("address"),
             Self::File(path) => path.clone(),
         };
@@ -46,7 +61,7 @@ impl Server {
     /// Whether the address file lies in the folder of a finished run, whose coordinator will not come back.
     pub fn has_finished(&self) -> bool {
         match self {
-            Self::Address(_) => false,
+            Self::Address(_) | Self::Secure(_) => false,
             Self::File(folder) if folder.is_dir() => folder.join("summary.json").exists(),
             Self::File(path) => path.ends_with("address") && path.with_file_name("summary.json").exists(),
         }
@@ -60,10 +75,14 @@ impl FromStr for Server {
         let path = PathBuf::from(text);
         if is_address(text) {
             Ok(Self::Address(text.to_owned()))
+        } else if let Some(server) = Self::of_url(text) {
+            Ok(server)
         } else if !text.contains("://") && (text.contains('/') || text == "address" || path.exists()) {
             Ok(Self::File(path))
         } else {
-            Err(Error::Usage(format!("{text:?} is neither HOST:PORT nor the path of an address file (DIR/address)")))
+            Err(Error::Usage(format!(
+                "{text:?} is neither HOST:PORT, http(s)://HOST:PORT nor the path of an address file (DIR/address)"
+            )))
         }
     }
 }
@@ -72,6 +91,7 @@ impl fmt::Display for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Address(address) => address.fmt(f),
+            Self::Secure(address) => write!(f, "https://{address}"),
             Self::File(path) => path.display().fmt(f),
         }
     }
@@ -89,8 +109,21 @@ mod tests {
         for path in ["runs/12:30/address", "address", "./coordinator"] {
             assert_eq!(path.parse(), Ok(Server::File(path.into())));
         }
-        for neither in ["", "node-3", "node:port", "node:70000", "node:0", ":7447", "http://node:1", "me@node:1"] {
+        for neither in ["", "node-3", "node:port", "node:70000", "node:0", ":7447", "me@node:1"] {
             assert!(matches!(neither.parse::<Server>(), Err(Error::Usage(_))), "{neither}");
+        }
+    }
+
+    #[test]
+    fn a_url_names_its_host_and_port() {
+        for url in ["http://[::1]:80", "http://[::1]:80/", "HTTP://[::1]:80/v1", "http://[::1]/v1/"] {
+            assert_eq!(url.parse(), Ok(Server::Address("[::1]:80".into())));
+        }
+        assert_eq!("https://node/".parse(), Ok(Server::Secure("node:443".into())));
+        for wrong in
+            ["http://", "ftp://node:1", "http://node:0", "http://me@node:1", "http://node:1/a", "http://node:1?a"]
+        {
+            assert!(matches!(wrong.parse::<Server>(), Err(Error::Usage(_))), "{wrong}");
         }
     }
 

@@ -21,7 +21,7 @@ fn a_bad_request_is_told_what_is_wrong() {
         (json!({ "prompt": "a".repeat((1 << 18) + 1) }), 400, "may have 262144", json!(null)),
         (json!({ "prompt": "a".repeat(3 << 20) }), 413, "2097152 bytes", json!(null)),
         (json!({ "prompt": [256] }), 400, "outside the model's vocabulary", json!(null)),
-        (json!({ "stop": "" }), 400, "a stop string has 0 bytes", json!(null)),
+        (json!({ "stop": [""] }), 400, "a stop string has 0 bytes", json!(null)),
         (json!({ "model": "bare" }), 400, "tokenizer", json!(null)),
         (json!({ "model": "llama", "prompt": "b".repeat(300), "stream": true }), 400, "context holds 256", json!(null)),
     ];

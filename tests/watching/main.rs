@@ -5,6 +5,7 @@ mod clients;
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod banner;
 mod browser;
 mod folders;
 mod logs;

@@ -4,7 +4,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::machine::printable;
-use crate::serving::Refusal;
+use crate::serving::{Reason, Refusal};
+
+/// Above this, reading a float may change its last digit.
+const EXACT_FLOATS: f64 = 1e15;
 
 pub(super) struct Fields {
     /// What comes before a field's name in an error, such as `messages[2].`.
@@ -12,7 +15,28 @@ pub(super) struct Fields {
     left: Map<String, Value>,
 }
 
+/// JSON has one kind of number, and some clients write every one with a point. The parser bounds the depth.
+fn make_whole_floats_integers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_whole_floats_integers),
+        Value::Object(fields) => fields.values_mut().for_each(make_whole_floats_integers),
+        _ => {
+            if let Some(whole) = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() <= EXACT_FLOATS) {
+                *value = (whole as i64).into();
+            }
+        }
+    }
+}
+
 impl Fields {
+    /// Windows tools start UTF-8 with a byte order mark.
+    pub fn of_body(body: &[u8]) -> Result<Self, Refusal> {
+        let body = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+        let mut body = body.map_err(|error| Reason::Invalid.because(format!("the body is not JSON: {error}")))?;
+        make_whole_floats_integers(&mut body);
+        Self::of(body, "")
+    }
+
     /// `path` is empty for the body itself. A field that is null counts as absent.
     pub fn of(value: Value, path: &str) -> Result<Self, Refusal> {
         let Value::Object(mut left) = value else {
@@ -32,6 +56,11 @@ impl Fields {
 
     pub fn take(&mut self, name: &str) -> Option<Value> {
         self.left.remove(name)
+    }
+
+    /// Takes a field only if it is `value`, and says whether it was.
+    pub fn take_if(&mut self, name: &str, value: impl Into<Value>) -> bool {
+        self.left.get(name) == Some(&value.into()) && self.take(name).is_some()
     }
 
     /// `expected` describes a `T`.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Endpoint;
 use super::fields::Fields;
 use crate::serving::limits::{WHOLE_TOKENS, check_top_logprobs};
-use crate::serving::{Delivery, Reason, Refusal};
+use crate::serving::{Delivery, Refusal};
 
 /// The defaults of `max_tokens`. The first is OpenAI's. A chat goes on until the model or its context ends it.
 const COMPLETION_TOKENS: u32 = 16;
@@ -47,9 +47,10 @@ enum Seed {
 
 impl Question {
     pub fn read(body: &[u8], endpoint: Endpoint) -> Result<Self, Refusal> {
-        let body = serde_json::from_slice(body);
-        let body = body.map_err(|error| Reason::Invalid.because(format!("the body is not JSON: {error}")))?;
-        let mut fields = Fields::of(body, "")?;
+        let mut fields = Fields::of_body(body)?;
+        for name in ["logprobs", "top_logprobs", "top_k", "stop", "stop_token_ids", "stream_options"] {
+            fields.take_if(name, false);
+        }
         let delivery = if fields.flag("stream")? { Delivery::Stream } else { Delivery::Whole };
         let mut request = GenerateRequest {
             model: fields.required("model", "the name of a served model")?,
@@ -68,29 +69,33 @@ impl Question {
 
 /// Many clients always send parameters that this server lacks, at the values that turn them off.
 fn changes_nothing(name: &str, value: &Value, n: u32) -> bool {
+    let is_off = [json!(false), json!(0), json!(""), json!([]), json!({})].contains(value);
     match name {
         "user" | "metadata" | "store" | "service_tier" | "safety_identifier" | "parallel_tool_calls" => true,
         "prompt_cache_key" | "prompt_cache_retention" => true,
-        "frequency_penalty" | "presence_penalty" | "min_p" => value.as_f64() == Some(0.0),
-        "repetition_penalty" => value.as_f64() == Some(1.0),
+        "frequency_penalty" | "presence_penalty" | "min_p" | "top_a" | "mirostat" | "min_tokens" => is_off,
+        "echo" | "suffix" | "logit_bias" | "bad_words" | "tools" | "functions" | "top_logprobs" => is_off,
+        "use_beam_search" | "include_stop_str_in_output" => is_off,
+        "repetition_penalty" | "repeat_penalty" | "length_penalty" | "typical_p" => *value == 1,
         "best_of" => *value == n,
-        "echo" => *value == false,
-        "suffix" => *value == "",
-        "logit_bias" => *value == json!({}),
-        "tools" | "functions" => *value == json!([]),
-        "tool_choice" | "function_call" => *value == "none" || *value == "auto",
-        "response_format" => *value == json!({ "type": "text" }),
+        "reasoning_effort" => *value == "none",
+        "tool_choice" | "function_call" => is_off || *value == "none" || *value == "auto",
+        "response_format" => is_off || *value == json!({ "type": "text" }),
         "modalities" => *value == json!(["text"]),
         _ => false,
     }
 }
 
 fn sampling(fields: &mut Fields) -> Result<GenerateRequest, Refusal> {
-    let seed = fields.optional("seed", "a whole number of 64 bits")?.map(|seed| match seed {
-        Seed::Unsigned(seed) => seed,
-        Seed::Signed(seed) => seed.cast_unsigned(),
-    });
+    let seed =
+        fields.optional("seed", "a whole number of 64 bits, in plain digits if it is above 1e15")?.map(
+            |seed| match seed {
+                Seed::Unsigned(seed) => seed,
+                Seed::Signed(seed) => seed.cast_unsigned(),
+            },
+        );
     let stop = match fields.optional("stop", "a string or a list of strings")? {
+        Some(Stops::One(stop)) if stop.is_empty() => Vec::new(),
         Some(Stops::One(stop)) => vec![stop],
         Some(Stops::Many(stops)) => stops,
         None => Vec::new(),
@@ -132,11 +137,14 @@ fn max_tokens(
 
 fn top_logprobs(fields: &mut Fields, endpoint: Endpoint) -> Result<Option<u32>, Refusal> {
     let (name, count) = match endpoint {
+        Endpoint::Completions if fields.take_if("logprobs", true) => ("logprobs", Some(0)),
         Endpoint::Completions => ("logprobs", fields.count("logprobs")?),
-        Endpoint::Chat => match (fields.flag("logprobs")?, fields.count("top_logprobs")?) {
-            (false, Some(1..)) => return Err(fields.wrong("top_logprobs", "needs logprobs to be true")),
-            (wanted, count) => ("top_logprobs", wanted.then_some(count.unwrap_or(0))),
-        },
+        Endpoint::Chat => {
+            match (!fields.take_if("logprobs", 0) && fields.flag("logprobs")?, fields.count("top_logprobs")?) {
+                (false, Some(1..)) => return Err(fields.wrong("top_logprobs", "needs logprobs to be true")),
+                (wanted, count) => ("top_logprobs", wanted.then_some(count.unwrap_or(0))),
+            }
+        }
     };
     check_top_logprobs(name, count.unwrap_or(0)).map(|()| count)
 }
@@ -187,6 +195,7 @@ fn text_of(mut part: Fields) -> Result<String, Refusal> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::serving::Reason;
 
     fn read(endpoint: Endpoint, more: Value) -> Result<Question, Refusal> {
         let mut body = match endpoint {
@@ -203,8 +212,37 @@ mod tests {
             "frequency_penalty": 0, "presence_penalty": 0.0, "logit_bias": {}, "best_of": 1, "echo": false, "tools": [],
             "tool_choice": "none", "response_format": { "type": "text" }, "user": "u", "stop": null, "top_k": -1,
         });
+        let otherwise = json!({
+            "logprobs": false, "top_logprobs": 0, "logit_bias": [], "best_of": 1.0, "tools": false, "stop": "",
+            "response_format": {}, "stream_options": false, "repetition_penalty": 1.0, "reasoning_effort": "none",
+        });
         for endpoint in [Endpoint::Completions, Endpoint::Chat] {
-            assert_eq!(read(endpoint, off.clone()).unwrap().request, read(endpoint, json!({})).unwrap().request);
+            for off in [&off, &otherwise] {
+                assert_eq!(read(endpoint, off.clone()).unwrap().request, read(endpoint, json!({})).unwrap().request);
+            }
+        }
+    }
+
+    #[test]
+    fn logprobs_may_be_a_flag_or_a_count() {
+        let asked =
+            |endpoint, value: Value| read(endpoint, json!({ "logprobs": value })).map(|it| it.request.top_logprobs);
+        assert_eq!(asked(Endpoint::Completions, json!(true)).unwrap(), Some(0));
+        assert_eq!(asked(Endpoint::Completions, json!(0)).unwrap(), Some(0));
+        assert_eq!(asked(Endpoint::Chat, json!(0)).unwrap(), None);
+        assert!(read(Endpoint::Completions, json!({ "top_logprobs": 2 })).is_err());
+    }
+
+    #[test]
+    fn a_byte_order_mark_and_whole_floats_change_nothing() {
+        let plain = r#"{"model": "m", "prompt": [[5#, 6#]], "max_tokens": 3#, "max_completion_tokens": 4#, "seed": -1#,
+            "n": 2#, "best_of": 2#, "top_k": 7#, "logprobs": 1#, "stop_token_ids": [9#], "temperature": 1#}"#;
+        let request = |body: String| Question::read(body.as_bytes(), Endpoint::Completions).unwrap().request;
+        let expected = request(plain.replace('#', ""));
+        for body in
+            [plain.replace('#', ".0"), plain.replace('#', "0e-1"), format!("\u{feff}{}", plain.replace('#', ""))]
+        {
+            assert_eq!(request(body), expected);
         }
     }
 
@@ -219,6 +257,10 @@ mod tests {
             (json!({ "temprature": 0 }), "temprature"),
             (json!({ "model": null }), "model"),
             (json!({ "n": 1.5 }), "n"),
+            (json!({ "max_tokens": 3.5 }), "max_tokens"),
+            (json!({ "max_tokens": 1e10 }), "max_tokens"),
+            (json!({ "seed": 1e17 }), "seed"),
+            (json!({ "stop_token_ids": [1.5] }), "stop_token_ids"),
             (json!({ "stream": "true" }), "stream"),
             (json!({ "stop": [1] }), "stop"),
             (json!({ "max_tokens": -1 }), "max_tokens"),
