@@ -132,15 +132,19 @@ impl Subscriber for Lines {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut words = Vec::new();
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            words.push(if field.name() == "message" { format!("{value:?}") } else { format!("{field}={value:?}") });
+        // The fields of an event with a name are facts that its message tells already.
+        let named = event.fields().any(|field| field.name() == "event");
+        let (mut words, mut facts) = (Vec::new(), Map::new());
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
+            "message" => words.push(format!("{value:?}")),
+            name if named => drop(facts.insert(name.into(), format!("{value:?}").into())),
+            name => words.push(format!("{name}={value:?}")),
         });
         let from_worker = event.metadata().target().starts_with("brood_worker");
         match *event.metadata().level() {
             Level::INFO if from_worker && WORKERS_ARE_LOCAL.load(Ordering::Relaxed) => {}
-            Level::INFO => line(&words.join(" ")),
-            _ => warning(&words.join(" ")),
+            Level::INFO => write(Severity::Info, &words.join(" "), facts),
+            _ => write(Severity::Warning, &words.join(" "), facts),
         }
     }
 

@@ -57,13 +57,13 @@ impl Progress {
             }
             Event::Joined { name, device } => {
                 let text = format!("worker {name} joined, on {device}");
-                log::event("joined", &text, json!({ "worker": name, "device": device }));
+                log::event("joined", &text, json!({ "worker": name, "device": device, "role": "train" }));
             }
             Event::Left { name, reason } => {
                 log::event(
                     "left",
                     &format!("worker {name} left: {reason}"),
-                    json!({ "worker": name, "reason": reason }),
+                    json!({ "worker": name, "reason": reason, "role": "train" }),
                 );
             }
             Event::Measuring => log::line("measuring the speed, to choose the steps for --minutes"),

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use brood_proto::wire::LIVE;
@@ -72,7 +73,7 @@ pub fn coordinate(
         machine: Machine::new(plan, history, options.clone(), RandomState::new().hash_one(())),
         sessions: HashMap::new(),
         began: Instant::now(),
-        queue,
+        queue: Arc::new(queue),
         brief,
         dir,
     };
@@ -107,7 +108,7 @@ fn runtime_for(workers: usize) -> std::io::Result<Runtime> {
 struct Driver {
     machine: Machine,
     sessions: HashMap<WorkerId, Session>,
-    queue: Queue,
+    queue: Arc<Queue>,
     brief: Brief,
     dir: PathBuf,
     began: Instant,
@@ -131,12 +132,13 @@ impl Driver {
             let (sender, arrivals) = mpsc::channel(ARRIVALS);
             let texts = [self.brief.corpus.clone()].into_iter().chain(self.brief.valid.clone()).collect();
             let &FleetOptions { worker_timeout, drain_timeout, keep_serving, .. } = options;
-            let hub = Hub::new(worker_timeout, &[LIVE.into()]);
+            let hub = Hub::new(worker_timeout, &[LIVE.into()], Arc::downgrade(&self.queue));
             let pages = watch::pages(Fleet::new(hub.clone(), Some(sender.clone())), Some(&self.dir));
             let training = Some(Training::new(texts, sender, drain_timeout));
             let site = Site { training, hub: hub.clone(), pages, awaited: Vec::new(), worker_timeout };
             let open = site.open(listener)?;
             let result = self.drive(arrivals, recorded, keep_serving, stop).await.map(|()| self.machine.step());
+            self.queue.push(Item::Stopped { step: self.machine.step() }).await;
             let finished = self.finished.is_some() && !keep_serving;
             // This ends the training sessions, and has the journal synced while the last answers are written.
             drop(self);

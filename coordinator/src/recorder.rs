@@ -22,6 +22,12 @@ const POLL: Duration = Duration::from_millis(10);
 pub(crate) enum Item {
     Record(Record),
     Event(Event),
+    /// A decode worker's joining or leaving. The hub has logged it.
+    OfDecoder(Event),
+    /// The machine has stopped, with this many steps journaled.
+    Stopped {
+        step: u64,
+    },
 }
 
 pub(crate) struct Queue {
@@ -41,6 +47,12 @@ impl Queue {
             // If the recorder has failed, its result says why.
             let _ = self.items.send((item, room));
         }
+    }
+
+    /// Pushes a small item unless that would have to wait, and says whether it did.
+    pub fn offer(&self, item: Item) -> bool {
+        let room = self.room.clone().try_acquire_many_owned(LEAST_KIB as u32);
+        room.is_ok_and(|room| self.items.try_send((item, room)).is_ok())
     }
 }
 
@@ -75,6 +87,8 @@ impl Recorder {
             }
             match next {
                 Ok((Item::Event(event), _)) => self.tell(event),
+                Ok((Item::OfDecoder(event), _)) => self.event_log.add_of_decoder(event),
+                Ok((Item::Stopped { step }, _)) => self.event_log.stop_after(step),
                 Ok((Item::Record(record), room)) => {
                     unflushed_kib += room.num_permits();
                     summary = self.write(record)?.or(summary);

@@ -7,7 +7,7 @@ use crate::server::{ODD_NAME, start_worker};
 
 /// Every line must be an object with a time, a level and a message.
 #[track_caller]
-fn entries(log: &str) -> Vec<Value> {
+pub fn entries(log: &str) -> Vec<Value> {
     let entry = |line| {
         let entry: Value = serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"));
         assert!(humantime::parse_rfc3339(entry["time"].as_str().unwrap()).is_ok(), "{line}");

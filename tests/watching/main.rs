@@ -7,6 +7,7 @@ mod harness;
 
 mod banner;
 mod browser;
+mod events;
 mod folders;
 mod logs;
 mod prometheus;

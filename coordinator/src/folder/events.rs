@@ -26,23 +26,52 @@ pub(crate) struct Logged {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 pub(crate) enum Kind {
-    Started { workers: usize },
-    Joined { worker: String, device: String },
-    Left { worker: String, reason: String },
-    Sample { prompt: String, text: String, truth: String },
-    Notice { message: String },
-    Warning { message: String },
+    Started {
+        workers: usize,
+    },
+    Joined {
+        worker: String,
+        device: String,
+        #[serde(default)]
+        role: Role,
+    },
+    Left {
+        worker: String,
+        reason: String,
+        #[serde(default)]
+        role: Role,
+    },
+    Sample {
+        prompt: String,
+        text: String,
+        truth: String,
+    },
+    Notice {
+        message: String,
+    },
+    Warning {
+        message: String,
+    },
     Stopped,
     Finished,
 }
 
+/// What a worker does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    #[default]
+    Train,
+    Decode,
+}
+
 impl Kind {
-    /// `None` for what is not worth keeping.
-    pub fn of(event: Event) -> Option<Self> {
+    /// `None` for what is not worth keeping. `role` is that of the worker who joins or leaves.
+    pub fn of(event: Event, role: Role) -> Option<Self> {
         Some(match event {
             Event::Started { devices, .. } => Self::Started { workers: devices.len() },
-            Event::Joined { name, device } => Self::Joined { worker: name, device },
-            Event::Left { name, reason } => Self::Left { worker: name, reason },
+            Event::Joined { name, device } => Self::Joined { worker: name, device, role },
+            Event::Left { name, reason } => Self::Left { worker: name, reason, role },
             Event::Sample { prompt, text, truth, .. } => Self::Sample { prompt, text, truth },
             Event::Notice(message) => Self::Notice { message },
             Event::Warning(message) => Self::Warning { message },
@@ -81,9 +110,20 @@ impl EventLog {
             _ => {}
         }
         let step = if let Event::Sample { step, .. } = event { *step } else { self.step };
-        if let Some(kind) = Kind::of(event.clone()) {
+        if let Some(kind) = Kind::of(event.clone(), Role::Train) {
             self.write(step, kind);
         }
+    }
+
+    pub fn add_of_decoder(&mut self, event: Event) {
+        if let Some(kind) = Kind::of(event, Role::Decode) {
+            self.write(self.step, kind);
+        }
+    }
+
+    /// A step's metrics come during the next, so the journal of a stopped run is ahead of them.
+    pub fn stop_after(&mut self, step: u64) {
+        self.step = step;
     }
 
     pub fn flush(&mut self) -> Result<(), Error> {

@@ -22,7 +22,7 @@ use std::time::Duration;
 use brood_es::{Fitness, Settings};
 use brood_proto::Error;
 
-pub(crate) use self::events::{EventLog, FILE as EVENTS_FILE, Kind, Logged, unix_time};
+pub(crate) use self::events::{EventLog, FILE as EVENTS_FILE, Kind, Logged, Role, unix_time};
 use self::files::{Log, cannot_read, cannot_write};
 use self::journal::{End, JOURNALS};
 pub(crate) use self::manifest::{Manifest, VERSION};

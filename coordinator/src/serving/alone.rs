@@ -1,5 +1,6 @@
 //! A coordinator without a run.
 
+use std::sync::Weak;
 use std::time::Duration;
 
 use brood_proto::{Error, Stop};
@@ -48,7 +49,7 @@ pub(crate) fn host(
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
     let runtime = runtime.map_err(unserved)?;
     let served = runtime.block_on(async {
-        let hub = Hub::new(worker_timeout, &awaited);
+        let hub = Hub::new(worker_timeout, &awaited, Weak::new());
         let site = Site { training: None, hub: hub.clone(), pages: pages(&hub), awaited, worker_timeout };
         let open = site.open(listener)?;
         stop.cancelled().await;

@@ -4,7 +4,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime};
 
@@ -18,6 +18,7 @@ use super::Refusal;
 use super::router::{Command, Delivery, RequestId, Router, TICK, Taken, Usage, WorkerId};
 use crate::event::Event;
 use crate::greeting::why_unsent;
+use crate::recorder::{Item, Queue};
 
 /// A worker has up to 4,096 slots, and each can cause an assignment and a cancellation before it has read either.
 const ORDERS: usize = 1 << 14;
@@ -37,6 +38,9 @@ struct Shared {
     /// Each worker's orders, and what ends the reading of its reports.
     sessions: HashMap<WorkerId, (mpsc::Sender<decode_order::Kind>, Stop)>,
     waiting: HashMap<RequestId, Waker>,
+    /// The way to the run's `events.jsonl`. It is weak, so that a run is saved without waiting for the drain.
+    recorder: Weak<Queue>,
+    /// Those that no recorder took.
     events: VecDeque<(SystemTime, Event)>,
 }
 
@@ -56,22 +60,35 @@ impl Shared {
                     }
                     Command::Disconnect(id) => self.sessions.remove(&id).iter().for_each(|(_, ended)| ended.cancel()),
                     Command::Wake(id) => self.waiting.remove(&id).into_iter().for_each(Waker::wake),
-                    Command::Tell(line, event) => {
-                        tracing::info!("{line}");
-                        self.events.truncate(KEPT_EVENTS - 1);
-                        self.events.push_front((SystemTime::now(), event));
-                    }
+                    Command::Tell(line, event) => self.tell(&line, event),
                 }
             }
+        }
+    }
+
+    fn tell(&mut self, line: &str, event: Event) {
+        match &event {
+            Event::Joined { name, device } => {
+                tracing::info!(event = %"joined", role = %"decode", worker = %name, %device, "{line}");
+            }
+            Event::Left { name, reason } => {
+                tracing::info!(event = %"left", role = %"decode", worker = %name, %reason, "{line}");
+            }
+            _ => tracing::info!("{line}"),
+        }
+        if !self.recorder.upgrade().is_some_and(|queue| queue.offer(Item::OfDecoder(event.clone()))) {
+            self.events.truncate(KEPT_EVENTS - 1);
+            self.events.push_front((SystemTime::now(), event));
         }
     }
 }
 
 impl Hub {
     /// A request for one of the `expected` models waits for its first worker.
-    pub fn new(worker_timeout: Duration, expected: &[String]) -> Self {
+    pub fn new(worker_timeout: Duration, expected: &[String], recorder: Weak<Queue>) -> Self {
         let router = Router::new(worker_timeout, expected);
-        let shared = Shared { router, sessions: HashMap::new(), waiting: HashMap::new(), events: VecDeque::new() };
+        let (sessions, waiting, events) = Default::default();
+        let shared = Shared { router, sessions, waiting, recorder, events };
         Self { shared: Arc::new(Mutex::new(shared)), draining: Stop::new() }
     }
 
@@ -105,7 +122,7 @@ impl Hub {
         self.lock().router.usage()
     }
 
-    /// The latest joins and losses of decode workers, newest first.
+    /// The latest joins and losses of decode workers that are in no run's folder, newest first.
     pub fn events(&self) -> Vec<(SystemTime, Event)> {
         self.lock().events.iter().cloned().collect()
     }

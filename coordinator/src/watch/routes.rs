@@ -19,7 +19,7 @@ use super::curves::Window;
 use super::fleet::Roster;
 use super::followed::{Followed, Overview};
 use super::{Fleet, MOST_WORKERS, prometheus};
-use crate::folder::{Kind, read_latest, unix_time};
+use crate::folder::{Kind, Role, read_latest, unix_time};
 use crate::serving::Hub;
 
 /// A request reads new lines for this long. The page shows a long run's first steps while it asks for more.
@@ -104,7 +104,7 @@ async fn state(State(watched): Shared) -> Result<Response, Failed> {
 
 fn describe(Roster { status, decoders }: &Roster, hub: &Hub) -> Value {
     let timed = |(time, event)| {
-        let mut event = json!(Kind::of(event)?);
+        let mut event = json!(Kind::of(event, Role::Decode)?);
         event["time"] = unix_time(time).into();
         Some(event)
     };

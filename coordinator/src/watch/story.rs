@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde::Serialize;
 
-use crate::folder::{Kind, Lines, Logged};
+use crate::folder::{Kind, Lines, Logged, Role};
 
 const MOST_EVENTS: usize = 200;
 const MOST_SAMPLES: usize = 64;
@@ -15,6 +15,7 @@ pub(super) struct Story {
     pub events: VecDeque<Logged>,
     /// By rising step. The first and the newest are always there.
     samples: Vec<Logged>,
+    /// Of training workers, as are the losses.
     #[serde(skip)]
     pub joins: u64,
     #[serde(skip)]
@@ -24,8 +25,8 @@ pub(super) struct Story {
 impl Lines for Story {
     fn add(&mut self, line: &[u8], _: u64) -> bool {
         let Ok(logged) = serde_json::from_slice::<Logged>(line) else { return false };
-        self.joins += u64::from(matches!(logged.kind, Kind::Joined { .. }));
-        self.losses += u64::from(matches!(logged.kind, Kind::Left { .. }));
+        self.joins += u64::from(matches!(logged.kind, Kind::Joined { role: Role::Train, .. }));
+        self.losses += u64::from(matches!(logged.kind, Kind::Left { role: Role::Train, .. }));
         if let Kind::Sample { .. } = logged.kind {
             self.add_sample(logged);
         } else {
@@ -63,7 +64,7 @@ mod tests {
     fn a_long_story_keeps_its_latest_events_and_samples_from_all_along() {
         let mut story = Story::default();
         for step in (1..=2000).chain(1990..=1995) {
-            add(&mut story, step, Kind::Left { worker: "a".into(), reason: "gone".into() });
+            add(&mut story, step, Kind::Left { worker: "a".into(), reason: "gone".into(), role: Role::Train });
             add(&mut story, step, Kind::Sample { prompt: "a".into(), text: "b".into(), truth: "c".into() });
         }
         assert_eq!((story.losses, story.events.len(), story.events.back().unwrap().step), (2006, MOST_EVENTS, 1995));

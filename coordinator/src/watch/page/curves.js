@@ -170,8 +170,8 @@ function marksOf(events, { x, step }) {
     ["joined", paint("--good", 0.6)],
     ["left", paint("--bad", 0.7)],
   ]);
-  return events.flatMap(({ event, step: at = 0 }) => {
+  return events.flatMap(({ event, role, step: at = 0 }) => {
     const [colour, within] = [colours.get(event), step[0] <= at && at <= step[step.length - 1]];
-    return colour && within ? [{ x: x[nearest(step, at)], colour }] : [];
+    return colour && within && role === "train" ? [{ x: x[nearest(step, at)], colour }] : [];
   });
 }

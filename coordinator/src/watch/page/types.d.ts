@@ -74,7 +74,7 @@ interface Points {
 }
 
 /** A line of `events.jsonl`, or without a step, news of a decode worker. */
-type Logged = { time: number; step?: number } & (
+type Logged = { time: number; step?: number; role?: "train" | "decode" } & (
   | { event: "started"; workers: number }
   | { event: "joined"; worker: string; device: string }
   | { event: "left"; worker: string; reason: string }
