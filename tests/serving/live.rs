@@ -115,6 +115,9 @@ fn a_resumed_run_is_not_served_from_the_steps_that_are_replayed() {
     let flags = format!("{QUICK} --out run --steps 1e6 --snapshot-every 1000 --worker-timeout 1000");
     let mut first = desk.start(&format!("train {flags}"));
     wait_until("steps to replay", || desk.steps("run") > 100);
+    // Metrics are written just before their part of the journal.
+    let written = desk.steps("run");
+    wait_until("their journal", || desk.steps("run") > written + 1);
     first.signal("KILL");
     first.wait();
     let (_coordinator, api) = listen(&mut desk.command(&format!("coordinator {flags}")));
