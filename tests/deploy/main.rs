@@ -3,6 +3,7 @@
 mod chart;
 #[path = "../harness/mod.rs"]
 mod harness;
+mod image;
 mod release;
 mod slurm;
 #[path = "../../models/tests/tiny/mod.rs"]
