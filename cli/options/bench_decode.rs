@@ -1,10 +1,9 @@
 //! The flags of `brood bench decode`.
 
-use brood_models::Sampling;
 use brood_models::internal::Workload;
 use clap::Args;
 
-use super::decoding::ModelFlags;
+use super::decoding::{DrawFlags, ModelFlags};
 use super::groups::{DeviceFlags, JsonFlag};
 use super::values;
 
@@ -22,15 +21,8 @@ pub struct BenchDecode {
     /// Rounds to time, after one to warm up. The median is reported
     #[arg(long, value_name = "N", value_parser = values::workers, default_value_t = 3)]
     pub rounds: u32,
-    /// Divides the logits; 0 is greedy
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().temperature)]
-    temperature: f64,
-    /// Choose among the N likeliest tokens; 0 is all
-    #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().top_k)]
-    top_k: usize,
-    /// Choose among the likeliest tokens that together have this probability
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().top_p)]
-    top_p: f64,
+    #[command(flatten)]
+    draw: DrawFlags,
     #[command(flatten)]
     pub model: ModelFlags,
     /// Draw the weights, and read only the config. MODEL may then be the path of the config itself
@@ -47,8 +39,6 @@ pub struct BenchDecode {
 
 impl BenchDecode {
     pub fn workload(&self) -> Workload {
-        let mut sampling = Sampling::default();
-        (sampling.temperature, sampling.top_k, sampling.top_p) = (self.temperature, self.top_k, self.top_p);
-        Workload { prompt_tokens: self.prompt_tokens, new_tokens: self.max_tokens, sampling }
+        Workload { prompt_tokens: self.prompt_tokens, new_tokens: self.max_tokens, sampling: self.draw.sampling() }
     }
 }

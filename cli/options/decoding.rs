@@ -114,11 +114,7 @@ impl PromptFlags {
 }
 
 #[derive(Args, Debug)]
-#[command(next_help_heading = "Sampling")]
-pub struct SamplingFlags {
-    /// The most new tokens
-    #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().max_tokens)]
-    max_tokens: usize,
+pub(super) struct DrawFlags {
     /// Divides the logits; 0 is greedy
     #[arg(long, value_name = "X", default_value_t = Sampling::default().temperature)]
     temperature: f64,
@@ -128,6 +124,24 @@ pub struct SamplingFlags {
     /// Choose among the likeliest tokens that together have this probability
     #[arg(long, value_name = "X", default_value_t = Sampling::default().top_p)]
     top_p: f64,
+}
+
+impl DrawFlags {
+    pub(super) fn sampling(&self) -> Sampling {
+        let mut sampling = Sampling::default();
+        (sampling.temperature, sampling.top_k, sampling.top_p) = (self.temperature, self.top_k, self.top_p);
+        sampling
+    }
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingFlags {
+    /// The most new tokens
+    #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().max_tokens)]
+    max_tokens: usize,
+    #[command(flatten)]
+    draw: DrawFlags,
     /// Makes the choices repeatable [default: a random one]
     #[arg(long, value_name = "N", value_parser = values::count)]
     seed: Option<u64>,
@@ -144,9 +158,8 @@ pub struct SamplingFlags {
 
 impl SamplingFlags {
     pub fn sampling(&self) -> Sampling {
-        let mut sampling = Sampling::default();
-        (sampling.max_tokens, sampling.temperature) = (self.max_tokens, self.temperature);
-        (sampling.top_k, sampling.top_p, sampling.seed) = (self.top_k, self.top_p, self.seed);
+        let mut sampling = self.draw.sampling();
+        (sampling.max_tokens, sampling.seed) = (self.max_tokens, self.seed);
         (sampling.stop, sampling.stop_ids) = (self.stop.clone(), self.stop_ids.clone());
         sampling.ignore_eos = self.ignore_eos;
         sampling
