@@ -55,7 +55,7 @@ impl ListenOptions {
             (None, Some(_)) if self.has_workers && !self.insecure => Secret::random().map(Some),
             (None, Some(_)) => {
                 tracing::warn!(
-                    "clients need a key, but anyone who reaches {listen} can join as a worker and read their prompts; \
+                    "clients need a key, but anyone who reaches the port can join as a worker and read their prompts; \
                      set BROOD_TOKEN here and on the workers"
                 );
                 Ok(None)
