@@ -1,6 +1,8 @@
 //! The files in `deploy/`, run with local processes in the place of a cluster.
 
 mod chart;
+#[path = "../harness/clients.rs"]
+mod clients;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod image;

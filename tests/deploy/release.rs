@@ -1,12 +1,12 @@
 //! The chart as Helm renders it, and its pods as local commands.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::clients::or_skip;
 use crate::harness::{BROOD, Desk, Ended, Process};
 
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/brood");
@@ -14,13 +14,7 @@ const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/brood");
 /// Says so if the test must be skipped.
 pub fn has_helm() -> bool {
     let found = Command::new("helm").arg("version").stdout(Stdio::null()).status().is_ok();
-    if !found {
-        assert!(std::env::var_os("BROOD_TEST_HELM").is_none(), "helm is not on PATH");
-        // Unlike `eprintln!`, this shows when a test passes.
-        let (test, mut stderr) = (std::thread::current(), std::io::stderr());
-        writeln!(stderr, "SKIPPED {}: helm is not on PATH", test.name().unwrap_or_default()).unwrap();
-    }
-    found
+    or_skip(found, "BROOD_TEST_HELM", "helm is not on PATH")
 }
 
 /// `helm template` with `values`, in which `corpus.claim` is `books` unless they say otherwise.

@@ -1,8 +1,7 @@
 //! Measures how fast a GPU's memory is when it only copies.
 
-use std::time::Instant;
-
 use super::Gpu;
+use super::launch::median_seconds;
 use crate::error::Result;
 
 /// Far more than L2 holds.
@@ -14,15 +13,7 @@ impl Gpu {
     pub(crate) fn bandwidth(&self) -> Result<f64> {
         let (bytes, stream) = (BYTES.min(self.free_bytes()? / 4), self.context.new_stream()?);
         let (source, mut target) = (stream.alloc_zeros::<u8>(bytes)?, stream.alloc_zeros::<u8>(bytes)?);
-        let mut seconds = [0.0; 5];
-        for seconds in &mut seconds {
-            stream.synchronize()?;
-            let start = Instant::now();
-            (0..COPIES).try_for_each(|_| stream.memcpy_dtod(&source, &mut target))?;
-            stream.synchronize()?;
-            *seconds = start.elapsed().as_secs_f64();
-        }
-        seconds.sort_by(f64::total_cmp);
-        Ok((2 * COPIES * bytes) as f64 / seconds[2])
+        let copy = || Ok((0..COPIES).try_for_each(|_| stream.memcpy_dtod(&source, &mut target))?);
+        Ok((2 * COPIES * bytes) as f64 / median_seconds(&stream, copy)?)
     }
 }

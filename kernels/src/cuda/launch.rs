@@ -1,6 +1,7 @@
-//! Launching a kernel, and device buffers that grow with the work.
+//! Launching and timing a kernel, and device buffers that grow with the work.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use cudarc::driver::{CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DeviceRepr, LaunchConfig};
@@ -56,6 +57,20 @@ pub(super) fn download<T: DeviceRepr>(stream: &Arc<CudaStream>, buffer: &impl De
     let values = stream.clone_dtoh(buffer)?;
     stream.synchronize()?;
     Ok(values)
+}
+
+/// The median of five timings of the work that `start` puts on an idle stream.
+pub(super) fn median_seconds(stream: &CudaStream, mut start: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut seconds = [0.0; 5];
+    stream.synchronize()?;
+    for seconds in &mut seconds {
+        let began = Instant::now();
+        start()?;
+        stream.synchronize()?;
+        *seconds = began.elapsed().as_secs_f64();
+    }
+    seconds.sort_by(f64::total_cmp);
+    Ok(seconds[2])
 }
 
 /// Device memory that is reused from step to step, and replaced when the work outgrows it.

@@ -1,10 +1,8 @@
 //! Measures what the tensor cores can do when they do nothing else.
 
-use std::time::Instant;
-
 use brood_es::noise::split_mix;
 
-use super::launch::{Kernel, launch};
+use super::launch::{Kernel, launch, median_seconds};
 use super::{Gpu, compile};
 use crate::error::Result;
 
@@ -23,15 +21,10 @@ impl Gpu {
         let operands: Vec<u8> = (0..OPERAND_BYTES as u64).map(|index| split_mix(0, index) as u8).collect();
         let (operands, mut result) = (stream.clone_htod(&operands)?, stream.alloc_zeros::<i32>(1)?);
         let blocks = self.limits.multiprocessors;
-        let mut seconds = [0.0; 5];
-        for seconds in &mut seconds {
-            let start = Instant::now();
+        let seconds = median_seconds(&stream, || {
             // SAFETY: the arguments are the kernel's own, and the operands have the size that it reads.
-            unsafe { launch!(stream, kernel, [blocks, 1], &mut result, &operands, &ROUNDS) }?;
-            stream.synchronize()?;
-            *seconds = start.elapsed().as_secs_f64();
-        }
-        seconds.sort_by(f64::total_cmp);
-        Ok((blocks * THREADS / 32 * ROUND_OPERATIONS) as f64 * f64::from(ROUNDS) / seconds[2])
+            Ok(unsafe { launch!(stream, kernel, [blocks, 1], &mut result, &operands, &ROUNDS) }?)
+        })?;
+        Ok((blocks * THREADS / 32 * ROUND_OPERATIONS) as f64 * f64::from(ROUNDS) / seconds)
     }
 }
