@@ -4,7 +4,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use brood_corpus::Sources;
-use brood_es::{Preset, Q16, Request, Rule};
+use brood_es::{Preset, Q16, Recipe, Request, Rule};
 use brood_kernels::{DeviceChoice, DeviceOptions};
 use clap::Args;
 
@@ -80,6 +80,9 @@ pub struct RunFlags {
     /// Measure the speed, and train for as many steps as fit in this time
     #[arg(long, value_name = "X", group = "budget")]
     minutes: Option<Q16>,
+    /// The recipe's version: 1 or 2 [default: 1]
+    #[arg(long, value_name = "N")]
+    recipe: Option<Recipe>,
     /// The first step's rate, which falls to 0 [default: one that suits the steps and population]
     #[arg(long, value_name = "X")]
     rate: Option<Q16>,
@@ -112,8 +115,8 @@ pub struct RunFlags {
 
 impl RunFlags {
     pub fn request(&self) -> Request {
-        let &Self { steps, tokens, minutes, rate, noise_scale, weight_decay, seed, .. } = self;
-        Request { steps, tokens, minutes, rate, noise_scale, weight_decay, seed, ..self.shape.request() }
+        let &Self { steps, tokens, minutes, recipe, rate, noise_scale, weight_decay, seed, .. } = self;
+        Request { steps, tokens, minutes, recipe, rate, noise_scale, weight_decay, seed, ..self.shape.request() }
     }
 }
 

@@ -148,13 +148,13 @@ pub fn tally(devices: &[String]) -> String {
 }
 
 fn announce(settings: &Settings, step: u64, devices: &[String], tokens_per_second: f64, start: &Start) {
-    let Settings { steps, rule, rate, noise_scale, weight_decay, seed, .. } = *settings;
+    let Settings { steps, recipe, rule, rate, noise_scale, weight_decay, seed, .. } = *settings;
     describe(settings).iter().for_each(|(name, value)| banner(name, value));
     let tokens = short((steps * settings.tokens_per_step()) as f64);
     let resumed = if step > 0 { format!("; resuming after step {}", grouped(step)) } else { String::new() };
     banner("budget", &format!("{}, {tokens} tokens{resumed}", counted(steps, "step")));
     let rate = if rule == Rule::Accumulate { format!(", rate {rate}, weight-decay {weight_decay}") } else { "".into() };
-    banner("recipe", &format!("rule {rule}{rate}, noise-scale {noise_scale}, seed {seed}"));
+    banner("recipe", &format!("{recipe}, rule {rule}{rate}, noise-scale {noise_scale}, seed {seed}"));
     banner("devices", &tally(devices));
     if start.expected_seconds.is_finite() {
         let speed = short(tokens_per_second);

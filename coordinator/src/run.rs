@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use brood_corpus::{Corpus, Split};
-use brood_es::{Context, Origin, Request, Settings};
+use brood_es::{Context, Origin, Prior, Request, Settings};
 use brood_proto::Error;
 use brood_proto::wire::{self, Bytes};
 
@@ -140,7 +140,13 @@ impl Brief {
     pub fn resolve(&self, tokens_per_second: Option<f64>) -> Result<(Plan, History), Error> {
         let origin = self.first.as_ref().map(|first| first.0);
         let context = Context { workers: self.workers, origin, tokens_per_second };
-        let settings = self.request.resolve(&context).map_err(usage)?;
+        let mut settings = self.request.resolve(&context).map_err(usage)?;
+        if settings.wants_prior() {
+            settings.prior = Some(match self.valid {
+                Some(_) => Prior::of(self.corpus.as_ref()),
+                None => Prior::of(self.corpus.split().map_err(usage)?.train.as_ref()),
+            });
+        }
         let minutes = self.request.minutes.filter(|_| tokens_per_second.is_none());
         let trial = minutes.map(|minutes| (f64::from(minutes) * 60.0 / 20.0).clamp(0.3, 2.0));
         let identity = (&settings, self.corpus.hash(), self.valid.is_none(), trial.is_some());

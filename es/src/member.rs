@@ -4,6 +4,7 @@ use crate::fixed::Q16;
 use crate::loss::{byte_loss, score_windows};
 use crate::noise::{embedding_offset, product_gain, vector_offset};
 use crate::pairs::{Evaluation, Shard};
+use crate::role::ByRole;
 use crate::shape::{Layer, Matrix, VOCABULARY, Vector};
 use crate::state::Model;
 
@@ -14,8 +15,8 @@ pub struct Perturbation<'a> {
     pub noise: &'a [i8],
     /// +1 or −1.
     pub sign: i32,
-    /// The run's noise scale.
-    pub scale: Q16,
+    /// The noise scales.
+    pub scales: ByRole<Q16>,
 }
 
 /// A model, perturbed or not, as it reads one text.
@@ -75,15 +76,18 @@ impl<'a> Member<'a> {
     fn embed(&self, byte: u8) -> Vec<i8> {
         let (table, row) = (self.model.shape().embedding(), usize::from(byte));
         let offset = |column: usize| {
-            self.perturbation
-                .map_or(0, |p| p.sign * embedding_offset(p.noise[table.a + row], p.noise[table.b + column], p.scale))
+            self.perturbation.map_or(0, |p| {
+                p.sign * embedding_offset(p.noise[table.a + row], p.noise[table.b + column], p.scales[table.role])
+            })
         };
         let weights = self.model.row(table, row).iter().enumerate();
         weights.map(|(column, &weight)| sat(i32::from(weight) + offset(column))).collect()
     }
 
     fn vector(&self, vector: Vector) -> Vec<i8> {
-        let offset = |i: usize| self.perturbation.map_or(0, |p| p.sign * vector_offset(p.noise[vector.e + i], p.scale));
+        let offset = |i: usize| {
+            self.perturbation.map_or(0, |p| p.sign * vector_offset(p.noise[vector.e + i], p.scales[vector.role]))
+        };
         let weights = self.model.weights()[vector.range()].iter().enumerate();
         weights.map(|(i, &weight)| sat(i32::from(weight) + offset(i))).collect()
     }
@@ -98,7 +102,8 @@ impl<'a> Member<'a> {
     fn product(&self, terms: &[(Matrix, &[i8])]) -> impl Iterator<Item = i32> {
         let first = terms[0].0;
         let gain = self.perturbation.map_or(0, |p| {
-            p.sign * product_gain(terms.iter().map(|(matrix, x)| dot(x, &p.noise[matrix.b..])).sum(), p.scale)
+            p.sign
+                * product_gain(terms.iter().map(|(matrix, x)| dot(x, &p.noise[matrix.b..])).sum(), p.scales[first.role])
         });
         (0..first.rows).map(move |row| {
             let sum: i32 = terms.iter().map(|&(matrix, x)| dot(x, self.model.row(matrix, row))).sum();
@@ -124,7 +129,7 @@ pub fn evaluate(model: &Model, shard: &Shard, text: &[u8]) -> Evaluation {
     Evaluation::from_losses(shard.pairs.iter().map(|pair| {
         shard.seed.fill(pair, 0, &mut noise);
         [1, -1].map(|sign| {
-            let perturbation = Perturbation { noise: &noise, sign, scale: shard.noise };
+            let perturbation = Perturbation { noise: &noise, sign, scales: shard.noise };
             Member::new(model, Some(perturbation)).loss(shard.window(pair, text))
         })
     }))

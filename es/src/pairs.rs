@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use crate::fixed::Q16;
 use crate::noise::StepSeed;
+use crate::role::ByRole;
 
 /// Consecutive pairs of one step, `start` included and `end` not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -58,8 +59,8 @@ pub struct Shard {
     pub pairs: PairRange,
     /// Bytes that each member predicts.
     pub seq_len: usize,
-    /// The noise scale.
-    pub noise: Q16,
+    /// The noise scales. `uf` and `uh` take those of `wf` and `wh`.
+    pub noise: ByRole<Q16>,
 }
 
 impl Shard {

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::fixed::{Q16, exp2, log2};
-use crate::settings::{RECIPE, Rule, Settings, SettingsError, check_population, within};
+use crate::recipe::Recipe;
+use crate::settings::{Rule, Settings, SettingsError, check_population, within};
 use crate::shape::Shape;
 
 /// A model size with a population, a window and a budget that suit it.
@@ -76,6 +77,7 @@ pub struct Request {
     pub tokens: Option<u64>,
     /// Instead of `steps`: as many as fit at the speed measured when the run is new.
     pub minutes: Option<Q16>,
+    pub recipe: Option<Recipe>,
     pub rule: Option<Rule>,
     pub rate: Option<Q16>,
     pub noise_scale: Option<Q16>,
@@ -146,18 +148,20 @@ impl Request {
         let population = self.resolve_population(&defaults, context.workers)?;
         let seq_len = within("seq-len", self.seq_len.unwrap_or(defaults.seq_len), 1, Settings::MAX_SEQ_LEN)?;
         let steps = self.resolve_steps(&defaults, u64::from(population) * seq_len, context.tokens_per_second)?;
-        let rule = self.rule.unwrap_or_default();
+        let (recipe, rule) = (self.recipe.unwrap_or_default(), self.rule.unwrap_or_default());
+        let shape = self.resolve_shape(&defaults, context.origin)?;
         let (rate, weight_decay) = match rule {
             Rule::Accumulate => {
-                let suited = Q16(default_rate(steps, population, seq_len).0 >> u32::from(context.origin.is_some()));
+                let fresh = recipe.default_rate(shape, default_rate(steps, population, seq_len));
+                let suited = Q16(fresh.0 >> u32::from(context.origin.is_some()));
                 (self.rate.unwrap_or(suited), self.weight_decay.unwrap_or(DEFAULT_WEIGHT_DECAY))
             }
             Rule::Threshold if self.rate.or(self.weight_decay).is_none() => (Q16(0), Q16(0)),
             Rule::Threshold => return Err(SettingsError::new("the threshold rule takes no rate and no weight-decay")),
         };
         let settings = Settings {
-            recipe: RECIPE,
-            shape: self.resolve_shape(&defaults, context.origin)?,
+            recipe,
+            shape,
             population,
             seq_len: seq_len as u32,
             steps,
@@ -167,12 +171,13 @@ impl Request {
             weight_decay,
             seed: self.seed.unwrap_or(0),
             origin: context.origin.map(|origin| origin.digest),
+            prior: None,
         };
         settings.checked()
     }
 
     /// How this request differs from a run that `first` started and that resolved to `run`. What came from the number
-    /// of workers, a measured speed or a default rate is reused, so the same command always resumes.
+    /// of workers, a measured speed, or a default rate or recipe is reused, so the same command always resumes.
     pub fn changes(&self, first: &Self, run: &Settings) -> Result<Vec<Change>, SettingsError> {
         let origin = run.origin.map(|digest| Origin { shape: run.shape, digest });
         let context = Context { origin, ..Context::default() };
@@ -181,7 +186,7 @@ impl Request {
             |name, was: String, now: String| changes.extend((was != now).then_some(Change { name, was, now }));
         let unset = || "not set".to_owned();
 
-        let mut pinned = self.clone();
+        let mut pinned = Self { recipe: self.recipe.or(Some(run.recipe)), ..self.clone() };
         if let (Some(now), None) = (self.population_per_worker, self.population) {
             compare(
                 "population-per-worker",
@@ -200,6 +205,7 @@ impl Request {
         compare("population", run.population.to_string(), now.population.to_string());
         compare("seq-len", run.seq_len.to_string(), now.seq_len.to_string());
         compare("steps", run.steps.to_string(), now.steps.to_string());
+        compare("recipe", run.recipe.to_string(), now.recipe.to_string());
         compare("rule", run.rule.to_string(), now.rule.to_string());
         if self.rate.or(first.rate).is_some() {
             compare("rate", run.rate.to_string(), now.rate.to_string());

@@ -8,10 +8,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::fixed::Q16;
 use crate::noise::{StepSeed, split_mix};
 use crate::pairs::{PairRange, Shard};
+use crate::prior::Prior;
+use crate::recipe::{LEAST_NOISE, Recipe};
+use crate::role::ByRole;
 use crate::shape::Shape;
-
-/// The version of the noise, shaping, update and schedule that new runs use. Any change to a run's bits is a new one.
-pub const RECIPE: u32 = 1;
+use crate::state::State;
 
 /// A setting that cannot be used, in words for its user.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -78,8 +79,8 @@ impl fmt::Display for Rule {
 #[serde(remote = "Self")]
 #[non_exhaustive]
 pub struct Settings {
-    /// The [`RECIPE`] that the run started under.
-    pub recipe: u32,
+    /// The recipe that the run started under.
+    pub recipe: Recipe,
     /// The model's width and depth.
     #[serde(flatten)]
     pub shape: Shape,
@@ -101,6 +102,9 @@ pub struct Settings {
     pub seed: u64,
     /// The digest of the first state, if that came from another model. It gives the run noise and windows of its own.
     pub origin: Option<u64>,
+    /// The byte frequencies that the first state holds. They are stored, so that a journal replays without the text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prior: Option<Prior>,
 }
 
 impl Settings {
@@ -128,19 +132,33 @@ impl Settings {
 
     /// The work of some pairs in a step.
     pub fn shard(&self, step: u64, pairs: PairRange) -> Shard {
-        Shard { seed: self.step_seed(step), pairs, seq_len: self.seq_len as usize, noise: self.noise_scale }
+        let noise = ByRole::new(|role| self.recipe.noise(role, self.noise_scale));
+        Shard { seed: self.step_seed(step), pairs, seq_len: self.seq_len as usize, noise }
+    }
+
+    /// Whether a new run needs its [`Self::prior`] set, from the text that it trains on.
+    pub fn wants_prior(&self) -> bool {
+        self.recipe == Recipe::Two && self.origin.is_none()
+    }
+
+    /// The first state of a run that does not start from another model.
+    pub fn first_state(&self) -> State {
+        let mut state = State::drawn(self.recipe, self.shape, self.seed);
+        if let Some(prior) = &self.prior {
+            prior.write(self.shape, &mut state.master);
+        }
+        state
     }
 
     pub(crate) fn checked(self) -> Result<Self, SettingsError> {
-        if self.recipe != RECIPE {
-            return Err(SettingsError(format!("the run uses recipe {}, which needs a newer brood", self.recipe)));
+        if self.rule == Rule::Threshold && self.recipe != Recipe::One {
+            return Err(SettingsError::new("the threshold rule belongs to recipe 1; leave out --recipe or --rule"));
         }
         check_population("population", self.population.into())?;
         within("seq-len", self.seq_len.into(), 1, Self::MAX_SEQ_LEN)?;
         within("steps", self.steps, 1, Self::MAX_STEPS)?;
         within("rate", self.rate, Q16(u32::from(self.rule == Rule::Accumulate)), Q16(16 << 16))?;
-        // Below 0.3 the perturbation of a gain or a bias rounds to nothing.
-        within("noise-scale", self.noise_scale, Q16(19661), Q16(8 << 16))?;
+        within("noise-scale", self.noise_scale, LEAST_NOISE, Q16(8 << 16))?;
         within("weight-decay", self.weight_decay, Q16(0), Q16(3277))?;
         Ok(self)
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::role::Role;
 use crate::settings::{SettingsError, within};
 
 /// EGG reads and predicts bytes.
@@ -35,6 +36,8 @@ impl TryFrom<Unchecked> for Shape {
 /// A matrix stored as [rows, columns]. A pair perturbs it by ±`a`·`b`ᵀ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Matrix {
+    /// What it is for.
+    pub role: Role,
     /// Index of its first weight.
     pub at: usize,
     /// Outputs; for the embedding, bytes.
@@ -62,6 +65,8 @@ impl Matrix {
 /// A gain or a bias per channel. A pair perturbs it by ±`e`, scaled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Vector {
+    /// What it is for.
+    pub role: Role,
     /// Index of its first weight.
     pub at: usize,
     /// The model's width.
@@ -89,6 +94,14 @@ pub enum Tensor {
 }
 
 impl Tensor {
+    /// What it is for.
+    pub fn role(&self) -> Role {
+        match self {
+            Self::Matrix(matrix) => matrix.role,
+            Self::Gain(vector) | Self::Bias(vector) => vector.role,
+        }
+    }
+
     /// Its indices among the model's weights.
     pub fn range(&self) -> Range<usize> {
         match self {
@@ -144,17 +157,17 @@ fn take(next: &mut usize, len: usize) -> usize {
 }
 
 impl Places {
-    fn vector(&mut self, len: usize) -> Vector {
-        Vector { at: take(&mut self.weight, len), len, e: take(&mut self.noise, len) }
+    fn vector(&mut self, role: Role, len: usize) -> Vector {
+        Vector { role, at: take(&mut self.weight, len), len, e: take(&mut self.noise, len) }
     }
 
-    fn matrix(&mut self, rows: usize, columns: usize) -> Matrix {
+    fn matrix(&mut self, role: Role, rows: usize, columns: usize) -> Matrix {
         let (a, b) = (take(&mut self.noise, rows), take(&mut self.noise, columns));
-        Matrix { at: take(&mut self.weight, rows * columns), rows, columns, a, b }
+        Matrix { role, at: take(&mut self.weight, rows * columns), rows, columns, a, b }
     }
 
-    fn beside(&mut self, left: Matrix) -> Matrix {
-        Matrix { at: take(&mut self.weight, left.range().len()), b: take(&mut self.noise, left.columns), ..left }
+    fn beside(&mut self, role: Role, left: Matrix) -> Matrix {
+        Matrix { role, at: take(&mut self.weight, left.range().len()), b: take(&mut self.noise, left.columns), ..left }
     }
 }
 
@@ -219,13 +232,14 @@ impl Shape {
     /// The tensors of a layer, counted from 0.
     pub fn layer(self, index: usize) -> Layer {
         let (hidden, mut places) = (self.hidden, self.before_layer(index));
-        let [gru_norm, bf, bh] = [hidden; 3].map(|len| places.vector(len));
-        let wf = places.matrix(hidden, hidden);
-        let uf = places.beside(wf);
-        let wh = places.matrix(hidden, hidden);
-        let uh = places.beside(wh);
-        let mlp_norm = places.vector(hidden);
-        let (up, down) = (places.matrix(4 * hidden, hidden), places.matrix(hidden, 4 * hidden));
+        let [gru_norm, bf, bh] = [Role::GruNorm, Role::Bf, Role::Bh].map(|role| places.vector(role, hidden));
+        let wf = places.matrix(Role::Wf, hidden, hidden);
+        let uf = places.beside(Role::Uf, wf);
+        let wh = places.matrix(Role::Wh, hidden, hidden);
+        let uh = places.beside(Role::Uh, wh);
+        let mlp_norm = places.vector(Role::MlpNorm, hidden);
+        let up = places.matrix(Role::Up, 4 * hidden, hidden);
+        let down = places.matrix(Role::Down, hidden, 4 * hidden);
         Layer { gru_norm, bf, bh, wf, uf, wh, uh, mlp_norm, up, down }
     }
 
@@ -257,9 +271,9 @@ impl Shape {
 
     fn stem(self) -> (Matrix, Vector, Matrix, Places) {
         let mut places = Places { weight: 0, noise: 0 };
-        let embedding = places.matrix(VOCABULARY, self.hidden);
-        let head_norm = places.vector(self.hidden);
-        (embedding, head_norm, places.matrix(VOCABULARY, self.hidden), places)
+        let embedding = places.matrix(Role::Embedding, VOCABULARY, self.hidden);
+        let head_norm = places.vector(Role::HeadNorm, self.hidden);
+        (embedding, head_norm, places.matrix(Role::Head, VOCABULARY, self.hidden), places)
     }
 
     fn layer_parameters(self) -> usize {

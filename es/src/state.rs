@@ -1,6 +1,7 @@
 //! A model's int8 weights, and the training state that they are rounded from.
 
 use crate::noise::split_mix;
+use crate::recipe::Recipe;
 use crate::shape::{Matrix, Shape, Tensor};
 
 /// Master weights stop where their rounding would leave ±127.
@@ -95,15 +96,19 @@ impl State {
         Ok(Self { shape, master })
     }
 
-    /// A new run's state: matrices uniform within ±15, gains of 16 and no biases.
+    /// A new run's state under recipe 1: matrices uniform within ±15, gains of 16 and no biases.
     pub fn initial(shape: Shape, seed: u64) -> Self {
+        Self::drawn(Recipe::One, shape, seed)
+    }
+
+    pub(crate) fn drawn(recipe: Recipe, shape: Shape, seed: u64) -> Self {
         let stream = split_mix(seed, 1);
         let mut master = Vec::with_capacity(shape.parameters());
         for (_, tensor) in shape.tensors() {
+            let first = recipe.treatment(tensor.role()).first;
             master.extend(tensor.range().map(|index| match tensor {
-                Tensor::Matrix(_) => ((split_mix(stream, index as u64) % 31) as i32 - 15) << 16,
-                Tensor::Gain(_) => 16 << 16,
-                Tensor::Bias(_) => 0,
+                Tensor::Matrix(_) => ((((split_mix(stream, index as u64) % 31) as i32 - 15) * first) << 16) / 15,
+                Tensor::Gain(_) | Tensor::Bias(_) => first << 16,
             }));
         }
         Self { shape, master }

@@ -2,6 +2,8 @@
 
 use crate::fixed::Q16;
 use crate::noise::{StepSeed, VARIANCE};
+use crate::recipe::Recipe;
+use crate::role::Role;
 use crate::settings::{Rule, Settings};
 use crate::shape::{Shape, Tensor};
 use crate::state::{self, MASTER_LIMIT, State, round_master};
@@ -49,6 +51,8 @@ pub fn votes_checksum(votes: &[i64]) -> u64 {
 pub enum Update {
     /// Master weights move in proportion to their votes, and matrices decay.
     Accumulate {
+        /// Gives each role its share of the numbers below.
+        recipe: Recipe,
         /// Master units per vote of a matrix, in Q24.
         matrix: i64,
         /// Master units per vote of a gain or a bias, in Q24.
@@ -63,6 +67,20 @@ pub enum Update {
         /// The threshold for a gain or a bias.
         vector: i64,
     },
+}
+
+/// How one step's votes move the weights of one role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Move {
+    /// In proportion to their votes.
+    Accumulate {
+        /// Master units per vote, in Q24.
+        per_vote: i64,
+        /// The share of a weight that decays, in Q24.
+        decay: i64,
+    },
+    /// By one, when their votes pass this.
+    Threshold(i64),
 }
 
 /// What an update did.
@@ -99,6 +117,7 @@ impl Settings {
         let [matrix, vector] = [VARIANCE * VARIANCE, VARIANCE].map(|unit| (unit * energy.max(1)).isqrt() as i64);
         match self.rule {
             Rule::Accumulate => Update::Accumulate {
+                recipe: self.recipe,
                 matrix: (schedule << 24) / matrix,
                 vector: (schedule << 24) / vector,
                 decay: (schedule * i64::from(self.weight_decay.0)) >> 8,
@@ -111,19 +130,30 @@ impl Settings {
 }
 
 impl Update {
+    /// What it does to the tensors of one role.
+    pub fn of(self, role: Role) -> Move {
+        let own = |matrix, vector| if role.is_matrix() { matrix } else { vector };
+        match self {
+            Self::Accumulate { recipe, matrix, vector, decay } => {
+                let treatment = recipe.treatment(role);
+                Move::Accumulate {
+                    per_vote: own(matrix, vector) * treatment.rate / 100,
+                    decay: decay * treatment.decay / 100,
+                }
+            }
+            Self::Threshold { matrix, vector } => Move::Threshold(own(matrix, vector)),
+        }
+    }
+}
+
+impl Move {
     /// The next value of one master weight.
     #[inline]
-    pub fn moved(self, master: i32, votes: i64, in_matrix: bool) -> i32 {
+    pub fn moved(self, master: i32, votes: i64) -> i32 {
         let master = i64::from(master);
         let change = match self {
-            Self::Accumulate { matrix, decay, .. } if in_matrix => {
-                (votes.wrapping_mul(matrix) >> 24) - ((master * decay) >> 24)
-            }
-            Self::Accumulate { vector, .. } => votes.wrapping_mul(vector) >> 24,
-            Self::Threshold { matrix, vector } => {
-                let threshold = if in_matrix { matrix } else { vector };
-                (i64::from(votes > threshold) - i64::from(votes < -threshold)) << 16
-            }
+            Self::Accumulate { per_vote, decay } => (votes.wrapping_mul(per_vote) >> 24) - ((master * decay) >> 24),
+            Self::Threshold(threshold) => (i64::from(votes > threshold) - i64::from(votes < -threshold)) << 16,
         };
         (master + change).clamp((-MASTER_LIMIT).into(), MASTER_LIMIT.into()) as i32
     }
@@ -134,10 +164,10 @@ impl State {
     pub fn apply(&mut self, update: Update, votes: &[i64]) -> Applied {
         let (mut up, mut down) = (0, 0);
         for (_, tensor) in self.shape().tensors() {
-            let in_matrix = matches!(tensor, Tensor::Matrix(_));
+            let own = update.of(tensor.role());
             for (master, &votes) in self.master[tensor.range()].iter_mut().zip(&votes[tensor.range()]) {
                 let before = round_master(*master);
-                *master = update.moved(*master, votes, in_matrix);
+                *master = own.moved(*master, votes);
                 up += u64::from(round_master(*master) > before);
                 down += u64::from(round_master(*master) < before);
             }

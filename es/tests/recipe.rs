@@ -1,7 +1,8 @@
 //! Pins the recipe's bits, and checks how requests become settings.
 
 use brood_es::{
-    Context, Fitness, Origin, PairRange, Preset, Q16, Request, Rule, Settings, Shape, State, Update, add_votes, member,
+    Context, Fitness, Origin, PairRange, Preset, Prior, Q16, Request, Rule, Settings, Shape, State, Update, add_votes,
+    member,
 };
 
 fn request(json: &str) -> Request {
@@ -13,7 +14,7 @@ fn resolved(json: &str) -> Settings {
 }
 
 fn train(settings: &Settings, text: &[u8]) -> State {
-    let mut state = State::initial(settings.shape, settings.seed);
+    let mut state = settings.first_state();
     for step in 0..settings.steps {
         let shard = settings.shard(step, PairRange::new(0, settings.pairs()));
         let fitness = Fitness::shape(settings.rule, &member::evaluate(&state.model(), &shard, text).advantages);
@@ -36,6 +37,36 @@ fn recipe_1_keeps_its_bits_and_learns() {
         assert!(after < before * 19 / 20, "{rule}: from {before} to {after}");
         assert_eq!(last.digest(), digest, "{rule}");
     }
+}
+
+#[test]
+fn recipe_2_keeps_its_bits_and_learns() {
+    let text = "one for sorrow, two for mirth, three for a funeral and four for a birth. ".repeat(3);
+    let mut settings =
+        resolved(r#"{"recipe": 2, "hidden": 32, "layers": 2, "population": 128, "seq_len": 8, "steps": 40}"#);
+    let blind = settings.first_state();
+    settings.prior = Some(Prior::of(text.as_bytes()));
+    let states = [blind, settings.first_state(), train(&settings, text.as_bytes())];
+    let [blind, before, after] = states.each_ref().map(|state| member::score(&state.model(), text.as_bytes()));
+    assert!(before < blind * 4 / 5 && after < before * 19 / 20, "from {blind} and {before} to {after}");
+    assert_eq!(states[2].digest(), 16_815_919_043_908_770_223);
+    assert_eq!(serde_json::from_str::<Settings>(&serde_json::to_string(&settings).unwrap()).unwrap(), settings);
+}
+
+#[test]
+fn recipe_2_suits_its_rate_to_the_width() {
+    let rate = |recipe, hidden| f64::from(resolved(&format!(r#"{{"recipe": {recipe}, "hidden": {hidden}}}"#)).rate);
+    for (hidden, square) in [(32, 2.0), (64, 1.0), (96, 8.0 / 3.0), (128, 2.0), (256, 1.0), (2048, 2.0)] {
+        assert!((rate(2, hidden) / rate(1, hidden) - f64::sqrt(square)).abs() < 1e-3, "at a width of {hidden}");
+    }
+}
+
+#[test]
+fn a_resume_keeps_its_recipe_unless_another_is_asked_for() {
+    let first = request(r#"{"recipe": 2}"#);
+    let run = first.resolve(&Context::default()).unwrap();
+    assert_eq!(request("{}").changes(&first, &run), Ok(vec![]));
+    assert_eq!(request(r#"{"recipe": 1}"#).changes(&first, &run).unwrap()[0].to_string(), "recipe was 2 and is now 1");
 }
 
 #[test]
@@ -77,6 +108,7 @@ fn bad_settings_are_named() {
         (r#"{"steps": 1, "minutes": 1}"#, "only one of"),
         (r#"{"rate": 0}"#, "rate is 0"),
         (r#"{"rule": "threshold", "rate": 1}"#, "takes no rate"),
+        (r#"{"rule": "threshold", "recipe": 2}"#, "belongs to recipe 1"),
         (r#"{"noise_scale": 9}"#, "noise-scale is 9, but must be from 0.3 to 8"),
         (r#"{"weight_decay": 1}"#, "weight-decay is 1, but must be from 0 to 0.05"),
     ] {

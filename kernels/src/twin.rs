@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use brood_es::noise::split_mix;
-use brood_es::{Context, Fitness, PairRange, Q16, Request, Rule, Shape, Shard, State, StepSeed};
+use brood_es::{ByRole, Context, Fitness, PairRange, Q16, Recipe, Request, Rule, Shape, Shard, State, StepSeed};
 
 use crate::scalar::ScalarTrainer;
 use crate::trainer::{Text, Trainer};
@@ -26,7 +26,9 @@ pub(crate) fn check_evaluation(open: Open<'_>, shape: Shape, pairs: u32, seq_len
     let text = random_text(5000);
     let mut trainer = open(&State::initial(shape, 0));
     for (state, noise) in [(State::initial(shape, 1), Q16::ONE), (random_state(shape, 127), Q16(8 << 16))] {
-        let shard = Shard { seed: StepSeed(noise.0.into()), pairs: PairRange::new(3, 3 + pairs), seq_len, noise };
+        // No two roles have the same scale, so that a back end cannot take one's for another's.
+        let (seed, scales) = (StepSeed(noise.0.into()), ByRole::new(|role| Q16(noise.0 / 32 * (32 - role as u32))));
+        let shard = Shard { seed, pairs: PairRange::new(3, 3 + pairs), seq_len, noise: scales };
         trainer.restore(&state).unwrap();
         let expected = ScalarTrainer::new(&state).evaluate(&shard, &text).unwrap();
         assert!(expected.advantages.iter().any(|&advantage| advantage != 0));
@@ -34,12 +36,17 @@ pub(crate) fn check_evaluation(open: Open<'_>, shape: Shape, pairs: u32, seq_len
     }
 }
 
-/// Trains three steps under each rule.
+/// Trains three steps under each rule and recipe.
 pub(crate) fn check_training(open: Open<'_>, shape: Shape, population: u64) {
     let text = random_text(300);
-    for (rule, state) in [(Rule::Accumulate, random_state(shape, 127)), (Rule::Threshold, State::initial(shape, 2))] {
+    for (recipe, rule, state) in [
+        (Recipe::One, Rule::Accumulate, random_state(shape, 127)),
+        (Recipe::One, Rule::Threshold, State::initial(shape, 2)),
+        (Recipe::Two, Rule::Accumulate, random_state(shape, 40)),
+    ] {
         let (population, seq_len, steps) = (Some(population), Some(3), Some(3));
-        let request = Request { population, seq_len, steps, rule: Some(rule), ..Request::default() };
+        let request =
+            Request { population, seq_len, steps, recipe: Some(recipe), rule: Some(rule), ..Request::default() };
         let settings = request.resolve(&Context::default()).unwrap();
         let train = |trainer: &mut dyn Trainer| {
             let steps = (0..settings.steps).map(|step| {
@@ -53,8 +60,8 @@ pub(crate) fn check_training(open: Open<'_>, shape: Shape, population: u64) {
             (steps.collect::<Vec<_>>(), trainer.state().unwrap())
         };
         let (found, expected) = (train(&mut *open(&state)), train(&mut ScalarTrainer::new(&state)));
-        assert_eq!(found.0, expected.0, "{shape} under {rule}");
-        assert!(found.1 == expected.1 && found.1 != state, "{shape} under {rule}");
+        assert_eq!(found.0, expected.0, "{shape} under {rule} of recipe {recipe}");
+        assert!(found.1 == expected.1 && found.1 != state, "{shape} under {rule} of recipe {recipe}");
     }
 }
 

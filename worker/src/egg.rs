@@ -62,7 +62,7 @@ impl EggTask {
 }
 
 fn state_of(settings: &Settings, snapshot: Option<&[u8]>) -> Result<State> {
-    let Some(bytes) = snapshot else { return Ok(State::initial(settings.shape, settings.seed)) };
+    let Some(bytes) = snapshot else { return Ok(settings.first_state()) };
     let unusable = |cause: String| Error::Device(format!("cannot use the snapshot: {cause}"));
     match State::from_bytes(bytes).map_err(|error| unusable(error.to_string()))? {
         state if state.shape() == settings.shape => Ok(state),

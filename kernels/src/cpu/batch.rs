@@ -99,8 +99,8 @@ impl<I: Isa> Batch<I> {
                             let byte = usize::from(window.get(at).copied().unwrap_or(0));
                             let row = weights.embedding[byte * hidden..][..hidden].as_chunks::<4>().0;
                             rows.iter_mut().zip(row).for_each(|(rows, quad)| rows.lanes_mut()[lane] = word(*quad));
-                            scaled_a.lanes_mut()[lane] =
-                                i32::from(noise.values[lane * noise.len + table.a + byte]) * noise.scale.0 as i32;
+                            scaled_a.lanes_mut()[lane] = i32::from(noise.values[lane * noise.len + table.a + byte])
+                                * noise.scales[table.role].0 as i32;
                         }
                     }
                     for ((x, row), b) in x.iter_mut().zip(&*rows).zip(b) {

@@ -1,7 +1,7 @@
 //! A batch's noise, turned so that each pair has a lane.
 
 use brood_es::noise::{product_gain, vector_offset};
-use brood_es::{Matrix, Q16, Shape, Vector, round_master};
+use brood_es::{ByRole, Matrix, Q16, Shape, Vector, round_master};
 
 use super::simd::{Block, Both, Isa, Lanes, each, word};
 use super::weights::products;
@@ -11,7 +11,7 @@ pub struct Noise {
     /// [lanes][`Shape::noise_len`]. Zeros perturb nothing.
     pub values: Vec<i8>,
     pub len: usize,
-    pub scale: Q16,
+    pub scales: ByRole<Q16>,
 }
 
 impl Noise {
@@ -48,8 +48,9 @@ impl<I: Isa> Factors<I> {
     }
 
     fn load(&mut self, matrices: &[Matrix], noise: &Noise) {
-        let first = matrices[0];
-        (self.scale, self.shift) = (noise.scale, I::V::splat(first.shift() as i32));
+        // Of two side by side, the one over the input comes first among the weights and has the noise scale.
+        let first = matrices.iter().min_by_key(|matrix| matrix.at).expect("a product has a matrix");
+        (self.scale, self.shift) = (noise.scales[first.role], I::V::splat(first.shift() as i32));
         self.a.clear();
         self.b.clear();
         I::enter(
@@ -122,7 +123,11 @@ impl<I: Isa> Perturbation<I> {
             LayerPerturbation { gru_norm, bf, bh, mlp_norm, factors: std::array::from_fn(|_| Factors::new()) }
         };
         Self {
-            noise: Noise { values: vec![0; I::V::LEN * shape.noise_len()], len: shape.noise_len(), scale: Q16(0) },
+            noise: Noise {
+                values: vec![0; I::V::LEN * shape.noise_len()],
+                len: shape.noise_len(),
+                scales: ByRole::default(),
+            },
             embedding: Vec::new(),
             layers: (0..shape.layers()).map(layer).collect(),
             head_norm: Vec::new(),
@@ -164,8 +169,7 @@ fn perturb<I: Isa>(perturbed: &mut Perturbed<I::V>, vector: Vector, master: &[i3
         || {
             for (quad, master) in master[vector.range()].as_chunks::<4>().0.iter().enumerate() {
                 let e: [I::V; 4] = noise.quad(vector.e + 4 * quad);
-                let offsets =
-                    each!(i < 4 => I::V::from_fn(|lane| vector_offset(e[i].lanes()[lane] as i8, noise.scale)));
+                let offsets = each!(i < 4 => I::V::from_fn(|lane| vector_offset(e[i].lanes()[lane] as i8, noise.scales[vector.role])));
                 let base = each!(i < 4 => I::V::splat(round_master(master[i]).into()));
                 perturbed.push(each!(side < 2 => each!(i < 4 => signed(side, base[i], offsets[i]).sat())));
             }

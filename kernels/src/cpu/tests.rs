@@ -38,7 +38,7 @@ fn fitness(len: u64) -> Vec<i8> {
 
 fn assert_evaluates(state: &State, threads: usize, pairs: PairRange, seq_len: usize, noise: Q16) {
     let text = random_text(5000);
-    let shard = Shard { seed: StepSeed(11), pairs, seq_len, noise };
+    let shard = Shard { seed: StepSeed(11), pairs, seq_len, noise: noise.into() };
     assert_scalar_bits(state, threads, |trainer| trainer.evaluate(&shard, &text).unwrap());
 }
 
@@ -103,7 +103,7 @@ fn the_widest_model() {
 #[test]
 fn scores_of_several_batches_between_evaluations() {
     let text = random_text(34_000);
-    let shard = Shard { seed: StepSeed(1), pairs: PairRange::new(0, 3), seq_len: 2, noise: Q16::ONE };
+    let shard = Shard { seed: StepSeed(1), pairs: PairRange::new(0, 3), seq_len: 2, noise: Q16::ONE.into() };
     assert_scalar_bits(&uniform(32, 1, 30), 1, |trainer| {
         (trainer.evaluate(&shard, &text), trainer.score((*text).as_ref()), trainer.evaluate(&shard, &text))
     });

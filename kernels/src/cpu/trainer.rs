@@ -84,7 +84,7 @@ impl<I: Isa> Trainer for CpuTrainer<I> {
             let first = shard.pairs.start + (index * I::V::LEN) as u32;
             let pairs = PairRange::new(first, first + losses.len() as u32);
             let noise = &mut batch.perturbation.noise;
-            noise.scale = shard.noise;
+            noise.scales = shard.noise;
             I::enter(
                 #[inline(always)]
                 || {

@@ -1,6 +1,6 @@
 //! Moves the master weights by their votes, and takes digests, on all threads.
 
-use brood_es::{Applied, Shape, Tensor, Update, digest_weight, round_master};
+use brood_es::{Applied, Move, Shape, Update, digest_weight, round_master};
 
 use super::simd::Isa;
 use super::team::Team;
@@ -8,8 +8,8 @@ use super::team::Team;
 /// Weights in one job.
 const PART: usize = 1 << 14;
 
-/// Moves some consecutive weights of one tensor, given whether it is a matrix and the first weight's index.
-type Part = fn(Update, bool, usize, &mut [i32], &[i64]) -> Applied;
+/// Moves some consecutive weights of one tensor, given the first one's index.
+type Part = fn(Move, usize, &mut [i32], &[i64]) -> Applied;
 
 pub fn apply<I: Isa>(team: &Team, shape: Shape, update: Update, master: &mut [i32], votes: &[i64]) -> Applied {
     apply_by(apply_part::<I>, team, shape, update, master, votes)
@@ -19,12 +19,12 @@ fn apply_by(part: Part, team: &Team, shape: Shape, update: Update, mut master: &
     let mut jobs = Vec::new();
     for (_, tensor) in shape.tensors() {
         let own = master.split_off_mut(..tensor.range().len()).expect("the tensors tile the weights");
-        let in_matrix = matches!(tensor, Tensor::Matrix(_));
-        jobs.extend(own.chunks_mut(PART).zip(tensor.range().step_by(PART)).map(|(part, at)| (part, at, in_matrix)));
+        let how = update.of(tensor.role());
+        jobs.extend(own.chunks_mut(PART).zip(tensor.range().step_by(PART)).map(|(part, at)| (part, at, how)));
     }
     let mut totals = vec![Applied::default(); team.len()];
-    team.share(&mut totals, jobs.into_iter(), &|total, (master, at, in_matrix)| {
-        *total = add(*total, part(update, in_matrix, at, master, &votes[at..]));
+    team.share(&mut totals, jobs.into_iter(), &|total, (master, at, how)| {
+        *total = add(*total, part(how, at, master, &votes[at..]));
     });
     totals.into_iter().fold(Applied::default(), add)
 }
@@ -33,14 +33,14 @@ fn add(a: Applied, b: Applied) -> Applied {
     Applied { up: a.up + b.up, down: a.down + b.down, digest: a.digest.wrapping_add(b.digest) }
 }
 
-fn apply_part<I: Isa>(update: Update, in_matrix: bool, at: usize, master: &mut [i32], votes: &[i64]) -> Applied {
+fn apply_part<I: Isa>(how: Move, at: usize, master: &mut [i32], votes: &[i64]) -> Applied {
     I::enter(
         #[inline(always)]
         || {
             let mut applied = Applied::default();
             for (index, (master, &votes)) in master.iter_mut().zip(votes).enumerate() {
                 let before = round_master(*master);
-                *master = update.moved(*master, votes, in_matrix);
+                *master = how.moved(*master, votes);
                 let after = round_master(*master);
                 let digest = (*master as u64).wrapping_mul(digest_weight(at + index));
                 applied = add(applied, Applied { up: (after > before).into(), down: (after < before).into(), digest });

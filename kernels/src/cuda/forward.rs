@@ -21,25 +21,26 @@ struct Batch {
     text_len: u32,
     first_pair: u32,
     seq_len: u32,
-    noise_scale: u32,
 }
 
-/// A kernel's `Matrix`, `Vector` or `GateTensors`: places among the weights and in the noise.
+/// A kernel's `Matrix`, `Vector` or `GateTensors`: places among the weights and in the noise, and noise scales.
 #[repr(C)]
 struct Places<const N: usize>([u32; N]);
 
-device_repr!(Batch, Places<2>, Places<3>, Places<8>);
+device_repr!(Batch, Places<3>, Places<4>, Places<11>);
 
-fn matrix(matrix: Matrix) -> Places<3> {
-    Places([matrix.at, matrix.a, matrix.b].map(|place| place as u32))
+fn matrix(matrix: Matrix, shard: &Shard) -> Places<4> {
+    Places([matrix.at as u32, matrix.a as u32, matrix.b as u32, shard.noise[matrix.role].0])
 }
 
-fn vector(vector: Vector) -> Places<2> {
-    Places([vector.at, vector.e].map(|place| place as u32))
+fn vector(vector: Vector, shard: &Shard) -> Places<3> {
+    Places([vector.at as u32, vector.e as u32, shard.noise[vector.role].0])
 }
 
-fn gate(input: Matrix, state: Matrix, biases: Vector) -> Places<8> {
-    Places([input.at, input.a, input.b, state.at, state.a, state.b, biases.at, biases.e].map(|place| place as u32))
+fn gate(input: Matrix, state: Matrix, biases: Vector, shard: &Shard) -> Places<11> {
+    let (input, state, biases) = (matrix(input, shard).0, matrix(state, shard).0, vector(biases, shard).0);
+    let mut words = input.into_iter().chain(state).chain(biases);
+    Places(std::array::from_fn(|_| words.next().unwrap_or(0)))
 }
 
 /// A window for each pair of a shard.
@@ -125,7 +126,6 @@ impl Forward {
             text_len: windows.text_len as u32,
             first_pair: shard.pairs.start,
             seq_len: shard.seq_len as u32,
-            noise_scale: shard.noise.0,
         };
         let mut losses = self.losses.reserve(stream, 2 * padded)?.slice_mut(..2 * padded);
         stream.memset_zeros(&mut losses)?;
@@ -134,14 +134,14 @@ impl Forward {
         let spread = |held: usize| [blocks, (held * self.limits.multiprocessors / blocks).clamp(1, shard.seq_len)];
         // SAFETY: the arguments are the kernels' own, and every buffer was just sized for the padded pairs.
         unsafe {
-            launch!(stream, self.embed, spread(3), batch, &matrix(shape.embedding()))?;
+            launch!(stream, self.embed, spread(3), batch, &matrix(shape.embedding(), shard))?;
             for layer in (0..shape.layers()).map(|index| shape.layer(index)) {
-                let (f, h) = (gate(layer.wf, layer.uf, layer.bf), gate(layer.wh, layer.uh, layer.bh));
-                launch!(stream, self.gru, [blocks, 1], batch, &vector(layer.gru_norm), &f, &h)?;
-                let (up, down) = (matrix(layer.up), matrix(layer.down));
-                launch!(stream, self.mlp, spread(1), batch, &vector(layer.mlp_norm), &up, &down)?;
+                let (f, h) = (gate(layer.wf, layer.uf, layer.bf, shard), gate(layer.wh, layer.uh, layer.bh, shard));
+                launch!(stream, self.gru, [blocks, 1], batch, &vector(layer.gru_norm, shard), &f, &h)?;
+                let (up, down) = (matrix(layer.up, shard), matrix(layer.down, shard));
+                launch!(stream, self.mlp, spread(1), batch, &vector(layer.mlp_norm, shard), &up, &down)?;
             }
-            let (gains, head) = (vector(shape.head_norm()), matrix(shape.head()));
+            let (gains, head) = (vector(shape.head_norm(), shard), matrix(shape.head(), shard));
             launch!(stream, self.head, spread(1), batch, &gains, &head, &self.tables, &mut losses)?;
         }
         Ok(download(stream, &losses)?.as_chunks().0[..shard.pairs.len()].to_vec())

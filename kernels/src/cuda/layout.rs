@@ -8,16 +8,15 @@ use super::plan::Plan;
 /// Weights move to their places in runs of this many inputs of one row.
 const RUN: usize = 4;
 
-/// Set in the place of a run of gains or biases.
-const IN_VECTOR: u32 = 1 << 31;
+/// The role of each run of 32 weights, which every tensor is made of.
+pub(super) fn roles(shape: Shape) -> Vec<u8> {
+    shape.tensors().flat_map(|(_, tensor)| tensor.range().step_by(32).map(move |_| tensor.role() as u8)).collect()
+}
 
 /// For each run of the model's weights, its place in the kernels' copy. The embedding, gains and biases stay where they
 /// are. Each other matrix becomes a piece of tape (see `tape.cuh`) within the range that it had.
 pub(super) fn places(shape: Shape, plan: &Plan) -> Vec<u32> {
     let mut places: Vec<u32> = (0..shape.parameters() as u32).step_by(RUN).collect();
-    for (_, tensor) in shape.tensors().filter(|(_, tensor)| !matches!(tensor, Tensor::Matrix(_))) {
-        tensor.range().step_by(RUN).for_each(|index| places[index / RUN] |= IN_VECTOR);
-    }
     lay_tape(&mut places, &[shape.head()], plan.head.chunk);
     for layer in (0..shape.layers()).map(|index| shape.layer(index)) {
         lay_tape(&mut places, &[layer.wf, layer.uf], plan.gru.chunk);
@@ -64,7 +63,7 @@ pub(super) fn patches(shape: Shape) -> Vec<Patch> {
     let matrices = shape.tensors().map(|(_, tensor)| match tensor {
         Tensor::Matrix(matrix) => matrix,
         Tensor::Gain(vector) | Tensor::Bias(vector) => {
-            Matrix { at: vector.at, rows: vector.len, columns: 1, a: vector.e, b: 0 }
+            Matrix { role: vector.role, at: vector.at, rows: vector.len, columns: 1, a: vector.e, b: 0 }
         }
     });
     let cut = |matrix: Matrix| {

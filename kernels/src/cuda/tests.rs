@@ -128,7 +128,7 @@ fn every_width_fits_the_smallest_card_and_places_each_weight_once() {
         assert!(plan.cuts().iter().all(|cut| cut.shared_bytes <= SMALL_SHARED_BYTES));
         if hidden <= 512 {
             let shape = shape(2, hidden as u64);
-            let mut places: Vec<_> = layout::places(shape, &plan).iter().map(|place| place << 1 >> 1).collect();
+            let mut places = layout::places(shape, &plan);
             places.sort_unstable();
             assert!(places.into_iter().eq((0..shape.parameters() as u32).step_by(4)));
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use brood_es::loss::SCORE_WINDOW;
-use brood_es::{Applied, Evaluation, PairRange, Q16, Shape, Shard, State, StepSeed, Update, member};
+use brood_es::{Applied, Evaluation, Move, PairRange, Q16, Role, Shape, Shard, State, StepSeed, Update, member};
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::forward::{Forward, Windows};
@@ -28,10 +28,9 @@ pub struct GpuVotes<'a>(pub(super) &'a mut CudaSlice<i64>);
 
 /// `Update` of `update.cu`.
 #[repr(C)]
+#[derive(Default)]
 struct DeviceUpdate {
-    matrix: i64,
-    vector: i64,
-    decay: i64,
+    moves: [[i64; 2]; Role::ALL.len()],
     by_threshold: i64,
 }
 
@@ -39,10 +38,11 @@ device_repr!(DeviceUpdate);
 
 impl From<Update> for DeviceUpdate {
     fn from(update: Update) -> Self {
-        match update {
-            Update::Accumulate { matrix, vector, decay } => Self { matrix, vector, decay, by_threshold: 0 },
-            Update::Threshold { matrix, vector } => Self { matrix, vector, decay: 0, by_threshold: 1 },
-        }
+        let moves = Role::ALL.map(|role| match update.of(role) {
+            Move::Accumulate { per_vote, decay } => [per_vote, decay],
+            Move::Threshold(threshold) => [threshold, 0],
+        });
+        Self { moves, by_threshold: matches!(update, Update::Threshold { .. }).into() }
     }
 }
 
@@ -58,6 +58,7 @@ pub(super) struct GpuTrainer {
     /// The rounded master weights, at their `places`.
     weights: CudaSlice<i8>,
     places: CudaSlice<u32>,
+    roles: CudaSlice<u8>,
     votes: CudaSlice<i64>,
     patches: CudaSlice<Patch>,
     /// What `apply` and `checksum` add up.
@@ -91,6 +92,7 @@ impl GpuTrainer {
             master,
             weights,
             places: stream.clone_htod(&layout::places(shape, &plan))?,
+            roles: stream.clone_htod(&layout::roles(shape))?,
             votes,
             patches: stream.clone_htod(&layout::patches(shape))?,
             totals: stream.alloc_zeros(3)?,
@@ -112,7 +114,7 @@ impl GpuTrainer {
     /// arrays the same local memory. One pair over two bytes passes through every instruction of the forward pass.
     fn check_against_scalar(&mut self, state: &State) -> Result<()> {
         let (shard, text) =
-            (Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE }, b"egg");
+            (Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE.into() }, b"egg");
         if Evaluation::from_losses(self.part_losses(&shard, text)?) != member::evaluate(&state.model(), &shard, text) {
             let fix = "set CUDA_HOME to another CUDA release, or use another GPU";
             return Err(Error::Device(format!("its results differ from the scalar model's; {fix}")));
@@ -136,6 +138,18 @@ impl GpuTrainer {
         self.forward.losses(&self.weights, part, windows)
     }
 
+    fn move_weights(&mut self, update: &DeviceUpdate) -> Result<Applied> {
+        let (grid, count) = (self.elementwise_grid(), self.master.len() as u32);
+        self.stream.memset_zeros(&mut self.totals)?;
+        let Self { stream, apply, master, weights, totals, votes, places, roles, .. } = self;
+        // SAFETY: the arguments are the kernel's own, each buffer covers every weight, and the places are among them.
+        unsafe {
+            launch!(stream, apply, grid, master, weights, &mut *totals, &*votes, &*places, &*roles, update, &count)
+        }?;
+        let totals = download(stream, totals)?;
+        Ok(Applied { up: totals[0], down: totals[1], digest: totals[2] })
+    }
+
     fn elementwise_grid(&self) -> [usize; 2] {
         [self.shape.parameters().div_ceil(UPDATE_THREADS).min(4 * self.multiprocessors), 1]
     }
@@ -147,7 +161,7 @@ impl Trainer for GpuTrainer {
             return Err(Error::Usage(format!("a state of {} cannot replace one of {}", state.shape(), self.shape)));
         }
         self.stream.memcpy_htod(state.master(), &mut self.master)?;
-        self.apply(Update::Accumulate { matrix: 0, vector: 0, decay: 0 }).map(drop) // only rounds the weights
+        self.move_weights(&DeviceUpdate::default()).map(drop) // only rounds the weights
     }
 
     fn state(&mut self) -> Result<State> {
@@ -196,13 +210,7 @@ impl Trainer for GpuTrainer {
     }
 
     fn apply(&mut self, update: Update) -> Result<Applied> {
-        let (grid, count, update) = (self.elementwise_grid(), self.master.len() as u32, DeviceUpdate::from(update));
-        self.stream.memset_zeros(&mut self.totals)?;
-        let Self { stream, apply, master, weights, totals, votes, places, .. } = self;
-        // SAFETY: the arguments are the kernel's own, each buffer covers every weight, and the places are among them.
-        unsafe { launch!(stream, apply, grid, master, weights, &mut *totals, &*votes, &*places, &update, &count) }?;
-        let totals = download(stream, totals)?;
-        Ok(Applied { up: totals[0], down: totals[1], digest: totals[2] })
+        self.move_weights(&update.into())
     }
 
     fn score(&mut self, text: &[u8]) -> Result<u64> {
@@ -213,7 +221,7 @@ impl Trainer for GpuTrainer {
             let starts: Vec<u32> = (0..part.len() as u32 - 1).step_by(SCORE_WINDOW).collect();
             let pairs = PairRange::new(0, starts.len() as u32);
             let unperturbed =
-                Shard { seed: StepSeed(0), pairs, seq_len: SCORE_WINDOW.min(part.len() - 1), noise: Q16(0) };
+                Shard { seed: StepSeed(0), pairs, seq_len: SCORE_WINDOW.min(part.len() - 1), noise: Q16(0).into() };
             let windows = Windows { text: self.passing.upload(&self.stream, part)?, text_len: part.len(), starts };
             let losses = self.forward.losses(&self.weights, &unperturbed, windows)?;
             total += losses.iter().map(|&[loss, _]| u64::from(loss)).sum::<u64>();

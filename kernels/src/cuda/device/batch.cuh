@@ -14,16 +14,16 @@ struct Batch {
     u32 text_len;
     u32 first_pair;
     u32 seq_len;
-    u32 noise_scale;  // Q16; at 0, both members are the model itself
 };
 
-// Where a tensor lies among the weights and in a pair's noise.
+// Where a tensor lies among the weights and in a pair's noise, and its noise scale in Q16.
+// At a scale of 0, both members have the model's own weights.
 struct Matrix {
-    u32 at, a, b;
+    u32 at, a, b, scale;
 };
 
 struct Vector {
-    u32 at, e;
+    u32 at, e, scale;
 };
 
 // The thread's pair, counted from the launch's first.

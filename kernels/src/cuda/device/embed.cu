@@ -6,7 +6,7 @@ KERNEL(THREADS) embed(Batch batch, Matrix table) {
     for (u32 time = blockIdx.y; time < batch.seq_len; time += gridDim.y) {
         const int row = window_byte(batch, time);
         const u64 bits = noise_bits(batch.seed, batch.first_pair + own_pair(), table.a + row);
-        const int scaled_a = signed_byte(noise_values(u32(bits >> 8 * (row % 8))), 0) * int(batch.noise_scale);
+        const int scaled_a = signed_byte(noise_values(u32(bits >> 8 * (row % 8))), 0) * int(table.scale);
         const auto offset = [&](int value) { return (scaled_a * value + (1 << 22)) >> 23; };
 #pragma unroll UNROLL
         for (int group = 0; group < GROUPS; ++group) {

@@ -19,9 +19,9 @@ struct Gate {
 
     // Calls finish(group, fragment) with sat(((W·u + U·h) >> SHIFT) + biases).
     template <class Weights, class Finish>
-    DEVICE void run(const Batch& batch, Weights& tape, int offset, const Fragment (&u)[GROUPS],
-                    const Fragment (&h)[GROUPS], const Fragment (&biases)[GROUPS], Finish finish) {
-        const Both gain = product_gain(batch, state_b.dot(h, input_b.dot(u)));
+    DEVICE void run(u32 scale, Weights& tape, int offset, const Fragment (&u)[GROUPS], const Fragment (&h)[GROUPS],
+                    const Fragment (&biases)[GROUPS], Finish finish) {
+        const Both gain = product_gain(scale, state_b.dot(h, input_b.dot(u)));
         product<GROUPS, 2 * GROUPS>(
             tape, offset, [&](int group) { return group < GROUPS ? u[group] : h[group - GROUPS]; },
             [&](int group) {
@@ -58,11 +58,12 @@ KERNEL(THREADS) gru(Batch batch, Vector norm_gains, GateTensors gate_tensors, Ga
     for_each_time(batch, [&](u32, Residual residual) {
         residual.load(u);
         norm(u, gains);
-        gate.run(batch, tape, 0, u, h, gate_biases, [&](int group, Fragment signed_f) {
+        gate.run(gate_tensors.input.scale, tape, 0, u, h, gate_biases, [&](int group, Fragment signed_f) {
             f[group] = each_word([&](int word) { return signed_f.word[word] ^ 0x80808080; });
             gated_h[group] = each_word([&](int word) { return gated(f[group].word[word], h[group].word[word]); });
         });
-        candidate.run(batch, tape, GATE_BYTES, u, gated_h, candidate_biases, [&](int group, Fragment n) {
+        const u32 scale = candidate_tensors.input.scale;
+        candidate.run(scale, tape, GATE_BYTES, u, gated_h, candidate_biases, [&](int group, Fragment n) {
             const Fragment x = residual.again(group), share = f[group], last = h[group];
             h[group] = each_word([&](int word) { return blended(share.word[word], last.word[word], n.word[word]); });
             residual.store(group, each_word([&](int word) { return __vaddss4(x.word[word], h[group].word[word]); }));

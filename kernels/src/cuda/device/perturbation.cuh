@@ -53,15 +53,15 @@ DEVICE Fragment perturbed(const Batch& batch, u32 at, int group, Common noise, O
 // The thread's part of both members' gains or biases.
 DEVICE void make_vector(Fragment (&out)[GROUPS], const Batch& batch, Vector vector) {
     Factor<GROUPS, false> e(batch, vector.e);
-    const auto offset = [&](int value) { return (value * int(batch.noise_scale) + (1 << 19)) >> 20; };
+    const auto offset = [&](int value) { return (value * int(vector.scale) + (1 << 19)) >> 20; };
 #pragma unroll UNROLL
     for (int group = 0; group < GROUPS; ++group) out[group] = perturbed(batch, vector.at, group, e[group], offset);
 }
 
 // What each member adds to a product's output in units of `a`, from the thread's part of x·b.
-DEVICE Both product_gain(const Batch& batch, Both dot) {
+DEVICE Both product_gain(u32 scale, Both dot) {
     const auto gain = [&](int part) {
-        return max(-32767, min(32767, int((i64(quad_sum(part)) * int(batch.noise_scale) + (1 << 22)) >> 23)));
+        return max(-32767, min(32767, int((i64(quad_sum(part)) * int(scale) + (1 << 22)) >> 23)));
     };
     return {{gain(dot.member[0]), -gain(dot.member[1])}};
 }

@@ -4,12 +4,15 @@
 constexpr int THREADS = 256;
 constexpr int MASTER_LIMIT = 127 << 16;
 
-// Set in a run's place if its weights are gains or biases.
-constexpr u32 IN_VECTOR = 1u << 31;
+constexpr int ROLES = 13;
+
+struct Move {
+    i64 setting;  // master units per vote in Q24, or a threshold
+    i64 decay;    // Q24
+};
 
 struct Update {
-    i64 matrix, vector;  // master units per vote in Q24, or thresholds
-    i64 decay;           // Q24
+    Move moves[ROLES];
     i64 by_threshold;
 };
 
@@ -17,11 +20,10 @@ struct Applied {
     u64 up, down, digest;
 };
 
-DEVICE int moved(const Update& update, int master, i64 votes, bool in_matrix) {
-    const i64 setting = in_matrix ? update.matrix : update.vector;
-    const i64 decay = in_matrix ? (master * update.decay) >> 24 : 0;
-    const i64 change = update.by_threshold ? 65536 * (int(votes > setting) - int(votes < -setting))
-                                           : (i64(u64(votes) * u64(setting)) >> 24) - decay;
+DEVICE int moved(Move move, bool by_threshold, int master, i64 votes) {
+    const i64 setting = move.setting, decay = (master * move.decay) >> 24;
+    const i64 change = by_threshold ? 65536 * (int(votes > setting) - int(votes < -setting))
+                                    : (i64(u64(votes) * u64(setting)) >> 24) - decay;
     return int(max(i64(-MASTER_LIMIT), min(i64(MASTER_LIMIT), master + change)));
 }
 
@@ -35,15 +37,16 @@ DEVICE void add_from_warp(u64* total, u64 value) {
     if (lane() == 0) atomicAdd(total, value);
 }
 
-// Also writes each rounded weight where the forward pass reads it: `places` gives that for each run of 4.
+// Also writes each rounded weight where the forward pass reads it: `places` gives that for each run of 4. `roles`
+// has one for each run of 32.
 KERNEL(THREADS)
-apply(int* master, i8* weights, Applied* applied, const i64* votes, const u32* places, Update update, u32 count) {
+apply(int* master, i8* weights, Applied* applied, const i64* votes, const u32* places, const u8* roles, Update update,
+      u32 count) {
     Applied own = {};
     for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) {
-        const u32 place = places[i / 4];
-        const int before = master[i], after = moved(update, before, votes[i], !(place & IN_VECTOR));
+        const int before = master[i], after = moved(update.moves[roles[i / 32]], update.by_threshold, before, votes[i]);
         master[i] = after;
-        weights[(place & ~IN_VECTOR) + i % 4] = rounded(after);
+        weights[places[i / 4] + i % 4] = rounded(after);
         own.up += rounded(after) > rounded(before);
         own.down += rounded(after) < rounded(before);
         own.digest += mixed(after, i);

@@ -1,0 +1,107 @@
+//! The versions of the recipe, and how each treats a tensor.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::fixed::Q16;
+use crate::role::Role;
+use crate::settings::SettingsError;
+use crate::shape::Shape;
+
+/// A version of the first weights, noise, shaping, update and schedule. Any change to a run's bits is a new one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u32", into = "u32")]
+pub enum Recipe {
+    /// All matrices are alike, as are all gains and all biases.
+    #[default]
+    One = 1,
+    /// Each role has its own treatment, and the head starts from the text's byte frequencies.
+    Two = 2,
+}
+
+/// How a recipe treats the tensors of one role.
+#[derive(Clone, Copy)]
+pub(crate) struct Treatment {
+    /// A matrix starts uniform within plus and minus this, and a gain or a bias starts at it.
+    pub first: i32,
+    /// In percent of the run's noise scale. Matrices that share their `a` must have the same.
+    pub noise: u32,
+    /// In percent of the run's rate.
+    pub rate: i64,
+    /// In percent of the run's weight decay.
+    pub decay: i64,
+}
+
+/// Below 0.3 the perturbation of a gain or a bias rounds to nothing.
+pub(crate) const LEAST_NOISE: Q16 = Q16(19661);
+
+impl Recipe {
+    pub(crate) const fn treatment(self, role: Role) -> Treatment {
+        use Role::*;
+        let (first, noise, rate, decay) = match (self, role) {
+            // Each byte stands out from what the layers add to it.
+            (Self::Two, Embedding) => (64, 100, 100, 100),
+            // At the full rate gains shrink to mute the early noise, and the layers behind them stop learning.
+            (Self::Two, HeadNorm | GruNorm) => (16, 50, 20, 0),
+            // Gates start three quarters open.
+            (Self::Two, Bf) => (64, 100, 100, 0),
+            // At the full rate noise alone grows these until the state is chaotic, which drowns every vote.
+            (Self::Two, Uf | Uh) => (15, 100, 50, 100),
+            // Saturation is all that makes the MLP more than a linear map. `down` is small to match its input.
+            (Self::Two, MlpNorm) => (100, 50, 20, 0),
+            (Self::Two, Down) => (3, 30, 20, 100),
+            (_, HeadNorm | GruNorm | MlpNorm) => (16, 100, 100, 0),
+            (_, Bf | Bh) => (0, 100, 100, 0),
+            _ => (15, 100, 100, 100),
+        };
+        Treatment { first, noise, rate, decay }
+    }
+
+    /// The default rate, given recipe 1's. Products shift by whole bits, so at a width of 128 a weight does √2 less than
+    /// at 64 or 256, and recipe 2 moves it that much further.
+    pub(crate) fn default_rate(self, shape: Shape, plain: Q16) -> Q16 {
+        let slack = (1 << (2 * (shape.head().shift() - 4) + 32)) / shape.hidden() as u64; // Q32, from 1 up to 4
+        match self {
+            Self::One => plain,
+            Self::Two => Q16(((u64::from(plain.0) * slack.isqrt()) >> 16) as u32),
+        }
+    }
+
+    /// One role's noise scale, given the run's.
+    pub(crate) fn noise(self, role: Role, run: Q16) -> Q16 {
+        let scale = Q16(run.0 * self.treatment(role).noise / 100);
+        if role.is_matrix() { scale } else { scale.max(LEAST_NOISE) }
+    }
+}
+
+impl TryFrom<u32> for Recipe {
+    type Error = SettingsError;
+
+    fn try_from(version: u32) -> Result<Self, SettingsError> {
+        let found = [Self::One, Self::Two].into_iter().find(|&recipe| recipe as u32 == version);
+        found.ok_or_else(|| SettingsError::new(format!("the run uses recipe {version}, which needs a newer brood")))
+    }
+}
+
+impl From<Recipe> for u32 {
+    fn from(recipe: Recipe) -> u32 {
+        recipe as u32
+    }
+}
+
+impl FromStr for Recipe {
+    type Err = SettingsError;
+
+    fn from_str(text: &str) -> Result<Self, SettingsError> {
+        let found = text.parse::<u32>().ok().and_then(|version| version.try_into().ok());
+        found.ok_or_else(|| SettingsError::new(format!("unknown recipe {text:?}; use 1 or 2")))
+    }
+}
+
+impl fmt::Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        u32::from(*self).fmt(f)
+    }
+}
