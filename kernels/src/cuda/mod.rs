@@ -31,8 +31,6 @@ use plan::{BLOCK_PAIRS, Limits};
 pub(crate) use probe::count;
 pub use trainer::GpuVotes;
 
-/// The variable that turns on the fused decoding kernels.
-const FUSING: &str = "BROOD_FUSED_KERNELS";
 /// From this version on, a graph keeps the overlap of the launches that it records.
 const OVERLAPPING_DRIVER: i32 = 12030;
 
@@ -57,9 +55,7 @@ pub(crate) struct Gpu {
     architecture: String,
     limits: Limits,
     kernel_cache: Option<PathBuf>,
-    /// Whether it decodes with the fused kernels.
-    fuses: bool,
-    /// Whether one of those may start before the last has ended.
+    /// Whether a decoding kernel may start before the last has ended.
     overlaps: bool,
 }
 
@@ -89,7 +85,6 @@ impl Gpu {
             nvrtc: Nvrtc::get(probe::driver_major()?, 10 * major + minor)?,
             architecture: format!("sm_{major}{minor}{}", if warpgroups { "a" } else { "" }),
             kernel_cache: cache_dir.map(|dir| dir.join("kernels")),
-            fuses: std::env::var_os(FUSING).is_some_and(|value| value == "1"),
             overlaps: major >= 9 && probe::driver_version()? >= OVERLAPPING_DRIVER,
             context,
             model,

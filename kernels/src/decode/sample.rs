@@ -1,4 +1,4 @@
-//! Chooses a token from logits on the host. `sample.cu` is its twin.
+//! Chooses a token from logits on the host. `survey.cu` is its twin.
 //!
 //! Probabilities become integers before they are added, so no sum depends on its order.
 

@@ -19,11 +19,6 @@ fn is_emulated(device: &Device) -> bool {
     device.name().contains("emulated")
 }
 
-/// The fused kernels round rows to the weights' format, and the order of their sums depends on the batch.
-fn is_fused(device: &Device) -> bool {
-    device.is_gpu() && std::env::var_os("BROOD_FUSED_KERNELS").is_some_and(|value| value == "1")
-}
-
 /// Runs a check on the GPU, if there is one. Its kernels are compiled once for the whole check.
 fn on_gpu(check: impl FnOnce(&Device)) {
     use std::io::Write;

@@ -9,12 +9,9 @@ use crate::fixture::{self, distance};
 /// Both devices multiply the same weights in `f32`, and only add in another order. A sum of 14,336 terms then differs
 /// by about √14336 · 2⁻²⁴ ≈ 10⁻⁵ of their size. Logits are of size 1, and the worst of 10⁶ after a few layers is taken.
 const F32_TOLERANCE: f32 = 2e-4;
-/// Those differences tip a few keys and values to the other side of a rounding to bf16, which is a step of up to 2⁻⁷.
-const BF16_TOLERANCE: f32 = 1.0 / 64.0;
-
-/// The fused kernels also round the rows of some 20 products to bf16, by about 2⁻⁹ each. That adds up to 2⁻⁷ for a
-/// typical logit, and to five times as much for the worst.
-const FUSED_BF16_TOLERANCE: f32 = 1.0 / 16.0;
+/// The GPU rounds the rows of some 20 products to bf16, by about 2⁻⁹ each. That adds up to 2⁻⁷ for a typical logit, and
+/// to five times as much for the worst.
+const BF16_TOLERANCE: f32 = 1.0 / 16.0;
 
 const MISTRAL: &str = include_str!("configs/Mistral-7B-v0.1.json");
 const QWEN: &str = include_str!("configs/Qwen3.5-0.8B.json");
@@ -41,8 +38,7 @@ fn compare(gpu: &Device, config: &str, changes: &Value) {
     }
     std::fs::write(&file, config.to_string()).unwrap();
     let prompt: Vec<u32> = (0..if is_emulated { 3 } else { 135 }).map(|index| index * 191 % 500).collect();
-    let in_bf16 = if crate::is_fused(gpu) { FUSED_BF16_TOLERANCE } else { BF16_TOLERANCE };
-    for (dtype, tolerance) in [(Dtype::F32, F32_TOLERANCE), (Dtype::Bf16, in_bf16)] {
+    for (dtype, tolerance) in [(Dtype::F32, F32_TOLERANCE), (Dtype::Bf16, BF16_TOLERANCE)] {
         let options = LoadOptions { dtype: Some(dtype), random_weights: Some(1), ..LoadOptions::default() };
         let [found, expected] = [gpu, &crate::cpu()].map(|device| {
             let mut decoder = load(file.path(), device, &options).unwrap();

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::fixture::{self, distance};
-use crate::{is_emulated, is_fused};
+use crate::is_emulated;
 
 /// In `f32`, only the order of sums differs from the reference's.
 const F32_TOLERANCE: f32 = 0.001;
@@ -66,9 +66,10 @@ pub fn converted_fixtures_stay_close(device: &Device) {
 }
 
 /// Five sequences pass through three slots. They join and leave at different steps, and prompts arrive in pieces.
+/// On a GPU the order of sums depends on the batch, so only the CPU must give the same bits.
 pub fn a_batch_changes_no_token(device: &Device) {
     for name in ["llama_odd", "qwen3_5_odd", "gemma4_odd", "openelm"] {
-        let mut decoder = fixture::open(name, device, is_fused(device).then_some(Dtype::F32), 3);
+        let mut decoder = fixture::open(name, device, device.is_gpu().then_some(Dtype::F32), 3);
         let lengths = [(1, 9), (45, 3), (7, 5), (140, 4), (2, 6)];
         let prompts = lengths.map(|(len, _)| (0..len).map(|index| (index * 37 + len) % 128).collect::<Vec<u32>>());
         let alone: Vec<_> = (0..5).map(|at| fixture::greedy(&mut *decoder, &prompts[at], lengths[at].1)).collect();
@@ -95,7 +96,7 @@ pub fn a_batch_changes_no_token(device: &Device) {
                 seats[slot] = Some(at).filter(|_| together[at].0.len() < lengths[at].1);
             }
         }
-        let tolerance = if is_fused(device) { F32_TOLERANCE } else { 0.0 };
+        let tolerance = if device.is_gpu() { F32_TOLERANCE } else { 0.0 };
         for ((ids, logprobs), (own_ids, own_logprobs)) in together.iter().zip(&alone) {
             assert!(ids == own_ids && distance(logprobs, own_logprobs) <= tolerance, "{name}");
         }

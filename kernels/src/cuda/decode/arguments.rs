@@ -2,7 +2,7 @@
 
 use super::super::launch::device_repr;
 use crate::decode::Function;
-use crate::decode::pass::{Chosen, Pick, Row, Run};
+use crate::decode::pass::{Pick, Row, Run};
 use crate::decode::ring::Ring;
 
 /// `Pass` in `pass.cuh`.
@@ -13,18 +13,6 @@ pub(super) struct Pass {
     pub(super) picks: u64,
     pub(super) memories: u64,
     pub(super) memories_per_slot: u64,
-}
-
-/// `Product` in `product.cu`.
-#[repr(C)]
-pub(super) struct Product {
-    pub(super) out: u64,
-    pub(super) x: u64,
-    pub(super) weights: u64,
-    pub(super) bias: u64,
-    pub(super) rows: u32,
-    pub(super) inputs: u32,
-    pub(super) outputs: u32,
 }
 
 /// `Cache` in `attention.cu`.
@@ -50,7 +38,7 @@ pub(super) struct Delta {
     pub(super) key_dim: u32,
 }
 
-device_repr!(Pass, Product, Cache, Delta, Row, Run, Pick, Chosen);
+device_repr!(Pass, Cache, Delta, Row, Run, Pick);
 
 /// A `Function` of `rowwise.cu`, and its parameter.
 pub(super) fn function(function: Function) -> (u32, f32) {

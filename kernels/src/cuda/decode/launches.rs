@@ -1,11 +1,11 @@
-//! The launch that each operation is. Only its grid and its count of rows depend on the pass.
+//! The launch of each plain kernel. Only its grid and its count of rows depend on the pass.
 
 use super::super::launch::{address, launch};
-use super::kernels::{THREADS, TILE_ROWS, WARP_OUTPUTS};
+use super::kernels::THREADS;
 use super::{GpuBackend, arguments};
 use crate::decode::op::{Node, Op, VectorId};
 use crate::decode::pass::Pass;
-use crate::decode::{Cache, Delta, MatrixId, Value};
+use crate::decode::{Cache, Delta, Value};
 use crate::error::Result;
 
 const WARPS: usize = THREADS / 32;
@@ -19,11 +19,7 @@ impl GpuBackend {
         // largest pass, and the engine checked the ids and reserved the memories.
         let launched = unsafe {
             match node.op {
-                Op::Embed { table, scale } => {
-                    let (dtype, table) = (program.matrices[table.0].dtype as u32, &self.matrices[table.0]);
-                    launch!(stream, kernels.embed, [by_thread, rows], out, width, tables, table, &dtype, &scale)
-                }
-                Op::Product { x, matrix, bias } => return self.product(node.out, rows, x, matrix, bias),
+                Op::Embed { .. } | Op::Product { .. } => unreachable!("every matrix is packed for a fused step"),
                 Op::Norm { x, gain, epsilon } => {
                     let (x, len, gain) = (self.value(x), program.vectors[gain.0].len() as u32, self.vector(gain));
                     let blocks = (width / len).div_ceil(WARPS as u32) as usize;
@@ -68,35 +64,6 @@ impl GpuBackend {
             }
         };
         Ok(launched?)
-    }
-
-    fn product(&self, out: Value, rows: usize, x: Value, matrix: MatrixId, bias: Option<VectorId>) -> Result<()> {
-        let kernels = self.kernels.products[self.plan.program.matrices[matrix.0].dtype as usize].as_ref();
-        let kernels = kernels.expect("every matrix's format was compiled for");
-        let (kernel, tile_rows) = match (x.width % 8, rows) {
-            (0, 1) => (&kernels.row, 1),
-            (0, _) => (&kernels.tile, TILE_ROWS),
-            _ => (&kernels.unaligned, TILE_ROWS),
-        };
-        let product = arguments::Product {
-            out: self.value(out),
-            x: self.value(x),
-            weights: address(&self.matrices[matrix.0]),
-            bias: bias.map_or(0, |bias| self.vector(bias)),
-            rows: rows as u32,
-            inputs: x.width as u32,
-            outputs: out.width as u32,
-        };
-        let blocks = rows.div_ceil(tile_rows) * out.width.div_ceil(WARPS * WARP_OUTPUTS);
-        // SAFETY: as in `launch`.
-        Ok(unsafe { launch!(self.stream, kernel, [blocks, 1], &product) }?)
-    }
-
-    /// Answers the picks, from the logits.
-    pub(super) fn choose(&self, picks: usize) -> Result<()> {
-        let (tables, logits, count) = (self.tables(), self.value(self.plan.logits()), self.plan.logits().width as u32);
-        // SAFETY: the arguments are the kernel's, and there is a row of logits and an answer for each pick.
-        Ok(unsafe { launch!(self.stream, self.kernels.choose, [picks, 1], &self.chosen, &tables, &logits, &count) }?)
     }
 
     fn value(&self, value: Value) -> u64 {

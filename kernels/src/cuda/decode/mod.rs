@@ -3,14 +3,12 @@
 //! A pass is copied to fixed addresses, and kernels find each slot's memories through a table. So no launch's
 //! arguments change as sequences grow, join or leave.
 //!
-//! Each operation has a plain kernel for any shape. `fused` replaces those of the shapes that real models have.
+//! `fused` has the products, and all the patterns of real models. Every other operation has a plain kernel.
 
 mod arguments;
 mod fused;
 mod kernels;
 mod launches;
-#[cfg(test)]
-mod tests;
 
 use std::sync::Arc;
 
@@ -19,16 +17,14 @@ use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, DriverError, ValidAsZero
 
 use self::fused::Fused;
 use self::kernels::Kernels;
+use super::Gpu;
 use super::launch::{address, download};
-use super::{FUSING, Gpu};
 use crate::cpu::{Team, cores};
+use crate::decode::Engine;
 use crate::decode::pass::{Backend, Chosen, PASS_PICKS, Pass, Pick, Row, Run};
 use crate::decode::plan::Plan;
-use crate::decode::{Engine, Matrix};
 use crate::error::{Error, Result};
 
-/// Weights go to the GPU through this much host memory.
-const STAGING_BYTES: usize = 16 << 20;
 const FOR_MODEL: &str = "the model; stop other programs on it, or use a smaller model";
 const FOR_CACHE: &str = "the cache; lower --context, or decode fewer sequences at once";
 
@@ -36,9 +32,7 @@ struct GpuBackend {
     plan: Arc<Plan>,
     stream: Arc<CudaStream>,
     kernels: Kernels,
-    fused: Option<Fused>,
-    /// As they are stored. There are none if it is fused.
-    matrices: Vec<CudaSlice<u8>>,
+    fused: Fused,
     vectors: Vec<CudaSlice<f32>>,
     ropes: Vec<CudaSlice<u64>>,
     buffers: Vec<CudaSlice<f32>>,
@@ -46,7 +40,6 @@ struct GpuBackend {
     rows: CudaSlice<Row>,
     runs: CudaSlice<Run>,
     picks: CudaSlice<Pick>,
-    chosen: CudaSlice<Chosen>,
     /// Each slot's memories, and their addresses as `[slots][memories]`.
     slots: Vec<Vec<CudaSlice<u8>>>,
     memories: CudaSlice<u64>,
@@ -60,25 +53,14 @@ struct Layout {
 
 impl Gpu {
     pub(crate) fn engine(&self, plan: Plan) -> Result<Engine> {
-        if !self.fuses && plan.program.matrices.iter().any(|matrix| matrix.scales() > 0) {
-            let fix = format!("set {FUSING}=1, or pass --device cpu or another --dtype");
-            return Err(Error::Usage(format!("on a GPU, int8 weights need the fused kernels; {fix}")));
-        }
         plan.check_fit(self.free_bytes()?, &self.name())?;
-        let plan = Arc::new(if self.fuses { plan.with_rows(fused::ROWS) } else { plan });
+        let plan = Arc::new(plan.with_rows(fused::ROWS));
         let (stream, team) = (self.context.new_stream()?, Team::new(cores())?);
         let (program, slots) = (&plan.program, plan.capacity.slots);
-        let (fused, Layout { buffers, homes }) = if self.fuses {
-            Fused::new(self, &plan, &stream, &team).map(|(fused, layout)| (Some(fused), layout))?
-        } else {
-            let homes = program.nodes.iter().map(|node| plan.home(node.out)).collect();
-            (None, Layout { buffers: plan.buffers.clone(), homes })
-        };
-        let matrices = if self.fuses { &[][..] } else { &program.matrices };
+        let (fused, Layout { buffers, homes }) = Fused::new(self, &plan, &stream, &team)?;
         let backend = GpuBackend {
-            kernels: Kernels::load(self, &plan, matrices)?,
+            kernels: Kernels::load(self, plan.capacity.cache)?,
             fused,
-            matrices: all(matrices, |matrix| upload_matrix(&stream, &team, matrix))?,
             vectors: all(&program.vectors, |vector| upload(&stream, vector))?,
             ropes: all(&program.ropes, |rope| upload(&stream, &rope.turns))?,
             buffers: all(&buffers, |&len| zeros(&stream, len, FOR_MODEL))?,
@@ -86,7 +68,6 @@ impl Gpu {
             rows: allocate(&stream, plan.rows, FOR_MODEL)?,
             runs: allocate(&stream, plan.rows, FOR_MODEL)?,
             picks: allocate(&stream, PASS_PICKS, FOR_MODEL)?,
-            chosen: allocate(&stream, PASS_PICKS, FOR_MODEL)?,
             slots: (0..slots).map(|_| Vec::new()).collect(),
             memories: allocate(&stream, slots * program.memories.len(), FOR_MODEL)?,
             plan: plan.clone(),
@@ -120,17 +101,6 @@ fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> Result<CudaS
     let mut buffer = allocate(stream, values.len(), FOR_MODEL)?;
     if !values.is_empty() {
         stream.memcpy_htod(values, &mut buffer)?;
-    }
-    Ok(buffer)
-}
-
-fn upload_matrix(stream: &Arc<CudaStream>, team: &Team, matrix: &Matrix) -> Result<CudaSlice<u8>> {
-    let mut buffer = allocate(stream, matrix.bytes(), FOR_MODEL)?;
-    let mut staging = vec![0; STAGING_BYTES.min(matrix.bytes())];
-    for start in (0..matrix.bytes()).step_by(STAGING_BYTES) {
-        let piece = &mut staging[..STAGING_BYTES.min(matrix.bytes() - start)];
-        matrix.fill(team, start, piece)?;
-        stream.memcpy_htod(&*piece, &mut buffer.slice_mut(start..))?;
     }
     Ok(buffer)
 }
@@ -180,22 +150,7 @@ impl Backend for GpuBackend {
     }
 
     fn run(&mut self, pass: &Pass) -> Result<Vec<Chosen>> {
-        if let Some(fused) = &self.fused {
-            return fused.run(self, pass);
-        }
-        self.stream.memcpy_htod(&pass.rows, &mut self.rows)?;
-        self.stream.memcpy_htod(&pass.runs, &mut self.runs)?;
-        if !pass.picks.is_empty() {
-            self.stream.memcpy_htod(&pass.picks, &mut self.picks)?;
-        }
-        for node in self.plan.program.nodes.iter().filter(|node| pass.height(node.picked) > 0) {
-            self.launch(node, pass)?;
-        }
-        if pass.picks.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.choose(pass.picks.len())?;
-        download(&self.stream, &self.chosen.slice(..pass.picks.len()))
+        self.fused.run(self, pass)
     }
 
     fn logits(&mut self, pick: usize) -> Result<Vec<f32>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream};
 
-use super::super::{FOR_MODEL, STAGING_BYTES, allocate, upload, zeros};
+use super::super::{FOR_MODEL, allocate, upload, zeros};
 use super::steps::{Product, Step};
 use super::{WARPS, arguments};
 use crate::cpu::Team;
@@ -19,6 +19,8 @@ pub(super) const SLAB_BYTES: usize = 32;
 pub(super) const FRAGMENT_BYTES: usize = TILE_OUTPUTS * SLAB_BYTES;
 /// A tile's inputs are padded with zeros to a multiple of this many fragments.
 pub(super) const UNIT_FRAGMENTS: usize = 4;
+/// Weights go to the GPU through this much host memory.
+const STAGING_BYTES: usize = 16 << 20;
 
 /// A matrix's format in its pack. The tensor cores would round rows to a 16-bit matrix's format, so a model that is to
 /// run in `f32` has such matrices widened.

@@ -15,13 +15,13 @@ use crate::decode::{
 use crate::{Device, DeviceChoice, DeviceOptions};
 
 /// The kernels are compiled once for the whole check.
-fn fusing_gpu(check: impl FnOnce(Gpu)) {
+fn with_gpu(check: impl FnOnce(Gpu)) {
     let (Some(gpu), cache) = (gpu(), tempfile::tempdir().unwrap()) else { return };
-    check(Gpu { kernel_cache: Some(cache.path().into()), fuses: true, ..gpu });
+    check(Gpu { kernel_cache: Some(cache.path().into()), ..gpu });
 }
 
 fn on_gpu(check: fn(Open<'_>)) {
-    fusing_gpu(|gpu| check(&|plan| gpu.engine(plan).unwrap()));
+    with_gpu(|gpu| check(&|plan| gpu.engine(plan).unwrap()));
 }
 
 twin::tests!(on_gpu);
@@ -139,7 +139,7 @@ fn gated_layer(net: &mut Net) -> Value {
 /// The multiprocessors decide the tiling, and how many tiles a block of one row has.
 #[test]
 fn products_agree_in_every_format_and_tiling() {
-    fusing_gpu(|gpu| {
+    with_gpu(|gpu| {
         for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16, Dtype::Int8] {
             for (multiprocessors, batch) in [(1, &[60, 70, 1][..]), (2, &[65]), (6, &[1; 35]), (132, &[1; 3])] {
                 Trial::of(dtype, &[&[1], batch, &[0, 1]])
@@ -153,7 +153,7 @@ fn products_agree_in_every_format_and_tiling() {
 /// not fit in a small GPU's shared memory.
 #[test]
 fn long_rows_agree() {
-    fusing_gpu(|gpu| {
+    with_gpu(|gpu| {
         for width in [2600, 13_000] {
             Trial::of(Dtype::F32, &[&[1], &[1, 2]]).check(&with(&gpu, 1, SMALL_SHARED_BYTES), |net| {
                 let x = net.input(2600);
@@ -191,7 +191,7 @@ fn attention_layers(net: &mut Net, [heads, key_heads, dim]: [usize; 3], window: 
 /// Prompts cross tiles of queries and of keys, and the later steps are split.
 #[test]
 fn attention_agrees_at_every_size_of_head() {
-    fusing_gpu(|gpu| {
+    with_gpu(|gpu| {
         for (dtype, heads, prompt, shared_bytes) in [
             (Dtype::F32, [3, 1, 48], 270, gpu.limits.shared_bytes),
             (Dtype::F32, [10, 1, 144], 40, gpu.limits.shared_bytes),
@@ -207,7 +207,7 @@ fn attention_agrees_at_every_size_of_head() {
 
 #[test]
 fn attention_agrees_while_its_ring_fills_and_wraps() {
-    fusing_gpu(|gpu| {
+    with_gpu(|gpu| {
         for (context, sinks, window) in [(80, 20, None), (40, 3, Some(38)), (300, 2, Some(5))] {
             let trial = Trial::of(
                 Dtype::F32,
@@ -238,7 +238,7 @@ fn delta_layer(net: &mut Net, [heads, key_heads, dim]: [usize; 3]) -> Value {
 
 #[test]
 fn delta_nets_agree() {
-    fusing_gpu(|gpu| {
+    with_gpu(|gpu| {
         for heads in [[6, 2, 32], [1, 1, 128]] {
             let steps: &[&[usize]] = &[&[1], &[2, 35], &[1, 1], &[17, 1], &[0, 1], &[1]];
             Trial::of(Dtype::F32, steps).check(&gpu, |net| delta_layer(net, heads));
@@ -249,7 +249,7 @@ fn delta_nets_agree() {
 /// No sanitizer sees a kernel that reads too early, and an emulator has no overlap, so this is the one check of it.
 #[test]
 fn overlap_changes_no_bit() {
-    fusing_gpu(|gpu| {
+    with_gpu(|gpu| {
         if !gpu.overlaps || gpu.model.contains("emulated") {
             return say_skipped("this GPU's kernels never overlap");
         }
@@ -274,7 +274,7 @@ fn overlap_changes_no_bit() {
 /// There are more groups than a block has threads, and the logits are so uneven that most groups hold no candidate.
 #[test]
 fn draws_from_a_large_vocabulary_match_the_host() {
-    fusing_gpu(|gpu| {
+    with_gpu(|gpu| {
         let mut net = Net { program: Program::default(), dtype: Dtype::F16, seed: 0 };
         let x = net.input(8);
         let (x, head) = (net.program.pick(x), net.matrix(70_001, 8, 1.5));
@@ -302,7 +302,7 @@ fn every_kernel_compiles_for_every_generation() {
         let limits = Limits { warpgroups: architecture == "sm_90a", ..H100 };
         let attentions = vec![(64, Geometry::new(64, cache, &limits).unwrap())];
         let needs = Needs { matrices: vec![matrices], blended: 4096, attentions, delta_dims: [128].into() };
-        for program in needs.programs(&limits) {
+        for program in needs.programs(&limits).into_iter().chain(super::super::kernels::programs(cache)) {
             assert!(program.compile(nvrtc, architecture, limits.warpgroups).unwrap().starts_with(b"\x7fELF"));
         }
     }

@@ -88,7 +88,17 @@ DEVICE Share share_out(const Tokens& tokens, u64 least) {
     return share;
 }
 
-// Gives the drawn id to one thread, and DRAWN to the others.
+// The id at which the weights of the tokens from rank `least` up pass `point`. Like every draw, it gives that to one
+// thread and DRAWN to the others.
+DEVICE u32 token_at(const Tokens& tokens, const Share& share, u64 least, u64 point) {
+    u64 sum = share.before;
+    for (u32 id = share.first; id < share.end && sum <= point && point < share.before + share.own; ++id) {
+        sum += rank_of(tokens, id) >= least ? weight_of(tokens, id) : 0;
+        if (sum > point) return id;
+    }
+    return DRAWN;
+}
+
 DEVICE u32 draw_token(const Tokens& tokens, const Draw& draw) {
     u64 least = draw.top_k > 0 && draw.top_k < tokens.count ? least_rank(tokens, false, draw.top_k) : 0;
     if (draw.top_p < 1) {
@@ -96,12 +106,5 @@ DEVICE u32 draw_token(const Tokens& tokens, const Draw& draw) {
         least = max(least, least_rank(tokens, true, max(goal, 1ull)));
     }
     const Share share = share_out(tokens, least);
-    const u64 point = __umul64hi(draw.random, share.all);
-    if (point < share.before || point >= share.before + share.own) return DRAWN;
-    u64 sum = share.before;
-    for (u32 id = share.first; id + 1 < share.end; ++id) {
-        sum += rank_of(tokens, id) >= least ? weight_of(tokens, id) : 0;
-        if (sum > point) return id;
-    }
-    return share.end - 1;
+    return token_at(tokens, share, least, __umul64hi(draw.random, share.all));
 }

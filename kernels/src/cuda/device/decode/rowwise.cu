@@ -4,11 +4,6 @@
 
 DEVICE u32 column() { return blockIdx.x * THREADS + threadIdx.x; }
 
-KERNEL(THREADS) embed_ids(float* out, u32 width, Pass pass, const void* table, Dtype dtype, float scale) {
-    if (column() >= width) return;
-    out[blockIdx.y * width + column()] = widen(dtype, table, u64(pass.rows[blockIdx.y].id) * width + column()) * scale;
-}
-
 // A warp has one group of `len` numbers.
 KERNEL(THREADS) norm_groups(float* out, u32 width, const float* x, const float* gain, u32 len, float epsilon) {
     const u32 group = column() / 32;

@@ -1,5 +1,5 @@
 // Chooses tokens with the whole GPU. First a warp sums up each *group* of THREADS logits; then one block for each pick
-// looks only at those summaries, and into the groups that matter. It draws the token that `sample.cu` would.
+// looks only at those summaries, and into the groups that matter. It draws the token that the host would.
 #include "draw.cuh"
 #include "instructions.cuh"
 
@@ -113,17 +113,6 @@ DEVICE u64 accumulate(const Survey& survey) {
     }
     __syncthreads();
     return all;
-}
-
-// The id at which the weights of the tokens from rank `least` up pass `point`. Like the draws below, it gives that to
-// one thread and DRAWN to the others.
-DEVICE u32 token_at(const Tokens& tokens, const Share& share, u64 least, u64 point) {
-    u64 sum = share.before;
-    for (u32 id = share.first; id < share.end && sum <= point && point < share.before + share.own; ++id) {
-        sum += rank_of(tokens, id) >= least ? weight_of(tokens, id) : 0;
-        if (sum > point) return id;
-    }
-    return DRAWN;
 }
 
 // With neither top-k nor top-p.
