@@ -22,6 +22,7 @@ Value fresh_value(const void* global) {
 
 inline float fresh(const float* global) { return fresh_value<float>(global); }
 inline float4 fresh4(const void* global) { return fresh_value<float4>(global); }
+inline float4 fixed4(const float* global) { return *reinterpret_cast<const float4*>(global); }
 
 template <class Value>
 Value* shared_pointer(u32 offset) {
@@ -32,6 +33,10 @@ Value* shared_pointer(u32 offset) {
 inline void copy_or_zero(u32 shared, const void* global, bool is_there) {
     static const uint4 ZEROS = {};
     copy_async(shared, is_there ? global : &ZEROS);
+}
+
+inline void copy_once(u32 shared, const void* global, u32 bytes, u32 barrier, bool chosen) {
+    copy_bulk(shared, global, bytes, barrier, chosen);
 }
 
 template <int PENDING>

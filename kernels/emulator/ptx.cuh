@@ -67,12 +67,15 @@ void wait_for_copies() {
     }
 }
 
-// A barrier in shared memory, with the bulk copy that it waits for. That copy too lands as late as it may.
+// A barrier in shared memory, with the bulk copies that it waits for. They too land as late as they may.
 struct Barrier {
+    struct Copy {
+        u8* to;
+        const void* from;
+        u32 bytes;
+    };
     u32 arrivals, missing, phase;
-    u8* to;
-    const void* from;
-    u32 bytes;
+    std::vector<Copy> copies;
 };
 
 static Barrier& barrier_at(u32 address) {
@@ -90,8 +93,9 @@ inline void arrive(u32 address, bool chosen) {
 inline void wait_for_phase(u32 address, u32 parity) {
     __syncwarp();
     for (Barrier& barrier = barrier_at(address); barrier.phase % 2 == parity;) {
-        if (barrier.from) memcpy(barrier.to, barrier.from, barrier.bytes), arrive(address, true);
-        else emulator::stop(emulator::Stop::poll);
+        if (barrier.copies.empty()) emulator::stop(emulator::Stop::poll);
+        for (const auto& copy : std::exchange(barrier.copies, {}))
+            memcpy(copy.to, copy.from, copy.bytes), arrive(address, true);
     }
     __syncwarp();
 }
@@ -99,9 +103,9 @@ inline void wait_for_phase(u32 address, u32 parity) {
 inline void copy_bulk(u32 shared, const void* global, u32 bytes, u32 address, bool chosen) {
     if (!chosen) return;
     Barrier& barrier = barrier_at(address);
-    assert(!barrier.from && u64(global) % 16 == 0);
-    barrier.to = static_cast<u8*>(memset(emulator::shared_at(shared, bytes), 0xa5, bytes));
-    barrier.from = global, barrier.bytes = bytes;
+    assert(barrier.copies.size() < barrier.missing && (u64(global) | bytes) % 16 == 0 && bytes > 0);
+    u8* to = static_cast<u8*>(memset(emulator::shared_at(shared, bytes), 0xff, bytes));
+    barrier.copies.push_back({to, global, bytes});
 }
 
 inline u32 shared_word(u32 address) { return *reinterpret_cast<const u32*>(emulator::shared_at(address, 4)); }

@@ -46,6 +46,7 @@ const HEADERS: &[[&str; 2]] = &[
     embed!("decode/fused/", "packs.cuh"),
     embed!("decode/fused/", "product_ends.cuh"),
     embed!("decode/fused/", "softmax.cuh"),
+    embed!("decode/fused/", "stream.cuh"),
     embed!("decode/fused/", "tiles.cuh"),
 ];
 

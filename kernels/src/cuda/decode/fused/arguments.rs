@@ -69,6 +69,7 @@ pub(super) struct Product {
     pub(super) activation: Activation,
     pub(super) is_gated: u32,
     pub(super) rows: u32,
+    pub(super) parts: u32,
 }
 
 #[derive(Default)]
@@ -81,6 +82,8 @@ pub(super) struct Blend {
     pub(super) inner: Norm,
     pub(super) outer: Norm,
     pub(super) scale: f32,
+    pub(super) parts: u32,
+    pub(super) rows: u32,
 }
 
 #[derive(Default)]

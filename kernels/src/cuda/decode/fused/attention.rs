@@ -140,7 +140,7 @@ impl Launcher<'_> {
             angles: address(&angles.expect("every rope has angles").1),
             partials: self.scratch(0),
             heads: heads.map(|heads| heads.map(|heads| self.heads(heads)).unwrap_or_default()),
-            out: self.sink(out),
+            out: self.sink(out, self.shape.rows),
             activation: gates.map(|(_, function)| function.into()).unwrap_or_default(),
             pairs: plan.program.ropes[cache.rope].turns.len() as u32,
             memory: cache.memory as u32,

@@ -51,7 +51,7 @@ impl Launcher<'_> {
             heads: self.scratch(shape.rows * net.out.width),
             answers: self.scratch(0),
             norms: net.norms.map(|norm| self.norm(Some(norm))),
-            out: self.sink(net.out),
+            out: self.sink(net.out, shape.rows),
             activations: net.activations.map(Into::into),
             memories: net.memories.map(|memory| memory as u32),
             key_heads: net.key_heads as u32,

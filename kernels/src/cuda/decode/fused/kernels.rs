@@ -40,8 +40,8 @@ impl Needs {
                 Step::Product(product) => {
                     let dtype = stored_dtype(plan, product.members[0].matrix);
                     needs.matrices.extend(Some(dtype).filter(|dtype| !needs.matrices.contains(dtype)));
-                    let is_held = |blend: &Blend| blend.residual.is_some() || blend.outer.is_some();
-                    needs.blended = needs.blended.max(product.blend.filter(is_held).map_or(0, |blend| blend.x.width));
+                    needs.blended =
+                        needs.blended.max(product.blend.filter(Blend::is_held).map_or(0, |blend| blend.x.width));
                 }
                 Step::Attention(attention) => head_dims.extend([attention.cache.head_dim]),
                 Step::DeltaNet(net) => needs.delta_dims.extend([net.dim]),

@@ -6,6 +6,7 @@ use std::ffi::c_void;
 use cudarc::driver::sys::{self, CUlaunchAttributeID};
 
 use super::super::GpuBackend;
+use super::row_product::is_lone;
 use super::steps::{Columns, Heads, Norm, Step};
 use super::{Fused, Shape, THREADS, arguments};
 use crate::cuda::launch::{Kernel, address};
@@ -34,8 +35,8 @@ pub(super) struct Launcher<'a> {
     pub(super) backend: &'a GpuBackend,
     pub(super) fused: &'a Fused,
     pub(super) shape: Shape,
-    /// Whether the next kernel may start early. The first two may not, so that all but the first can take the pass's
-    /// tables, and the caches and states of earlier passes, as constants.
+    /// Whether the next kernel may start early. The first step may not, so that all steps can take the pass's tables and
+    /// angles, and the caches and states of earlier passes, as constants.
     overlaps: Cell<bool>,
 }
 
@@ -45,6 +46,8 @@ impl<'a> Launcher<'a> {
         let this = Self { backend, fused, shape, overlaps: Cell::new(false) };
         this.receive_pass()?;
         this.tabulate_angles()?;
+        this.overlaps.set(false);
+        let mut parts = 1;
         for (step, weights) in fused.schedule.steps.iter().zip(&fused.weights) {
             let weights = || weights.as_ref().expect("every matrix was packed");
             match step {
@@ -60,7 +63,7 @@ impl<'a> Launcher<'a> {
                         start!(this, fused.kernels.embed, grid, out, width, backend.tables(), table, dtype, *scale)
                     }?;
                 }
-                Step::Product(product) => this.product(product, weights())?,
+                Step::Product(product) => parts = this.product(product, weights(), parts)?,
                 Step::Attention(attention) => this.attention(attention)?,
                 Step::DeltaNet(net) => this.delta_net(net)?,
                 Step::Plain(node) => backend.launch(node, pass)?,
@@ -108,9 +111,7 @@ impl<'a> Launcher<'a> {
         let (grid, [rows, runs, picks]) = ([rows.div_ceil(THREADS), 1], [rows, runs, picks].map(|count| count as u32));
         let (tables, letters) = (self.backend.tables(), self.fused.mailbox.pass_address());
         // SAFETY: as in `launch_all`, and the tables have room for the largest pass.
-        unsafe { start!(self, self.fused.kernels.receive, grid, tables, letters, rows, runs, picks) }?;
-        self.overlaps.set(false);
-        Ok(())
+        unsafe { start!(self, self.fused.kernels.receive, grid, tables, letters, rows, runs, picks) }
     }
 
     pub(super) fn address(&self, value: Value) -> u64 {
@@ -133,14 +134,15 @@ impl<'a> Launcher<'a> {
         arguments::Heads { rows: self.columns(columns), norm: self.norm(norm), step: columns.step as u32 }
     }
 
-    pub(super) fn sink(&self, value: Value) -> arguments::Sink {
+    pub(super) fn sink(&self, value: Value, rows: usize) -> arguments::Sink {
         let place = self.fused.places[value.index];
+        let is_tiled = place.tiled.is_some() && !is_lone(rows, place.row_bytes, &self.fused.limits);
         arguments::Sink {
-            start: self.address(value),
+            start: self.address(value) + if is_tiled { place.row_bytes as u64 } else { 0 },
             row_bytes: place.row_bytes as u32,
             width: value.width as u32,
             dtype: place.tiled.unwrap_or(Dtype::F32) as u32,
-            is_tiled: place.tiled.is_some().into(),
+            is_tiled: is_tiled.into(),
         }
     }
 

@@ -16,10 +16,12 @@ mod patterns;
 mod places;
 mod products;
 mod replay;
+mod row_product;
 mod steps;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod tilings;
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -93,7 +95,10 @@ impl Shape {
 }
 
 fn schedule(plan: &Plan, limits: &Limits) -> Schedule {
-    Schedule::new(plan, |cache| Geometry::new(cache.head_dim, plan.capacity.cache, limits).is_some())
+    Schedule::new(plan, |cache| {
+        Geometry::new(cache.head_dim, plan.capacity.cache, limits).is_some()
+            && plan.program.ropes[cache.rope].turns.len().is_multiple_of(4)
+    })
 }
 
 /// How many of a plan's operations no fused kernel takes.

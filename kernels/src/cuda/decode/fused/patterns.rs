@@ -37,7 +37,9 @@ impl Schedule {
             Op::Embed { table, scale } => Some(Step::Embed { table, scale, out: node.out }),
             _ => Some(Step::Plain(node)),
         });
-        Self { steps: steps.collect(), values: finder.values }
+        let mut steps: Vec<_> = steps.collect();
+        allow_splits(&mut steps, finder.values);
+        Self { steps, values: finder.values }
     }
 }
 
@@ -132,7 +134,21 @@ fn member(op: Op, out: Value) -> Option<(Value, Member)> {
 
 fn product(operand: Value, members: Vec<Member>, out: Value, picked: bool) -> Product {
     let activation = Function::Scale(1.0);
-    Product { blend: None, operand, members, is_gated: false, activation, factors: None, out, picked }
+    Product { blend: None, operand, members, is_gated: false, activation, factors: None, out, picked, may_split: false }
+}
+
+fn allow_splits(steps: &mut [Step], values: usize) {
+    let mut reads = vec![0; values];
+    steps.iter().flat_map(Step::reads).for_each(|value| reads[value.index] += 1);
+    for at in 1..steps.len() {
+        if let [Step::Product(own), Step::Product(Product { blend: Some(blend), picked: false, .. })] =
+            &mut steps[at - 1..=at]
+        {
+            let is_linear = matches!(own.activation, Function::Scale(_)) && own.members.len() == 1;
+            let is_blended = blend.is_held() && blend.x.index == own.out.index && reads[own.out.index] == 1;
+            own.may_split = is_linear && own.factors.is_none() && is_blended;
+        }
+    }
 }
 
 /// As much of the making of `x` as can move to the step at `place`.

@@ -13,7 +13,8 @@ pub(super) struct Place {
     /// Its first column, if it lies within wider rows.
     pub(super) start: usize,
     pub(super) row_bytes: usize,
-    /// Its format, if it is tiled for a product. If not, it is in `f32`.
+    /// Its format, if it is for a product. If not, it is in `f32`. A lone row for a product is not tiled, so it has a
+    /// place of its own before the others, where neither spoils the other's padding.
     pub(super) tiled: Option<Dtype>,
 }
 
@@ -55,8 +56,8 @@ impl Places {
                 uses.resize(uses.len().max(buffer + 1), (padding, 0));
                 buffers.resize(uses.len(), 1);
                 uses[buffer].1 = last_reads[value.index].max(at);
-                buffers[buffer] =
-                    buffers[buffer].max(row_bytes * if step.is_picked() { PASS_PICKS } else { plan.rows });
+                let rows = if step.is_picked() { PASS_PICKS } else { plan.rows } + usize::from(tiled.is_some());
+                buffers[buffer] = buffers[buffer].max(row_bytes * rows);
                 values[value.index].buffer = buffer;
             }
         }

@@ -36,6 +36,13 @@ pub(super) struct Blend {
     pub(super) outer: Option<Norm>,
 }
 
+impl Blend {
+    /// Whether a block holds the whole row in its registers.
+    pub(super) fn is_held(&self) -> bool {
+        self.residual.is_some() || self.outer.is_some()
+    }
+}
+
 /// One of the matrices that a product multiplies the same rows by.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Member {
@@ -56,6 +63,8 @@ pub(super) struct Product {
     pub(super) factors: Option<Columns>,
     pub(super) out: Value,
     pub(super) picked: bool,
+    /// Whether `out` may be left as several partial sums, since only the next step's blend reads it.
+    pub(super) may_split: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -136,7 +136,7 @@ fn gated_layer(net: &mut Net) -> Value {
     net.program.add(x, y, 1.0)
 }
 
-/// The multiprocessors decide the tiling, and how many tiles a block of one row has.
+/// The multiprocessors decide the tiling, the parts, and how many tiles a block of one row has.
 #[test]
 fn products_agree_in_every_format_and_tiling() {
     with_gpu(|gpu| {
@@ -149,13 +149,31 @@ fn products_agree_in_every_format_and_tiling() {
     });
 }
 
+/// Its inputs are split into unequal parts, of which only the first has the bias.
+#[test]
+fn products_in_parts_agree() {
+    with_gpu(|gpu| {
+        for (dtype, warpgroups) in [(Dtype::F32, true), (Dtype::Int8, true), (Dtype::F16, false)] {
+            let limits = Limits { warpgroups: warpgroups && gpu.limits.warpgroups, multiprocessors: 6, ..gpu.limits };
+            Trial::of(dtype, &[&[2], &[1], &[20, 15]]).check(&Gpu { limits, ..gpu.clone() }, |net| {
+                let (x, wide) = (net.input(60), net.input(1400));
+                let y = net.linear(wide, 60, true);
+                let x = net.program.add(x, y, 0.7);
+                net.linear(x, 24, false)
+            });
+        }
+    });
+}
+
 /// A stream that goes round its ring several times, a row that takes several loads of each thread, and a row that does
 /// not fit in a small GPU's shared memory.
 #[test]
 fn long_rows_agree() {
     with_gpu(|gpu| {
-        for width in [2600, 13_000] {
-            Trial::of(Dtype::F32, &[&[1], &[1, 2]]).check(&with(&gpu, 1, SMALL_SHARED_BYTES), |net| {
+        let ampere = Limits { warpgroups: false, shared_bytes: SMALL_SHARED_BYTES, ..gpu.limits };
+        for (width, limits) in [(2600, gpu.limits), (2600, ampere), (13_000, ampere)] {
+            let gpu = Gpu { limits: Limits { multiprocessors: 1, ..limits }, ..gpu.clone() };
+            Trial::of(Dtype::F32, &[&[1], &[1, 2]]).check(&gpu, |net| {
                 let x = net.input(2600);
                 let x = net.norm(x, 2600);
                 let x = net.linear(x, 24, false);

@@ -25,9 +25,11 @@ DEVICE u64 rank_of(const Tokens& tokens, u32 id) {
     return u64(bits >> 31 ? ~bits : bits | 1u << 31) << ID_BITS | (ID_MASK - id);
 }
 
-DEVICE u64 weight_of(const Tokens& tokens, u32 id) {
-    return u64(fmaxf(expf((tokens.logits[id] - tokens.top) / tokens.temperature), 0.0f) * FULL_WEIGHT);  // 0 for a NaN
+DEVICE u64 weight_of_logit(const Tokens& tokens, float logit) {
+    return u64(fmaxf(expf((logit - tokens.top) / tokens.temperature), 0.0f) * FULL_WEIGHT);  // 0 for a NaN
 }
+
+DEVICE u64 weight_of(const Tokens& tokens, u32 id) { return weight_of_logit(tokens, tokens.logits[id]); }
 
 // Joins what each warp has found, and gives it to every thread.
 template <class Number, class Join>
@@ -72,19 +74,33 @@ struct Share {
     u64 before, own, all;
 };
 
+// Fills `before` and `all` from every thread's `own`.
+DEVICE void add_up(Share& share) {
+    __shared__ u64 board[WARPS];
+    u64 through = share.own;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const u64 lower = __shfl_sync(ALL_LANES, through, max(lane() - distance, 0));
+        if (lane() >= distance) through += lower;
+    }
+    if (lane() == 31) board[warp()] = through;
+    __syncthreads();
+    share.before = through - share.own, share.all = 0;
+    for (int i = 0; i < WARPS; ++i) share.before += i < warp() ? board[i] : 0, share.all += board[i];
+    __syncthreads();  // another call overwrites the board
+}
+
+// A thread's share of `count` items, with no weights yet.
+DEVICE Share share_of(u32 count) {
+    const u32 each = (count + THREADS - 1) / THREADS;
+    return {threadIdx.x * each, min((threadIdx.x + 1) * each, count), 0, 0, 0};
+}
+
 DEVICE Share share_out(const Tokens& tokens, u64 least) {
-    __shared__ u64 board[THREADS];
-    const u32 each = (tokens.count + THREADS - 1) / THREADS;
-    Share share = {threadIdx.x * each, min((threadIdx.x + 1) * each, tokens.count), 0, 0, 0};
+    Share share = share_of(tokens.count);
     for (u32 id = share.first; id < share.end; ++id)
         share.own += rank_of(tokens, id) >= least ? weight_of(tokens, id) : 0;
-    board[threadIdx.x] = share.own;
-    __syncthreads();
-    for (u32 i = 0; i < THREADS; ++i) {
-        share.before += i < threadIdx.x ? board[i] : 0;
-        share.all += board[i];
-    }
-    __syncthreads();  // another call overwrites the board
+    add_up(share);
     return share;
 }
 

@@ -11,15 +11,33 @@ struct Activation {
     Function function;
     float parameter;
 
-    // The common ones have no branch, so that the four chains of latency overlap.
-    DEVICE float4 operator()(float4 x) const {
-        const auto each = [&](auto of) -> float4 { return {of(x.x), of(x.y), of(x.z), of(x.w)}; };
-        if (function == SCALE) return x * parameter;
-        if (function == SILU) return x * each([](float x) { return quick_sigmoid(x); });
-        if (function == SIGMOID) return each([](float x) { return quick_sigmoid(x); });
-        if (function == GELU_TANH) return x * each([](float x) { return quick_sigmoid(gelu_argument(x)); });
-        if (function == GELU) return each([](float x) { return apply(GELU, 0, x); });
-        if (function == CLAMP) return each([&](float x) { return apply(CLAMP, parameter, x); });
-        return each([&](float x) { return apply(SOFT_CAP, parameter, x); });
+    // The common ones have no branch within, so that all the chains of latency overlap.
+    template <u32 COUNT>
+    DEVICE void operator()(float4 (&fours)[COUNT]) const {
+        const auto each = [](float4 x, auto of) -> float4 { return {of(x.x), of(x.y), of(x.z), of(x.w)}; };
+        const auto all = [&](auto of) {
+#pragma unroll
+            for (float4& four : fours) four = each(four, of);
+        };
+        if (function == SCALE) return all([&](float x) { return x * parameter; });
+        if (function == SILU) return all([](float x) { return x * quick_sigmoid(x); });
+        if (function == SIGMOID) return all([](float x) { return quick_sigmoid(x); });
+        if (function == GELU_TANH) return all([](float x) { return x * quick_sigmoid(gelu_argument(x)); });
+        // The others are long. The numbers pass by one copy of the code, since an index would take them from registers.
+#pragma unroll 1
+        for (u32 turn = 0; turn < 4 * COUNT; ++turn) {
+            float next = apply(function, parameter, fours[0].x);
+#pragma unroll
+            for (int i = COUNT - 1; i >= 0; --i) {
+                const float4 old = fours[i];
+                fours[i] = {old.y, old.z, old.w, next}, next = old.x;
+            }
+        }
+    }
+
+    DEVICE float4 operator()(float4 four) const {
+        float4 fours[] = {four};
+        (*this)(fours);
+        return fours[0];
     }
 };

@@ -13,6 +13,7 @@ struct Blend {
     const Pick* picks;  // if not null, the rows to take
     Norm inner, outer;
     float scale;
+    u32 parts, rows;  // x is the sum of so many sets of so many rows
 };
 
 // Holds a row in registers, FOURS fours to a thread, so that all its loads are in flight at once. A row with a norm or
@@ -43,6 +44,22 @@ class Blender {
         for (int i = 0; i < FOURS; ++i) row[i] = row[i] * factor * gain[i];
     }
 
+    DEVICE void add_later_parts(float4 (&row)[FOURS], u32 from) const {
+        constexpr u32 AT_ONCE = (8 + FOURS - 1) / FOURS;
+#pragma unroll 1
+        for (u32 first = 1; first < blend.parts; first += AT_ONCE) {
+            float4 parts[AT_ONCE * FOURS];
+#pragma unroll
+            for (u32 i = 0; i < AT_ONCE * FOURS; ++i) {
+                const u32 part = first + i / FOURS;
+                const float* at = blend.x.row(part * blend.rows + from) + column(i % FOURS);
+                parts[i] = part < blend.parts && has(i % FOURS) ? fresh4(at) : float4{};
+            }
+#pragma unroll
+            for (u32 i = 0; i < AT_ONCE * FOURS; ++i) row[i % FOURS] = row[i % FOURS] + parts[i];
+        }
+    }
+
 public:
     // Reads only constants.
     DEVICE explicit Blender(const Blend& blend) : blend(blend) {
@@ -54,6 +71,7 @@ public:
     }
 
     // Makes row `index` of the operand, and of `kept` if this block `keeps`. Once for each block.
+    template <bool HAS_PARTS>
     DEVICE void run(u32 index, const Sink& operand, bool keeps) const {
         const u32 from = blend.picks ? blend.picks[index].row : index, width = blend.x.width;
         if (!blend.residual && !blend.outer.gain) {
@@ -67,6 +85,7 @@ public:
             row[i] = has(i) ? fresh4(blend.x.row(from) + column(i)) : float4{};
             residual[i] = blend.residual && has(i) ? fresh4(blend.residual + u64(from) * width + column(i)) : float4{};
         }
+        if (HAS_PARTS) add_later_parts(row, from);
         normalise<0>(row, blend.inner, inner_gain);
 #pragma unroll
         for (int i = 0; i < FOURS; ++i) {

@@ -117,8 +117,8 @@ DEVICE float* column_of(const DeltaNet& net, const Pass& pass, u32 slot, u32 col
 }
 
 // A warp's gated norm of one head of answers.
-DEVICE void write_answers(const DeltaNet& net, u32 row, u32 head, float4 answers, float4 gates) {
-    const float4 four = normed(answers, net.answer_norm, load4(net.answer_norm.gain + own_column()));
+DEVICE void write_answers(const DeltaNet& net, u32 row, u32 head, float4 answers, float4 gain, float4 gates) {
+    const float4 four = normed(answers, net.answer_norm, gain);
     if (!is_spare()) net.out.put(row, head * DIM + own_column(), four * net.gate_activation(gates));
 }
 
@@ -136,7 +136,7 @@ SHARING_KERNEL(THREADS, 2) delta_step(DeltaNet net, Pass pass) {
                             warp() < 2 ? warp() * net.key_heads + blockIdx.x : 2 * net.key_heads + value_head);
     if (warp() < 2 || has_values) convolution.recall(net);
     const float rate = net.rates[value_head];
-    prefetch(net.answer_norm.gain + own_column());
+    const float4 gain = fixed4(net.answer_norm.gain + own_column());
     float* stored = column_of(net, pass, run.slot, first_head * DIM + threadIdx.x / TEAM);
     Part state[ROUNDS], query, key;
 #pragma unroll
@@ -155,19 +155,29 @@ SHARING_KERNEL(THREADS, 2) delta_step(DeltaNet net, Pass pass) {
 
     query.load(numbers(heads[0])), key.load(numbers(heads[1]));
     for (u32 own = 2; own < 2 + net.group; ++own, stored += DIM * DIM) {
+        // All rounds go through each stage together, since a store would keep the next round's loads behind it.
+        const float4 rule = rules[own];
+        float sums[ROUNDS];
 #pragma unroll
         for (u32 round = 0; round < ROUNDS; ++round) {
-            const u32 column = round * TEAMS + threadIdx.x / TEAM;
-            state[round].learn(key, numbers(heads[own])[column], rules[own].x, rules[own].y);
+            state[round].learn(key, numbers(heads[own])[round * TEAMS + threadIdx.x / TEAM], rule.x, rule.y);
+            sums[round] = state[round].times(query);
+        }
+#pragma unroll
+        for (u32 round = 0; round < ROUNDS; ++round) {
+            if (threadIdx.x % TEAM == 0) numbers(answers[own])[round * TEAMS + threadIdx.x / TEAM] = sums[round];
+        }
+        __syncthreads();
+        if (u32(warp()) == own) {
+            const u32 four = own_column() / 4;
+            write_answers(net, run.first, value_head, answers[own][four], gain, gates[own][four]);
+        }
+#pragma unroll
+        for (u32 round = 0; round < ROUNDS; ++round) {
             state[round].store(stored + round * TEAMS * DIM);
-            const float answer = state[round].times(query);
-            if (threadIdx.x % TEAM == 0) numbers(answers[own])[column] = answer;
             if (own + 1 < 2 + net.group) state[round].load(stored + (DIM + round * TEAMS) * DIM);
         }
     }
-    __syncthreads();
-    if (has_values)
-        write_answers(net, run.first, value_head, answers[warp()][own_column() / 4], gates[warp()][own_column() / 4]);
 }
 
 // Fills `heads`. A warp has one head of PIECE rows of run blockIdx.y. Only the first piece reads the stored past, so
@@ -251,5 +261,5 @@ SHARING_KERNEL(THREADS, 4) delta_outputs(DeltaNet net) {
     await_earlier();
     if (head >= net.value_heads()) return;
     write_answers(net, row, head, fresh4(net.answers + u64(row) * net.value_heads() * DIM + column),
-                  fresh4(net.gates.row(row) + column));
+                  load4(net.answer_norm.gain + own_column()), fresh4(net.gates.row(row) + column));
 }

@@ -19,10 +19,6 @@ struct Heads {
     u32 step;
 
     DEVICE const float* head(u32 row, u32 index) const { return rows.row(row) + index * step; }
-
-    DEVICE void prefetch_gain() const {
-        if (norm.gain && threadIdx.x < DIM / 8) prefetch(norm.gain + 8 * threadIdx.x);
-    }
 };
 
 struct Attention {
@@ -47,9 +43,12 @@ struct Attention {
         return partials + (u64(row * key_heads * group + head) * splits + split) * PARTIAL;
     }
 
-    DEVICE void answer(u32 row, u32 head, u32 column, float4 four) const {
-        if (gates.rows.start) four = four * activation(fresh4(gates.head(row, head) + column));
-        out.put(row, head * DIM + column, four);
+    DEVICE float4 gate(u32 row, u32 head, u32 column) const {
+        return gates.rows.start ? fresh4(gates.head(row, head) + column) : float4{};
+    }
+
+    DEVICE void answer(u32 row, u32 head, u32 column, float4 four, float4 gate) const {
+        out.put(row, head * DIM + column, gates.rows.start ? four * activation(gate) : four);
     }
 };
 
@@ -58,46 +57,65 @@ struct Errand {
     const float* from;  // null if there is nothing to do
     Norm norm;
     const float2* angles;
-    u32 pairs;
+    u32 pairs;  // a multiple of 4
     u8 *to, *also_to;
+};
 
-    // A lane takes two numbers at a time: a pair that turns together, or else two neighbours.
-    DEVICE void run() const {
-        constexpr u32 ROUNDS = (DIM / 2 + TEAM - 1) / TEAM;
-        const auto item = [](u32 round) { return round * TEAM + threadIdx.x % TEAM; };
-        const auto first = [&](u32 round) { return item(round) < pairs ? item(round) : 2 * item(round); };
-        const auto second = [&](u32 round) { return first(round) + (item(round) < pairs ? pairs : 1); };
-        float a[ROUNDS], b[ROUNDS], squares = 0;
+// A lane's part of an errand. It takes two fours at a time: two that turn together, or else two neighbours.
+class Turner {
+    static constexpr u32 ROUNDS = (DIM / 8 + TEAM - 1) / TEAM;
+    const Errand errand;
+    float4 gains[ROUNDS][2], angles[ROUNDS][2];
+
+    DEVICE static u32 item(u32 round) { return 4 * (round * TEAM + threadIdx.x % TEAM); }
+    DEVICE bool has(u32 round) const { return errand.from && item(round) < DIM / 2; }
+    DEVICE bool turns(u32 round) const { return item(round) < errand.pairs; }
+
+    DEVICE u32 column(u32 round, u32 side) const {
+        return turns(round) ? item(round) + side * errand.pairs : 2 * item(round) + 4 * side;
+    }
+
+    DEVICE static void write(u8* head, u32 column, float4 four) {
+        if (STORED == F32) reinterpret_cast<float4*>(head)[column / 4] = four;
+        else
+            reinterpret_cast<uint2*>(head)[column / 4] = {narrow_pair(STORED, four.x, four.y),
+                                                          narrow_pair(STORED, four.z, four.w)};
+    }
+
+public:
+    // Reads only constants.
+    DEVICE explicit Turner(const Errand& errand) : errand(errand) {
 #pragma unroll
-        for (u32 round = 0; round < ROUNDS; ++round) {
-            const bool has = from && item(round) < DIM / 2;
-            a[round] = has ? fresh(from + first(round)) : 0, b[round] = has ? fresh(from + second(round)) : 0;
-        }
-#pragma unroll
-        for (u32 round = 0; round < ROUNDS; ++round) {
-            const bool has_gain = norm.gain && item(round) < DIM / 2;
-            const float x = a[round] * (has_gain ? norm.gain[first(round)] : 1),
-                        y = b[round] * (has_gain ? norm.gain[second(round)] : 1);
-            const float2 angle = from && item(round) < pairs ? angles[item(round)] : float2{1, 0};
-            squares += a[round] * a[round] + b[round] * b[round];
-            a[round] = x * angle.x - y * angle.y, b[round] = y * angle.x + x * angle.y;
-        }
-        squares = sum_over<TEAM>(squares);
-        const float factor = norm.gain ? norm.factor(squares, DIM) : 1;
-#pragma unroll
-        for (u32 round = 0; round < ROUNDS; ++round) {
-            if (!from || item(round) >= DIM / 2) continue;
-            write(to, first(round), second(round), a[round] * factor, b[round] * factor);
-            if (also_to) write(also_to, first(round), second(round), a[round] * factor, b[round] * factor);
+        for (u32 i = 0; i < 2 * ROUNDS; ++i) {
+            const u32 round = i / 2, side = i % 2;
+            const float* angle = reinterpret_cast<const float*>(errand.angles + item(round) + 2 * side);
+            gains[round][side] =
+                has(round) && errand.norm.gain ? fixed4(errand.norm.gain + column(round, side)) : float4{1, 1, 1, 1};
+            angles[round][side] = has(round) && turns(round) ? fixed4(angle) : float4{1, 0, 1, 0};
         }
     }
 
-    DEVICE static void write(u8* head, u32 first, u32 second, float a, float b) {
-        if (STORED == F32) {
-            reinterpret_cast<float*>(head)[first] = a, reinterpret_cast<float*>(head)[second] = b;
-        } else {
-            const u32 pair = narrow_pair(STORED, a, b);
-            reinterpret_cast<u16*>(head)[first] = u16(pair), reinterpret_cast<u16*>(head)[second] = u16(pair >> 16);
+    DEVICE void run() const {
+        float4 fours[ROUNDS][2];
+        float squares = 0;
+#pragma unroll
+        for (u32 i = 0; i < 2 * ROUNDS; ++i)
+            fours[i / 2][i % 2] = has(i / 2) ? fresh4(errand.from + column(i / 2, i % 2)) : float4{};
+#pragma unroll
+        for (u32 i = 0; i < 2 * ROUNDS; ++i) squares += dot(fours[i / 2][i % 2], fours[i / 2][i % 2]);
+        squares = sum_over<TEAM>(squares);
+        const float factor = errand.norm.gain ? errand.norm.factor(squares, DIM) : 1;
+#pragma unroll
+        for (u32 round = 0; round < ROUNDS; ++round) {
+            const float4 low = angles[round][0], high = angles[round][1];
+            const float4 cosines = {low.x, low.z, high.x, high.z}, sines = {low.y, low.w, high.y, high.w};
+            const float4 x = fours[round][0] * gains[round][0] * factor, y = fours[round][1] * gains[round][1] * factor;
+            const float4 turned[] = {x * cosines + y * sines * -1, y * cosines + x * sines};
+#pragma unroll
+            for (u32 side = 0; side < 2; ++side) {
+                if (has(round)) write(errand.to, column(round, side), turned[side]);
+                if (has(round) && errand.also_to) write(errand.also_to, column(round, side), turned[side]);
+            }
         }
     }
 };

@@ -37,7 +37,7 @@ SHARING_KERNEL(THREADS, BLOCKS) blend_rows(Blend blend, Sink operand) {
     let_next_start();
     const Blender blender(blend);
     await_earlier();
-    blender.run(blockIdx.x, operand, true);
+    blender.run<true>(blockIdx.x, operand, true);
 }
 
 // A pass in the host's memory.

@@ -44,6 +44,15 @@ DEVICE float4 fresh4(const void* global) {
     return value;
 }
 
+// Reads four constants here and now. A plain load may be moved down to its use, which is after the wait.
+DEVICE float4 fixed4(const float* global) {
+    float4 value;
+    asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+                 : "l"(global));
+    return value;
+}
+
 // ---- Shared memory.
 
 // A place in the block's dynamic shared memory. Instructions take it as `shared_base() + offset`.
@@ -58,6 +67,20 @@ DEVICE void copy_or_zero(u32 shared, const void* global, bool is_there) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(is_there ? 16 : 0)
                  : "memory");
 }
+
+#if WARPGROUPS
+// As copy_bulk, for bytes that are not read again soon. L2 forgets those first, and so keeps the rows and the code.
+DEVICE void copy_once(u32 shared, const void* global, u32 bytes, u32 barrier, bool chosen) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b64 policy; setp.ne.u32 p, %4, 0;"
+        "createpolicy.fractional.L2::evict_first.b64 policy;"
+        "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+        "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], policy; }" ::"r"(shared),
+        "l"(global), "r"(bytes), "r"(barrier), "r"(u32(chosen))
+        : "memory");
+}
+#endif
 
 // As wait_for_copies, without the fence that only wgmma needs.
 template <int PENDING>

@@ -63,20 +63,27 @@ struct Source {
     }
 };
 
-// Where a kernel's rows go: tiled for a product, or else one after another.
+// Where a kernel's rows go: tiled for a product of many, or else one after another.
 struct Sink {
     u8* start;
     u32 row_bytes, width;
     Dtype dtype;
     u32 is_tiled;
 
-    // Takes a multiple of 4 as `column`. A row for a product gets zeros past its width, as its weights have.
+    // Takes a multiple of 4 as `column`. In both layouts, the place 8 rows on is `8 * row_bytes` further.
+    DEVICE u8* place(u32 row, u32 column) const {
+        const u32 byte = column * bytes_of(dtype);
+        return start + (is_tiled ? u64(row / 8 * 8) * row_bytes + (byte / 16 * 128 + row % 8 * 16 + byte % 16)
+                                 : u64(row) * row_bytes + byte);
+    }
+
     DEVICE void put(u32 row, u32 column, float4 four) const {
-        if (column >= width) return;
-        const u32 left = width - column, byte = column * bytes_of(dtype);
+        if (column < width) put(place(row, column), width - column, four);
+    }
+
+    // The row has `left` numbers from `at` on. One for a product gets zeros after them, as its weights have.
+    DEVICE void put(u8* at, u32 left, float4 four) const {
         four = {four.x, left > 1 ? four.y : 0, left > 2 ? four.z : 0, left > 3 ? four.w : 0};
-        u8* at = start + (is_tiled ? u64(row / 8 * 8) * row_bytes + (byte / 16 * 128 + row % 8 * 16 + byte % 16)
-                                   : u64(row) * row_bytes + byte);
         if (dtype != F32) {
             *reinterpret_cast<uint2*>(at) = {narrow_pair(dtype, four.x, four.y), narrow_pair(dtype, four.z, four.w)};
         } else if (row_bytes % 16 == 0) {

@@ -80,39 +80,29 @@ SHARING_KERNEL(THREADS, 4) weigh_groups(Survey all, Pass pass) {
     const u32 group = blockIdx.x * WARPS + warp();
     await_earlier();
     if (draw.temperature == 0 || has_top_k(draw, survey.count)) return;
-    const Tokens tokens = {survey.logits, survey.count, survey.tops[survey.best_group()], draw.temperature};
+    float own[LANE_IDS], top = -3e38f;
+    survey.read(group, own);
+#pragma unroll 4
+    for (u32 other = threadIdx.x; other < survey.groups; other += THREADS) top = fmaxf(top, survey.tops[other]);
+    top = over_warps(warp_max(top), [](float a, float b) { return max(a, b); });
     u64 mass = 0;
 #pragma unroll
-    for (u32 i = 0; i < LANE_IDS; ++i) {
-        const u32 id = group * GROUP + 32 * i + lane();
-        mass += weight_of(tokens, min(id, survey.count - 1)) * (id < survey.count);
-    }
+    for (const float logit : own) mass += weight_of_logit({nullptr, 0, top, draw.temperature}, logit);
     mass = warp_sum(mass);
     if (lane() == 0 && group < survey.groups) survey.masses[group] = mass;
 }
 
 // Turns `masses` into the sums of those before each, and returns the sum of all.
 DEVICE u64 accumulate(const Survey& survey) {
-    __shared__ u64 warp_totals[WARPS];
-    const u32 each = (survey.groups + THREADS - 1) / THREADS, first = threadIdx.x * each,
-              end = min(first + each, survey.groups);
-    u64 own = 0, all = 0;
-    for (u32 group = first; group < end; ++group) own += survey.masses[group];
-    u64 through = own;
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const u64 lower = __shfl_sync(ALL_LANES, through, max(lane() - distance, 0));
-        if (lane() >= distance) through += lower;
-    }
-    if (lane() == 31) warp_totals[warp()] = through;
-    __syncthreads();
-    u64 before = through - own;
-    for (int i = 0; i < WARPS; ++i) before += i < warp() ? warp_totals[i] : 0, all += warp_totals[i];
-    for (u32 group = first; group < end; ++group) {
+    Share share = share_of(survey.groups);
+    for (u32 group = share.first; group < share.end; ++group) share.own += survey.masses[group];
+    add_up(share);
+    for (u32 group = share.first; group < share.end; ++group) {
         const u64 mass = survey.masses[group];
-        survey.masses[group] = before, before += mass;
+        survey.masses[group] = share.before, share.before += mass;
     }
     __syncthreads();
-    return all;
+    return share.all;
 }
 
 // With neither top-k nor top-p.

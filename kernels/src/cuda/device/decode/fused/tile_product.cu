@@ -25,18 +25,18 @@ DEVICE void multiply_fragment(Sums& sums, u32 stage_at, u32 fragment) {
 
 SHARING_KERNEL(THREADS, 2) multiply_tiles(Product product) {
     let_next_start();
-    const Feed<STAGES - 1> feed(product);
+    const Share share(product);
+    const Feed<STAGES - 1> feed(product, share);
     Sums sums = {};
     for (u32 step = 0; step < feed.steps; ++step) {
-        await_copies<STAGES - 2>();
-        __syncthreads();  // this stage has landed, and every warp has left the one before it
+        feed.await(step);
         feed.refill(step);
 #pragma unroll
         for (u32 i = 0; i < FRAGMENTS; i += ALONG) {
-            if (WHOLE_STAGES || step * FRAGMENTS + i + along() < product.pack.fragments)
+            if (WHOLE_STAGES || step * FRAGMENTS + i + along() < share.fragments)
                 multiply_fragment(sums, feed.stage_at(step), i + along());
         }
     }
     __syncthreads();
-    write_out(product, sums, feed.first_row(), feed.first_tile());
+    write_out(product, sums, share);
 }

@@ -78,31 +78,42 @@ struct Queries {
 
     // Writes the answers, or this split's part of them.
     DEVICE void answer(const Attention& attention, const float* partials, u32 split) const {
-        for (u32 at = 4 * threadIdx.x; at < count * PARTIAL; at += 4 * THREADS) {
-            const u32 query = at / PARTIAL, column = at % PARTIAL;
-            if (attention.splits > 1) {
-                *reinterpret_cast<float4*>(attention.partial(row(query), head(query), split) + column) =
-                    load4(partials + at);
-            } else if (column < DIM) {
-                attention.answer(row(query), head(query), column,
-                                 load4(partials + at) * quick_reciprocal(partials[query * PARTIAL + TOTAL_AT]));
+        const u32 query = Softmax<QUERIES>::own_query(), own_row = row(query), own_head = head(query);
+        constexpr u32 LANES = THREADS / QUERIES;
+        const float* own = partials + query * PARTIAL;
+        if (query >= count) return;
+        if (attention.splits > 1) {
+            float* to = attention.partial(own_row, own_head, split);
+#pragma unroll
+            for (u32 first = 0; first < PARTIAL; first += 4 * LANES) {
+                const u32 column = first + threadIdx.x % LANES * 4;
+                if (column < PARTIAL) *reinterpret_cast<float4*>(to + column) = load4(own + column);
             }
+            return;
+        }
+        const float factor = quick_reciprocal(own[TOTAL_AT]);
+#pragma unroll 1
+        for (u32 column = threadIdx.x % LANES * 4; column < DIM; column += 4 * LANES) {
+            const float4 gate = attention.gate(own_row, own_head, column);
+            attention.answer(own_row, own_head, column, load4(own + column) * factor, gate);
         }
     }
 };
 
 // Puts the newest token in the first line of the first stage, when an earlier operation of this pass has stored it.
 DEVICE void borrow_newest(const Attention& attention, const u8* newest) {
-    for (u32 at = 16 * threadIdx.x; at < 2 * HEAD_BYTES; at += 16 * THREADS) {
+    // The last threads do it, which have no query.
+    for (u32 at = 16 * (THREADS - 1 - threadIdx.x); at < 2 * HEAD_BYTES; at += 16 * THREADS) {
         const u32 side = at / HEAD_BYTES, byte = at % HEAD_BYTES;
         *shared_pointer<float4>(side * VALUES_AT + byte) = fresh4(newest + side * attention.place_bytes() / 2 + byte);
     }
 }
 
-// Fills the queries' lines. In a step, `newest` is the place of the token, if this block is to bring it in as well.
+// Awaits the earlier kernels, and fills the queries' lines. In a step, `newest` is the place of the token, if this
+// block is to bring it in as well.
 template <u32 QUERIES>
 DEVICE void prepare(const Attention& attention, const Queries<QUERIES>& queries, bool of_sinks, u8* newest) {
-    if (newest && !attention.keys.rows.start) borrow_newest(attention, newest);
+#pragma unroll 1
     for (u32 first = 0; first < QUERIES; first += THREADS / TEAM) {
         const u32 team = first + threadIdx.x / TEAM;
         Errand errand = queries.errand(attention, team, of_sinks);
@@ -110,7 +121,10 @@ DEVICE void prepare(const Attention& attention, const Queries<QUERIES>& queries,
             errand = storing(attention, queries.first_row, queries.key_head, team % 2, newest);
             errand.also_to = shared_pointer<u8>(team % 2 * VALUES_AT);
         }
-        errand.run();
+        const Turner turner(errand);
+        await_earlier();
+        if (newest && !attention.keys.rows.start) borrow_newest(attention, newest);
+        turner.run();
     }
 }
 
@@ -131,8 +145,6 @@ DEVICE void attend(const Attention& attention, const Pass& pass) {
     Ring ring = attention.ring;
     if (newest < min(ring.context, ring.sinks + ring.len)) ring.len += ring.sinks, ring.sinks = 0;
 
-    attention.queries.prefetch_gain(), attention.keys.prefetch_gain(), attention.values.prefetch_gain();
-
     Softmax<QUERIES> softmax;
     if (!IS_STEP) await_earlier();
 #pragma unroll 1
@@ -143,7 +155,6 @@ DEVICE void attend(const Attention& attention, const Pass& pass) {
 #pragma unroll 1
         for (u32 stage = 0; stage < STAGES; ++stage) walk.fetch(attention, walk.first_tile + stage, brings_newest);
         u8* newest_place = stored + place_of(ring, newest) * attention.place_bytes();
-        if (IS_STEP) await_earlier();
         prepare(attention, queries, of_sinks, brings_newest ? newest_place : nullptr);
         for (u32 tile = walk.first_tile; tile < walk.end_tile; ++tile) {
             await_copies<STAGES - 1>();
@@ -170,8 +181,9 @@ SHARING_KERNEL(THREADS, 2) store_heads(Attention attention, Pass pass) {
         attention.stored(pass, row.slot, key_head) + place_of(attention.ring, row.position) * attention.place_bytes();
     Errand errand = storing(attention, blockIdx.y, key_head, team % 2, stored);
     if (key_head >= attention.key_heads) errand.from = nullptr;
+    const Turner turner(errand);
     await_earlier();
-    errand.run();
+    turner.run();
 }
 
 // Joins the splits. A warp has 16 numbers of one head, each four of its lanes some splits, and blockIdx.y is the row.
@@ -181,6 +193,7 @@ SHARING_KERNEL(THREADS, 2) join_splits(Attention attention) {
     const u32 number = 16 * (blockIdx.x * WARPS + warp()) + 4 * lane_word(), head = number / DIM, column = number % DIM;
     await_earlier();
     if (head >= attention.key_heads * attention.group) return;
+    const float4 gate = attention.gate(blockIdx.y, head, column);
     float4 sums[EACH], sizes[EACH];
 #pragma unroll
     for (u32 i = 0; i < EACH; ++i) {
@@ -204,14 +217,14 @@ SHARING_KERNEL(THREADS, 2) join_splits(Attention attention) {
         const auto other = [&](float own) { return __shfl_xor_sync(ALL_LANES, own, distance); };
         sum = sum + float4{other(sum.x), other(sum.y), other(sum.z), other(sum.w)}, total += other(total);
     }
-    if (lane_row() == 0) attention.answer(blockIdx.y, head, column, sum * quick_reciprocal(total));
+    if (lane_row() == 0) attention.answer(blockIdx.y, head, column, sum * quick_reciprocal(total), gate);
 }
 
 // The angles of a rope for each row, which every layer then shares.
 KERNEL(THREADS) tabulate_angles(float2* angles, Pass pass, Ring ring, const u64* turns, u32 pairs, float gain) {
     let_next_start();
-    const u64 position = pass.rows[blockIdx.x].position;
     await_earlier();
+    const u64 position = pass.rows[blockIdx.x].position;
     for (u32 i = threadIdx.x; i < 2 * pairs; i += THREADS) {
         const u64 angle = turns[i % pairs] * (i < pairs ? position : held_position(ring, position));
         float sine, cosine;

@@ -13,8 +13,7 @@ DEVICE u64 describe_rows(u32 shared) { return u32(describe_slab(shared)) | u64(E
 
 // Starts a step's products, and waits for those of the step before. So `weights` must not be that step's.
 DEVICE void start_step(Sums& sums, Weights& weights, const Ring& feed, u32 step) {
-    wait_for_copies<STAGES - 3>();
-    __syncthreads();
+    feed.await(step);
     const u32 tile_at = feed.stage_at(step) + warp() * TILE_BYTES + lane() * 16;
 #pragma unroll
     for (u32 slab = 0; slab < STAGE_SLABS; ++slab) {
@@ -45,7 +44,8 @@ DEVICE void pin_all(Sums& sums) {
 
 KERNEL(THREADS) multiply_tiles(Product product) {
     let_next_start();
-    const Ring feed(product);
+    const Share share(product);
+    const Ring feed(product, share);
     Sums sums = {};
     Weights even, odd;
     pin_all(sums);
@@ -58,5 +58,5 @@ KERNEL(THREADS) multiply_tiles(Product product) {
     warpgroup_wait<0>();
     pin_all(sums);
     __syncthreads();
-    write_out(product, sums, feed.first_row(), feed.first_tile());
+    write_out(product, sums, share);
 }
