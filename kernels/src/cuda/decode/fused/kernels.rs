@@ -4,10 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use cudarc::driver::CudaModule;
-use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+use cudarc::driver::sys::CUfunction_attribute::{
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+};
 
 use super::attention::{AttentionKernels, Geometry};
 use super::delta_net::DeltaKernels;
+use super::launcher::exclusive_bytes;
 use super::packs::stored_dtype;
 use super::products::{ProductKernels, blend_constants};
 use super::steps::{Blend, Step};
@@ -69,6 +72,7 @@ pub(super) struct Kernels {
     pub(super) receive: Kernel,
     pub(super) embed: Kernel,
     pub(super) blend: Kernel,
+    pub(super) blend_parts: Kernel,
     pub(super) survey: SurveyKernels,
     pub(super) products: HashMap<Dtype, ProductKernels>,
     /// Here and below, by the size of a head.
@@ -78,13 +82,15 @@ pub(super) struct Kernels {
 
 impl Kernels {
     pub(super) fn load(gpu: &Gpu, needs: &Needs) -> Result<Self> {
-        let (limits, loader) = (&gpu.limits, &mut Loader(gpu.load_all(&needs.programs(&gpu.limits))?.into_iter()));
+        let (limits, loader) =
+            (&gpu.limits, &mut Loader(gpu.load_all(&needs.programs(&gpu.limits))?.into_iter(), gpu.limits));
         let inputs = loader.next();
         Ok(Self {
             pack: inputs.kernel("pack_rows", THREADS, 0)?,
             receive: inputs.kernel("receive_pass", THREADS, 0)?,
             embed: inputs.kernel("embed_packed", THREADS, 0)?,
             blend: inputs.kernel("blend_rows", THREADS, 0)?,
+            blend_parts: inputs.kernel("blend_parts", THREADS, 0)?,
             survey: SurveyKernels::new(loader)?,
             products: (needs.matrices.iter().map(|&dtype| Ok((dtype, ProductKernels::new(loader, dtype, limits)?))))
                 .collect::<Result<_>>()?,
@@ -97,21 +103,23 @@ impl Kernels {
 }
 
 /// Hands out the modules in the order of their programs.
-pub(super) struct Loader(std::vec::IntoIter<Arc<CudaModule>>);
+pub(super) struct Loader(std::vec::IntoIter<Arc<CudaModule>>, Limits);
 
 impl Loader {
     pub(super) fn next(&mut self) -> Module {
-        Module(self.0.next().expect("each program has a module"))
+        Module(self.0.next().expect("each program has a module"), self.1)
     }
 }
 
-pub(super) struct Module(Arc<CudaModule>);
+pub(super) struct Module(Arc<CudaModule>, Limits);
 
 impl Module {
     /// Kernels share a multiprocessor only if they split its memory alike, so all ask for the least L1.
     pub(super) fn kernel(&self, name: &str, threads: usize, shared_bytes: usize) -> Result<Kernel> {
         let kernel = Kernel::new(&self.0, name, threads, shared_bytes)?;
         kernel.function.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+        let most = shared_bytes.max(exclusive_bytes(&self.1)) as i32;
+        kernel.function.set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)?;
         Ok(kernel)
     }
 }

@@ -10,6 +10,7 @@ use super::row_product::is_lone;
 use super::steps::{Columns, Heads, Norm, Step};
 use super::{Fused, Shape, THREADS, arguments};
 use crate::cuda::launch::{Kernel, address};
+use crate::cuda::plan::Limits;
 use crate::decode::pass::Pass;
 use crate::decode::{Dtype, Value};
 use crate::error::Result;
@@ -38,12 +39,19 @@ pub(super) struct Launcher<'a> {
     /// Whether the next kernel may start early. The first step may not, so that all steps can take the pass's tables and
     /// angles, and the caches and states of earlier passes, as constants.
     overlaps: Cell<bool>,
+    /// Whether the last kernel's blocks took [`exclusive_bytes`].
+    was_exclusive: Cell<bool>,
+}
+
+/// So much shared memory that no two such blocks fit on a multiprocessor, with the 1 KiB that the driver adds to each.
+pub(super) fn exclusive_bytes(limits: &Limits) -> usize {
+    limits.shared_bytes / 2
 }
 
 impl<'a> Launcher<'a> {
     pub(super) fn launch_all(backend: &'a GpuBackend, fused: &'a Fused, pass: &Pass, shape: Shape) -> Result<()> {
         backend.stream.context().bind_to_thread()?;
-        let this = Self { backend, fused, shape, overlaps: Cell::new(false) };
+        let this = Self { backend, fused, shape, overlaps: Cell::new(false), was_exclusive: Cell::new(false) };
         this.receive_pass()?;
         this.tabulate_angles()?;
         this.overlaps.set(false);
@@ -82,6 +90,7 @@ impl<'a> Launcher<'a> {
     ) -> Result<()> {
         let Grid(blocks, shared_bytes) = grid.into();
         let usual = kernel.config(blocks);
+        let shared_bytes = self.spread(blocks, shared_bytes.unwrap_or(usual.shared_mem_bytes as usize));
         let mut overlap = sys::CUlaunchAttribute {
             id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -95,7 +104,7 @@ impl<'a> Launcher<'a> {
             blockDimX: usual.block_dim.0,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: shared_bytes.map_or(usual.shared_mem_bytes, |bytes| bytes as u32),
+            sharedMemBytes: shared_bytes as u32,
             hStream: self.backend.stream.cu_stream(),
             attrs: &mut overlap,
             numAttrs: self.overlaps.replace(self.fused.can_overlap).into(),
@@ -104,6 +113,17 @@ impl<'a> Launcher<'a> {
         // SAFETY: the context is current, the driver copies all of this before it returns, and the caller vouches.
         Ok(unsafe { sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), std::ptr::null_mut()) }
             .result()?)
+    }
+
+    /// The shared memory to give a kernel's blocks so that each gets a multiprocessor of its own.
+    ///
+    /// Blocks that start early go wherever there is room, often in pairs, and a third of the GPU then idles. So every
+    /// second kernel takes more than half of the memory. The one between finds room for one block beside each of those.
+    fn spread(&self, [x, y]: [usize; 2], shared_bytes: usize) -> usize {
+        let (limits, all) = (&self.fused.limits, self.fused.limits.multiprocessors);
+        let is_exclusive = self.fused.can_overlap && (all / 4..=all).contains(&(x * y)) && !self.was_exclusive.get();
+        self.was_exclusive.set(is_exclusive);
+        if is_exclusive { shared_bytes.max(exclusive_bytes(limits)) } else { shared_bytes }
     }
 
     fn receive_pass(&self) -> Result<()> {

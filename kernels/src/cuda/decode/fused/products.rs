@@ -36,7 +36,7 @@ pub(super) struct ProductKernels {
 
 impl ProductKernels {
     pub(super) fn programs(stored: Dtype, blended: usize, limits: &Limits) -> Vec<Program> {
-        let row = row_product::program(stored, blended);
+        let row = row_product::program(stored, blended, limits);
         [row].into_iter().chain(tilings(stored, limits).map(|tiling| tiling.program(stored))).collect()
     }
 
@@ -74,8 +74,9 @@ impl Launcher<'_> {
             return unsafe { start!(self, kernels.row, grid, argument, blend, most_tiles, turns) }.map(|()| 1);
         }
         if let Some(blend) = blend {
+            let kernel = if blend_parts > 1 { &self.fused.kernels.blend_parts } else { &self.fused.kernels.blend };
             // SAFETY: as in `launch_all`.
-            unsafe { start!(self, self.fused.kernels.blend, [rows, 1], blend, operand) }?;
+            unsafe { start!(self, kernel, [rows, 1], blend, operand) }?;
         }
         // The blend of a lone row adds up no parts.
         let most_parts = if product.may_split && rows > 1 { self.backend.plan.rows / rows } else { 1 };

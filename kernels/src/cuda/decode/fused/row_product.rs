@@ -13,6 +13,8 @@ const ROW_TILES: usize = 16;
 const TILE_SUMS_BYTES: usize = WARPS * TILE_OUTPUTS * size_of::<f32>();
 const TURN_BYTES: usize = WARPS * UNIT_FRAGMENTS * FRAGMENT_BYTES;
 const LEAST_TURNS: usize = 3;
+/// The turns that are asked for at a time while another kernel runs. They just keep the memory busy.
+const OPEN_TURNS: usize = 2;
 /// Room for a barrier for each warp and turn.
 const BARRIER_BYTES: usize = 512;
 /// Two blocks of this size fit on a multiprocessor of an H100.
@@ -20,12 +22,13 @@ const BLOCK_BYTES: usize = 112 << 10;
 /// The units that a warp has registers for.
 const SPARE_UNITS: usize = 5;
 
-pub(super) fn program(stored: Dtype, blended: usize) -> Program {
+pub(super) fn program(stored: Dtype, blended: usize, limits: &Limits) -> Program {
     // A unit takes as many registers as a four of the blend does.
     let held = SPARE_UNITS.saturating_sub(blend_fours(blended));
+    let open = if limits.warpgroups { OPEN_TURNS } else { LEAST_TURNS };
     let mut constants = blend_constants(blended);
     constants.extend(weight_constants(stored));
-    constants.extend([("LEAST_TURNS", LEAST_TURNS), ("BARRIER_BYTES", BARRIER_BYTES), ("HELD_UNITS", held)]);
+    constants.extend([("OPEN_TURNS", open), ("BARRIER_BYTES", BARRIER_BYTES), ("HELD_UNITS", held)]);
     Program { source: source!("row_product.cu"), constants }
 }
 
@@ -40,9 +43,10 @@ pub(super) fn is_lone(rows: usize, row_bytes: usize, limits: &Limits) -> bool {
         && row_bytes + ROW_TILES * TILE_SUMS_BYTES + BARRIER_BYTES + LEAST_TURNS * TURN_BYTES <= most_bytes(limits)
 }
 
-/// The grid, the most tiles of a block, and the turns of its ring.
+/// The grid, the most tiles of a block, and the turns of its ring. Every multiprocessor gets a block, if only an idle
+/// one, so that none has room for two of the next kernel.
 pub(super) fn grid(pack: &Pack, row_bytes: usize, limits: &Limits) -> (Grid, [u32; 2]) {
-    let blocks = pack.tiles.div_ceil(ROW_TILES).next_multiple_of(limits.multiprocessors).min(pack.tiles);
+    let blocks = pack.tiles.div_ceil(ROW_TILES).next_multiple_of(limits.multiprocessors);
     let tiles = pack.tiles.div_ceil(blocks);
     let ring_at = row_bytes + tiles * TILE_SUMS_BYTES + BARRIER_BYTES;
     let room = if limits.warpgroups { BLOCK_BYTES.min(most_bytes(limits)) } else { 0 };

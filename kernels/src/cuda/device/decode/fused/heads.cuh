@@ -62,6 +62,8 @@ struct Errand {
 };
 
 // A lane's part of an errand. It takes two fours at a time: two that turn together, or else two neighbours.
+// If it IS_EARLY, it reads its constants when it is made, which takes many registers.
+template <bool IS_EARLY>
 class Turner {
     static constexpr u32 ROUNDS = (DIM / 8 + TEAM - 1) / TEAM;
     const Errand errand;
@@ -82,20 +84,23 @@ class Turner {
                                                           narrow_pair(STORED, four.z, four.w)};
     }
 
-public:
-    // Reads only constants.
-    DEVICE explicit Turner(const Errand& errand) : errand(errand) {
+    DEVICE void read_constants(u32 round) {
 #pragma unroll
-        for (u32 i = 0; i < 2 * ROUNDS; ++i) {
-            const u32 round = i / 2, side = i % 2;
+        for (u32 side = 0; side < 2; ++side) {
+            const float* gain = errand.norm.gain + column(round, side);
             const float* angle = reinterpret_cast<const float*>(errand.angles + item(round) + 2 * side);
-            gains[round][side] =
-                has(round) && errand.norm.gain ? fixed4(errand.norm.gain + column(round, side)) : float4{1, 1, 1, 1};
+            gains[round][side] = has(round) && errand.norm.gain ? fixed4(gain) : float4{1, 1, 1, 1};
             angles[round][side] = has(round) && turns(round) ? fixed4(angle) : float4{1, 0, 1, 0};
         }
     }
 
-    DEVICE void run() const {
+public:
+    DEVICE explicit Turner(const Errand& errand) : errand(errand) {
+#pragma unroll
+        for (u32 round = 0; IS_EARLY && round < ROUNDS; ++round) read_constants(round);
+    }
+
+    DEVICE void run() {
         float4 fours[ROUNDS][2];
         float squares = 0;
 #pragma unroll
@@ -107,6 +112,7 @@ public:
         const float factor = errand.norm.gain ? errand.norm.factor(squares, DIM) : 1;
 #pragma unroll
         for (u32 round = 0; round < ROUNDS; ++round) {
+            if (!IS_EARLY) read_constants(round);
             const float4 low = angles[round][0], high = angles[round][1];
             const float4 cosines = {low.x, low.z, high.x, high.z}, sines = {low.y, low.w, high.y, high.w};
             const float4 x = fours[round][0] * gains[round][0] * factor, y = fours[round][1] * gains[round][1] * factor;

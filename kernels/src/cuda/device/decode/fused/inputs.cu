@@ -33,12 +33,17 @@ SHARING_KERNEL(THREADS, 4) embed_packed(float* out, u32 width, Pass pass, Pack t
 }
 
 // A block has one row.
-SHARING_KERNEL(THREADS, BLOCKS) blend_rows(Blend blend, Sink operand) {
+template <bool HAS_PARTS>
+DEVICE void blend_row(const Blend& blend, const Sink& operand) {
     let_next_start();
     const Blender blender(blend);
     await_earlier();
-    blender.run<true>(blockIdx.x, operand, true);
+    blender.run<HAS_PARTS>(blockIdx.x, operand, true);
 }
+
+SHARING_KERNEL(THREADS, BLOCKS) blend_rows(Blend blend, Sink operand) { blend_row<false>(blend, operand); }
+
+SHARING_KERNEL(THREADS, BLOCKS) blend_parts(Blend blend, Sink operand) { blend_row<true>(blend, operand); }
 
 // A pass in the host's memory.
 struct Letters {

@@ -74,6 +74,7 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     let_next_start();
     const u32 first = product.pack.tiles * blockIdx.x / gridDim.x;
     const u32 tiles = product.pack.tiles * (blockIdx.x + 1) / gridDim.x - first;
+    if (tiles == 0 && blockIdx.x > 0) return await_earlier();
     const u32 tile_units = product.pack.fragments / UNIT_FRAGMENTS, tile_bytes = tile_units * UNIT_BYTES;
     const u32 stream_at = product.row_bytes() + most_tiles * WARPS * TILE_OUTPUTS * sizeof(float);
     const Blender blender(blend);
@@ -88,8 +89,9 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     Unit held[HELD_UNITS + 1];
 #pragma unroll
     for (u32 i = 0; i < HELD_UNITS; ++i) {
-        if (i < stream.units) stream.take(held[i]), stream.refill();
+        if (i < stream.units) stream.take(held[i]);
     }
+    stream.fill();
     if (threadIdx.x < tiles) {
         const auto in_tile = [&](u32 byte) { return byte - min(byte, threadIdx.x * tile_bytes); };
         const u32 fetched = (HELD_UNITS + turns) * TURN_BYTES;
@@ -111,7 +113,6 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
 #pragma unroll 1
     for (u32 i = HELD_UNITS; i < stream.units; ++i) {
         stream.take(held[HELD_UNITS]);
-        stream.refill();
         sums.add(held[HELD_UNITS]);
     }
     __syncthreads();

@@ -121,7 +121,7 @@ DEVICE void prepare(const Attention& attention, const Queries<QUERIES>& queries,
             errand = storing(attention, queries.first_row, queries.key_head, team % 2, newest);
             errand.also_to = shared_pointer<u8>(team % 2 * VALUES_AT);
         }
-        const Turner turner(errand);
+        Turner<QUERIES == 8> turner(errand);
         await_earlier();
         if (newest && !attention.keys.rows.start) borrow_newest(attention, newest);
         turner.run();
@@ -181,7 +181,7 @@ SHARING_KERNEL(THREADS, 2) store_heads(Attention attention, Pass pass) {
         attention.stored(pass, row.slot, key_head) + place_of(attention.ring, row.position) * attention.place_bytes();
     Errand errand = storing(attention, blockIdx.y, key_head, team % 2, stored);
     if (key_head >= attention.key_heads) errand.from = nullptr;
-    const Turner turner(errand);
+    Turner<true> turner(errand);
     await_earlier();
     turner.run();
 }

@@ -16,6 +16,9 @@ constexpr u32 SUMS_STRIDE = TILES * TILE_OUTPUTS + 4;
 static_assert(ALONG * 8 * EIGHTS * SUMS_STRIDE * sizeof(float) <= STAGES * STAGE_BYTES);
 static_assert(FRAGMENTS % ALONG == 0 && WARP_EIGHTS % 2 == 0 && (TILES & (TILES - 1)) == 0);
 
+// A prompt's tiles have so many strips that starting a bulk copy for each would hold up the tensor cores.
+#define IN_BULK (WARPGROUPS && DOWN * WARP_EIGHTS <= 4)
+
 // Whether a matrix's inputs always end with a stage.
 constexpr bool WHOLE_STAGES = UNIT_FRAGMENTS % FRAGMENTS == 0;
 
@@ -31,7 +34,7 @@ struct Strips {
 
     // The copy engine tells `barrier` of each strip.
     DEVICE void fetch(u32 shared, u32 step, u32 barrier, bool is_read_once) const {
-#if WARPGROUPS
+#if IN_BULK
         const u32 bytes = WHOLE_STAGES ? BYTES : min(BYTES, len - step * BYTES);
 #pragma unroll
         for (u32 round = 0; round < COUNT; round += THREADS / 32) {
@@ -87,7 +90,7 @@ class Feed {
 
     DEVICE void fetch_rows(u32 step) const {
         if (step < steps) rows.fetch(shared_base() + stage_at(step) + EIGHTS_AT, step, barrier(step), false);
-        if (!WARPGROUPS) commit_copies();
+        if (!IN_BULK) commit_copies();
     }
 
 public:
@@ -106,7 +109,7 @@ public:
                (product.rows - share.first_row + 7) / 8},
           has_all_rows(product.rows <= 8 * EIGHTS),
           steps((share.fragments + FRAGMENTS - 1) / FRAGMENTS) {
-#if WARPGROUPS
+#if IN_BULK
         if (threadIdx.x < STAGES) init_barrier(barrier(threadIdx.x), weights.arrivals() + rows.arrivals());
         __syncthreads();
 #endif
@@ -124,10 +127,10 @@ public:
 
     // Returns when a step's stage has landed, and every warp has come this far.
     DEVICE void await(u32 step) const {
-#if WARPGROUPS
+#if IN_BULK
         wait_for_phase(barrier(step), step / STAGES % 2);
 #else
-        await_copies<AHEAD - 1>();
+        wait_for_copies<AHEAD - 1>();
 #endif
         __syncthreads();
     }
