@@ -9,11 +9,6 @@
 inline void let_next_start() {}
 inline void await_earlier() { emulator::threads[threadIdx.x].has_awaited = true; }
 
-inline void prefetch_span(const void* global, u32 bytes) {
-    assert((u64(global) | bytes) % 16 == 0 && bytes > 0);
-    prefetch(global), prefetch(static_cast<const u8*>(global) + bytes - 1);
-}
-
 template <class Value>
 Value fresh_value(const void* global) {
     assert(emulator::threads[threadIdx.x].has_awaited);

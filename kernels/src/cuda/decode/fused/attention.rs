@@ -1,6 +1,6 @@
 //! The attention kernels for one size of head, and how a pass's work is split among their blocks.
 
-use super::launcher::{Launcher, start};
+use super::launcher::{Grid, Launcher, start};
 use super::steps::{Attention, Heads};
 use super::{Loader, THREADS, WARPS, arguments, source};
 use crate::cuda::compile::Program;
@@ -16,8 +16,8 @@ const TILE_BYTES: usize = 16 << 10;
 /// The queries of a block in a step.
 const STEP_QUERIES: usize = 8;
 const MOST_SPLITS: usize = 64;
-/// A block walks this many tiles sooner than a second kernel joins splits.
-const UNSPLIT_TILES: usize = 4;
+/// A block walks this many tiles sooner than a second kernel joins splits, or twice as many in a large batch.
+const UNSPLIT_TILES: usize = 2;
 
 /// The blocks of `softmax.cuh` for one size of head.
 #[derive(Clone, Copy)]
@@ -56,10 +56,11 @@ impl Geometry {
 
     /// The splits of `tokens`, when each takes `blocks` blocks. All blocks then fit on the GPU at once.
     fn splits(&self, tokens: usize, blocks: usize, limits: &Limits) -> usize {
-        match tokens.div_ceil(self.keys) {
-            ..=UNSPLIT_TILES => 1,
-            tiles => tiles.div_ceil(STAGES).min(2 * limits.multiprocessors / blocks).clamp(1, MOST_SPLITS),
+        let (tiles, all) = (tokens.div_ceil(self.keys), limits.multiprocessors);
+        if tiles <= UNSPLIT_TILES * if 4 * blocks > all { 2 } else { 1 } {
+            return 1;
         }
+        tiles.div_ceil(STAGES).min(2 * all / blocks).clamp(1, MOST_SPLITS)
     }
 }
 
@@ -122,7 +123,7 @@ impl Launcher<'_> {
                 (group.div_ceil(STEP_QUERIES) * cache.heads, shape.reach.min(cache.window.unwrap_or(usize::MAX)));
             let splits = kernels.geometry.splits(tokens, blocks * shape.rows, &self.fused.limits);
             let argument = self.attention_argument(attention, splits);
-            start!(self, kernels.step, [blocks * splits, shape.rows], argument, tables)?;
+            start!(self, kernels.step, Grid::of_mixer([blocks * splits, shape.rows]), argument, tables)?;
             if splits > 1 {
                 start!(self, kernels.join, [out.width.div_ceil(16 * WARPS), shape.rows], argument)?;
             }

@@ -10,9 +10,9 @@ use cudarc::driver::sys::CUfunction_attribute::{
 
 use super::attention::{AttentionKernels, Geometry};
 use super::delta_net::DeltaKernels;
-use super::launcher::exclusive_bytes;
 use super::packs::stored_dtype;
 use super::products::{ProductKernels, blend_constants};
+use super::spread::wide_bytes;
 use super::steps::{Blend, Step};
 use super::survey::SurveyKernels;
 use super::{ROWS, THREADS, source};
@@ -118,7 +118,7 @@ impl Module {
     pub(super) fn kernel(&self, name: &str, threads: usize, shared_bytes: usize) -> Result<Kernel> {
         let kernel = Kernel::new(&self.0, name, threads, shared_bytes)?;
         kernel.function.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
-        let most = shared_bytes.max(exclusive_bytes(&self.1)) as i32;
+        let most = shared_bytes.max(wide_bytes(&self.1)) as i32;
         kernel.function.set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)?;
         Ok(kernel)
     }

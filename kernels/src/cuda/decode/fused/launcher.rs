@@ -7,10 +7,10 @@ use cudarc::driver::sys::{self, CUlaunchAttributeID};
 
 use super::super::GpuBackend;
 use super::row_product::is_lone;
+use super::spread::Spread;
 use super::steps::{Columns, Heads, Norm, Step};
 use super::{Fused, Shape, THREADS, arguments};
 use crate::cuda::launch::{Kernel, address};
-use crate::cuda::plan::Limits;
 use crate::decode::pass::Pass;
 use crate::decode::{Dtype, Value};
 use crate::error::Result;
@@ -23,12 +23,23 @@ macro_rules! start {
 }
 pub(super) use start;
 
-/// A grid, and its blocks' shared memory if that is not the kernel's usual.
-pub(super) struct Grid(pub(super) [usize; 2], pub(super) Option<usize>);
+pub(super) struct Grid {
+    pub(super) blocks: [usize; 2],
+    /// Of each block, if that is not the kernel's usual.
+    pub(super) shared_bytes: Option<usize>,
+    /// Whether it is attention or a DeltaNet in a step, whose blocks leave room for only one other.
+    pub(super) is_mixer: bool,
+}
+
+impl Grid {
+    pub(super) fn of_mixer(blocks: [usize; 2]) -> Self {
+        Self { is_mixer: true, ..blocks.into() }
+    }
+}
 
 impl From<[usize; 2]> for Grid {
     fn from(blocks: [usize; 2]) -> Self {
-        Self(blocks, None)
+        Self { blocks, shared_bytes: None, is_mixer: false }
     }
 }
 
@@ -39,19 +50,13 @@ pub(super) struct Launcher<'a> {
     /// Whether the next kernel may start early. The first step may not, so that all steps can take the pass's tables and
     /// angles, and the caches and states of earlier passes, as constants.
     overlaps: Cell<bool>,
-    /// Whether the last kernel's blocks took [`exclusive_bytes`].
-    was_exclusive: Cell<bool>,
-}
-
-/// So much shared memory that no two such blocks fit on a multiprocessor, with the 1 KiB that the driver adds to each.
-pub(super) fn exclusive_bytes(limits: &Limits) -> usize {
-    limits.shared_bytes / 2
+    pub(super) spread: Spread,
 }
 
 impl<'a> Launcher<'a> {
     pub(super) fn launch_all(backend: &'a GpuBackend, fused: &'a Fused, pass: &Pass, shape: Shape) -> Result<()> {
         backend.stream.context().bind_to_thread()?;
-        let this = Self { backend, fused, shape, overlaps: Cell::new(false), was_exclusive: Cell::new(false) };
+        let this = Self { backend, fused, shape, overlaps: Cell::new(false), spread: Spread::default() };
         this.receive_pass()?;
         this.tabulate_angles()?;
         this.overlaps.set(false);
@@ -88,9 +93,12 @@ impl<'a> Launcher<'a> {
         grid: impl Into<Grid>,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        let Grid(blocks, shared_bytes) = grid.into();
+        let Grid { blocks, shared_bytes, is_mixer } = grid.into();
         let usual = kernel.config(blocks);
-        let shared_bytes = self.spread(blocks, shared_bytes.unwrap_or(usual.shared_mem_bytes as usize));
+        let mut shared_bytes = shared_bytes.unwrap_or(usual.shared_mem_bytes as usize);
+        if self.fused.can_overlap {
+            shared_bytes = self.spread.next(blocks[0] * blocks[1], shared_bytes, is_mixer, &self.fused.limits);
+        }
         let mut overlap = sys::CUlaunchAttribute {
             id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -113,17 +121,6 @@ impl<'a> Launcher<'a> {
         // SAFETY: the context is current, the driver copies all of this before it returns, and the caller vouches.
         Ok(unsafe { sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), std::ptr::null_mut()) }
             .result()?)
-    }
-
-    /// The shared memory to give a kernel's blocks so that each gets a multiprocessor of its own.
-    ///
-    /// Blocks that start early go wherever there is room, often in pairs, and a third of the GPU then idles. So every
-    /// second kernel takes more than half of the memory. The one between finds room for one block beside each of those.
-    fn spread(&self, [x, y]: [usize; 2], shared_bytes: usize) -> usize {
-        let (limits, all) = (&self.fused.limits, self.fused.limits.multiprocessors);
-        let is_exclusive = self.fused.can_overlap && (all / 4..=all).contains(&(x * y)) && !self.was_exclusive.get();
-        self.was_exclusive.set(is_exclusive);
-        if is_exclusive { shared_bytes.max(exclusive_bytes(limits)) } else { shared_bytes }
     }
 
     fn receive_pass(&self) -> Result<()> {

@@ -17,6 +17,7 @@ mod places;
 mod products;
 mod replay;
 mod row_product;
+mod spread;
 mod steps;
 mod survey;
 #[cfg(test)]

@@ -2,14 +2,14 @@
 
 use super::launcher::Grid;
 use super::packs::{FRAGMENT_BYTES, Pack, TILE_OUTPUTS, UNIT_FRAGMENTS};
-use super::products::{blend_constants, blend_fours, weight_constants};
+use super::products::{blend_constants, weight_constants};
 use super::{WARPS, source};
 use crate::cuda::compile::Program;
 use crate::cuda::plan::Limits;
 use crate::decode::Dtype;
 
 /// The most tiles of a block. A larger matrix takes more blocks.
-const ROW_TILES: usize = 16;
+const ROW_TILES: usize = 32;
 const TILE_SUMS_BYTES: usize = WARPS * TILE_OUTPUTS * size_of::<f32>();
 const TURN_BYTES: usize = WARPS * UNIT_FRAGMENTS * FRAGMENT_BYTES;
 const LEAST_TURNS: usize = 3;
@@ -17,18 +17,14 @@ const LEAST_TURNS: usize = 3;
 const OPEN_TURNS: usize = 2;
 /// Room for a barrier for each warp and turn.
 const BARRIER_BYTES: usize = 512;
-/// Two blocks of this size fit on a multiprocessor of an H100.
-const BLOCK_BYTES: usize = 112 << 10;
-/// The units that a warp has registers for.
-const SPARE_UNITS: usize = 5;
+/// On an H100 this leaves room for the block of any other kernel.
+const BLOCK_BYTES: usize = 100 << 10;
 
 pub(super) fn program(stored: Dtype, blended: usize, limits: &Limits) -> Program {
-    // A unit takes as many registers as a four of the blend does.
-    let held = SPARE_UNITS.saturating_sub(blend_fours(blended));
     let open = if limits.warpgroups { OPEN_TURNS } else { LEAST_TURNS };
     let mut constants = blend_constants(blended);
     constants.extend(weight_constants(stored));
-    constants.extend([("OPEN_TURNS", open), ("BARRIER_BYTES", BARRIER_BYTES), ("HELD_UNITS", held)]);
+    constants.extend([("OPEN_TURNS", open), ("BARRIER_BYTES", BARRIER_BYTES)]);
     Program { source: source!("row_product.cu"), constants }
 }
 
@@ -44,13 +40,14 @@ pub(super) fn is_lone(rows: usize, row_bytes: usize, limits: &Limits) -> bool {
 }
 
 /// The grid, the most tiles of a block, and the turns of its ring. Every multiprocessor gets a block, if only an idle
-/// one, so that none has room for two of the next kernel.
-pub(super) fn grid(pack: &Pack, row_bytes: usize, limits: &Limits) -> (Grid, [u32; 2]) {
-    let blocks = pack.tiles.div_ceil(ROW_TILES).next_multiple_of(limits.multiprocessors);
+/// one, but for those that are `taken` and can be spared.
+pub(super) fn grid(pack: &Pack, row_bytes: usize, taken: usize, limits: &Limits) -> (Grid, [u32; 2]) {
+    let all = pack.tiles.div_ceil(ROW_TILES).next_multiple_of(limits.multiprocessors);
+    let blocks = if pack.tiles.div_ceil(all - taken) == pack.tiles.div_ceil(all) { all - taken } else { all };
     let tiles = pack.tiles.div_ceil(blocks);
     let ring_at = row_bytes + tiles * TILE_SUMS_BYTES + BARRIER_BYTES;
     let room = if limits.warpgroups { BLOCK_BYTES.min(most_bytes(limits)) } else { 0 };
     let turns = (room.saturating_sub(ring_at) / TURN_BYTES).clamp(LEAST_TURNS, BARRIER_BYTES / (8 * WARPS));
     let used = (tiles * pack.fragments * FRAGMENT_BYTES).div_ceil(TURN_BYTES).min(turns);
-    (Grid([blocks, 1], Some(ring_at + used * TURN_BYTES)), [tiles as u32, turns as u32])
+    (Grid { shared_bytes: Some(ring_at + used * TURN_BYTES), ..[blocks, 1].into() }, [tiles as u32, turns as u32])
 }

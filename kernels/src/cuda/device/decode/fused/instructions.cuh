@@ -22,13 +22,6 @@ DEVICE void await_earlier() {
 #endif
 }
 
-// Asks for a multiple of 16 bytes to be brought to L2.
-DEVICE void prefetch_span(const void* global, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
-
 // Reads what an earlier kernel of the pass wrote. It passes by L1, and is not moved above `await_earlier`.
 DEVICE float fresh(const float* global) {
     float value;

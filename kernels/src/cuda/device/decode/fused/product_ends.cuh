@@ -23,12 +23,6 @@ struct Product {
 
     // A tile writes 2 or 4 fours of numbers to a row.
     DEVICE u32 log_fours() const { return is_gated ? 1 : 2; }
-
-    // Brings a tile's weights to L2, from byte `from` to byte `to`.
-    DEVICE void prefetch_tile(u32 tile, u32 from, u32 to) const {
-        to = min(to, pack.fragments * FRAGMENT_BYTES);
-        if (from < to) prefetch_span(pack.tile(tile) + from, to - from);
-    }
 };
 
 // The `index`th four of the outputs from `first_tile` on, in COUNT rows at a time. Each stage reads what it needs at

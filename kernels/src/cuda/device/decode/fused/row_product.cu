@@ -1,7 +1,7 @@
 // The product of one row with a matrix, which is all but a plain read of the weights.
 //
-// A block has some neighbouring tiles. While the earlier kernels still run, it fills its registers with the first
-// HELD_UNITS units of each warp, and its ring with the next. Every block makes the row for itself.
+// A block has some neighbouring tiles, whose first bytes it fetches while the earlier kernels still run. Every block
+// makes the row for itself.
 #include "blend.cuh"
 #include "product_ends.cuh"
 #include "stream.cuh"
@@ -75,7 +75,7 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     const u32 first = product.pack.tiles * blockIdx.x / gridDim.x;
     const u32 tiles = product.pack.tiles * (blockIdx.x + 1) / gridDim.x - first;
     if (tiles == 0 && blockIdx.x > 0) return await_earlier();
-    const u32 tile_units = product.pack.fragments / UNIT_FRAGMENTS, tile_bytes = tile_units * UNIT_BYTES;
+    const u32 tile_units = product.pack.fragments / UNIT_FRAGMENTS;
     const u32 stream_at = product.row_bytes() + most_tiles * WARPS * TILE_OUTPUTS * sizeof(float);
     const Blender blender(blend);
     Stream stream(product.pack.tile(first), tiles * tile_units, stream_at, turns);
@@ -86,17 +86,7 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     Ending<1> ending(product, first, min(threadIdx.x, fours - 1), true);
     float* all_sums = shared_pointer<float>(product.row_bytes());
     Sums sums(all_sums, tile_units);
-    Unit held[HELD_UNITS + 1];
-#pragma unroll
-    for (u32 i = 0; i < HELD_UNITS; ++i) {
-        if (i < stream.units) stream.take(held[i]);
-    }
     stream.fill();
-    if (threadIdx.x < tiles) {
-        const auto in_tile = [&](u32 byte) { return byte - min(byte, threadIdx.x * tile_bytes); };
-        const u32 fetched = (HELD_UNITS + turns) * TURN_BYTES;
-        product.prefetch_tile(first + threadIdx.x, in_tile(fetched), in_tile(fetched + AHEAD_BYTES));
-    }
     __syncthreads();
 
     await_earlier();
@@ -106,14 +96,11 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     else copy_row(product);
     __syncthreads();
 
-#pragma unroll
-    for (u32 i = 0; i < HELD_UNITS; ++i) {
-        if (i < stream.units) sums.add(held[i]);
-    }
 #pragma unroll 1
-    for (u32 i = HELD_UNITS; i < stream.units; ++i) {
-        stream.take(held[HELD_UNITS]);
-        sums.add(held[HELD_UNITS]);
+    for (u32 i = 0; i < stream.units; ++i) {
+        Unit unit;
+        stream.take(unit);
+        sums.add(unit);
     }
     __syncthreads();
 

@@ -115,11 +115,6 @@ public:
 #endif
 #pragma unroll 1
         for (u32 step = 0; step < AHEAD; ++step) fetch_weights(step);
-        if (has_all_rows && threadIdx.x < weights.arrivals()) {
-            const u32 start = share.first_fragment * FRAGMENT_BYTES;
-            product.prefetch_tile(share.first_tile + threadIdx.x, start + AHEAD * TILE_BYTES,
-                                  start + min(weights.len, AHEAD * TILE_BYTES + AHEAD_BYTES / TILES));
-        }
         await_earlier();
 #pragma unroll 1
         for (u32 step = 0; step < AHEAD; ++step) fetch_rows(step);
