@@ -1,6 +1,6 @@
 //! The attention kernels for one size of head, and how a pass's work is split among their blocks.
 
-use super::launcher::{Grid, Launcher, start};
+use super::launcher::{Launcher, start};
 use super::steps::{Attention, Heads};
 use super::{Loader, THREADS, WARPS, arguments, source};
 use crate::cuda::compile::Program;
@@ -60,7 +60,7 @@ impl Geometry {
         if tiles <= UNSPLIT_TILES * if 4 * blocks > all { 2 } else { 1 } {
             return 1;
         }
-        tiles.div_ceil(STAGES).min(2 * all / blocks).clamp(1, MOST_SPLITS)
+        tiles.min(2 * all / blocks).clamp(1, MOST_SPLITS)
     }
 }
 
@@ -123,7 +123,7 @@ impl Launcher<'_> {
                 (group.div_ceil(STEP_QUERIES) * cache.heads, shape.reach.min(cache.window.unwrap_or(usize::MAX)));
             let splits = kernels.geometry.splits(tokens, blocks * shape.rows, &self.fused.limits);
             let argument = self.attention_argument(attention, splits);
-            start!(self, kernels.step, Grid::of_mixer([blocks * splits, shape.rows]), argument, tables)?;
+            start!(self, kernels.step, [blocks * splits, shape.rows], argument, tables)?;
             if splits > 1 {
                 start!(self, kernels.join, [out.width.div_ceil(16 * WARPS), shape.rows], argument)?;
             }

@@ -1,6 +1,6 @@
 //! The DeltaNet kernels for one size of head.
 
-use super::launcher::{Grid, Launcher, start};
+use super::launcher::{Launcher, start};
 use super::steps::DeltaNet;
 use super::{Loader, THREADS, WARPS, arguments, source};
 use crate::cuda::compile::Program;
@@ -60,7 +60,7 @@ impl Launcher<'_> {
         // SAFETY: as in `launch_all`.
         unsafe {
             if shape.is_step() {
-                return start!(self, kernels.step, Grid::of_mixer([net.key_heads, shape.runs]), argument, tables);
+                return start!(self, kernels.step, [net.key_heads, shape.runs], argument, tables);
             }
             let pieces = net.mixed.width / net.dim * shape.longest_run.div_ceil(PIECE);
             start!(self, kernels.inputs, [pieces.div_ceil(WARPS), shape.runs], argument, tables)?;

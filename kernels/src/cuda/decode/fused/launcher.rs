@@ -23,23 +23,12 @@ macro_rules! start {
 }
 pub(super) use start;
 
-pub(super) struct Grid {
-    pub(super) blocks: [usize; 2],
-    /// Of each block, if that is not the kernel's usual.
-    pub(super) shared_bytes: Option<usize>,
-    /// Whether it is attention or a DeltaNet in a step, whose blocks leave room for only one other.
-    pub(super) is_mixer: bool,
-}
-
-impl Grid {
-    pub(super) fn of_mixer(blocks: [usize; 2]) -> Self {
-        Self { is_mixer: true, ..blocks.into() }
-    }
-}
+/// A grid, and its blocks' shared memory if that is not the kernel's usual.
+pub(super) struct Grid(pub(super) [usize; 2], pub(super) Option<usize>);
 
 impl From<[usize; 2]> for Grid {
     fn from(blocks: [usize; 2]) -> Self {
-        Self { blocks, shared_bytes: None, is_mixer: false }
+        Self(blocks, None)
     }
 }
 
@@ -50,7 +39,7 @@ pub(super) struct Launcher<'a> {
     /// Whether the next kernel may start early. The first step may not, so that all steps can take the pass's tables and
     /// angles, and the caches and states of earlier passes, as constants.
     overlaps: Cell<bool>,
-    pub(super) spread: Spread,
+    spread: Spread,
 }
 
 impl<'a> Launcher<'a> {
@@ -93,11 +82,11 @@ impl<'a> Launcher<'a> {
         grid: impl Into<Grid>,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        let Grid { blocks, shared_bytes, is_mixer } = grid.into();
+        let Grid(blocks, shared_bytes) = grid.into();
         let usual = kernel.config(blocks);
         let mut shared_bytes = shared_bytes.unwrap_or(usual.shared_mem_bytes as usize);
         if self.fused.can_overlap {
-            shared_bytes = self.spread.next(blocks[0] * blocks[1], shared_bytes, is_mixer, &self.fused.limits);
+            shared_bytes = self.spread.next(blocks[0] * blocks[1], shared_bytes, &self.fused.limits);
         }
         let mut overlap = sys::CUlaunchAttribute {
             id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,

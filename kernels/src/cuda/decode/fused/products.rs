@@ -15,16 +15,10 @@ pub(super) fn weight_constants(stored: Dtype) -> [(&'static str, usize); 2] {
     [("DTYPE", stored as usize), ("UNIT_FRAGMENTS", UNIT_FRAGMENTS)]
 }
 
-/// What `blend.cuh` needs for rows of up to `width` numbers. The narrowest leave registers for a third block, and the
-/// widest none for a second.
+/// What `blend.cuh` needs for rows of up to `width` numbers. The widest leave no registers for a second block.
 pub(super) fn blend_constants(width: usize) -> Vec<(&'static str, usize)> {
     let fours = width.div_ceil(4 * THREADS).max(1);
-    let blocks = match fours {
-        ..=2 => 3,
-        3..=5 => 2,
-        _ => 1,
-    };
-    vec![("THREADS", THREADS), ("FOURS", fours), ("BLOCKS", blocks)]
+    vec![("THREADS", THREADS), ("FOURS", fours), ("BLOCKS", if fours <= 5 { 2 } else { 1 })]
 }
 
 /// The kernels for the matrices of one format.
@@ -67,8 +61,7 @@ impl Launcher<'_> {
             parts: parts as u32,
         };
         if row_product::is_lone(rows, operand.row_bytes as usize, limits) {
-            let (grid, [most_tiles, turns]) =
-                row_product::grid(pack, operand.row_bytes as usize, self.spread.taken(), limits);
+            let (grid, [most_tiles, turns]) = row_product::grid(pack, operand.row_bytes as usize, limits);
             let (argument, blend) = (argument(1), blend.unwrap_or_default());
             // SAFETY: as in `launch_all`.
             return unsafe { start!(self, kernels.row, grid, argument, blend, most_tiles, turns) }.map(|()| 1);

@@ -9,7 +9,7 @@ use crate::cuda::plan::Limits;
 use crate::decode::Dtype;
 
 /// The most tiles of a block. A larger matrix takes more blocks.
-const ROW_TILES: usize = 32;
+const ROW_TILES: usize = 16;
 const TILE_SUMS_BYTES: usize = WARPS * TILE_OUTPUTS * size_of::<f32>();
 const TURN_BYTES: usize = WARPS * UNIT_FRAGMENTS * FRAGMENT_BYTES;
 const LEAST_TURNS: usize = 3;
@@ -17,14 +17,17 @@ const LEAST_TURNS: usize = 3;
 const OPEN_TURNS: usize = 2;
 /// Room for a barrier for each warp and turn.
 const BARRIER_BYTES: usize = 512;
-/// On an H100 this leaves room for the block of any other kernel.
+/// On an H100 this leaves room for a wide block.
 const BLOCK_BYTES: usize = 100 << 10;
+/// A blend of up to this many numbers leaves a warp the registers for a second unit of weights.
+const NARROW_BLEND: usize = 2048;
 
 pub(super) fn program(stored: Dtype, blended: usize, limits: &Limits) -> Program {
+    let held = if blended <= NARROW_BLEND { 2 } else { 1 };
     let open = if limits.warpgroups { OPEN_TURNS } else { LEAST_TURNS };
     let mut constants = blend_constants(blended);
     constants.extend(weight_constants(stored));
-    constants.extend([("OPEN_TURNS", open), ("BARRIER_BYTES", BARRIER_BYTES)]);
+    constants.extend([("OPEN_TURNS", open), ("HELD", held), ("BARRIER_BYTES", BARRIER_BYTES)]);
     Program { source: source!("row_product.cu"), constants }
 }
 
@@ -40,14 +43,13 @@ pub(super) fn is_lone(rows: usize, row_bytes: usize, limits: &Limits) -> bool {
 }
 
 /// The grid, the most tiles of a block, and the turns of its ring. Every multiprocessor gets a block, if only an idle
-/// one, but for those that are `taken` and can be spared.
-pub(super) fn grid(pack: &Pack, row_bytes: usize, taken: usize, limits: &Limits) -> (Grid, [u32; 2]) {
-    let all = pack.tiles.div_ceil(ROW_TILES).next_multiple_of(limits.multiprocessors);
-    let blocks = if pack.tiles.div_ceil(all - taken) == pack.tiles.div_ceil(all) { all - taken } else { all };
+/// one, so that none has room for two of the next kernel.
+pub(super) fn grid(pack: &Pack, row_bytes: usize, limits: &Limits) -> (Grid, [u32; 2]) {
+    let blocks = pack.tiles.div_ceil(ROW_TILES).next_multiple_of(limits.multiprocessors);
     let tiles = pack.tiles.div_ceil(blocks);
     let ring_at = row_bytes + tiles * TILE_SUMS_BYTES + BARRIER_BYTES;
     let room = if limits.warpgroups { BLOCK_BYTES.min(most_bytes(limits)) } else { 0 };
     let turns = (room.saturating_sub(ring_at) / TURN_BYTES).clamp(LEAST_TURNS, BARRIER_BYTES / (8 * WARPS));
     let used = (tiles * pack.fragments * FRAGMENT_BYTES).div_ceil(TURN_BYTES).min(turns);
-    (Grid { shared_bytes: Some(ring_at + used * TURN_BYTES), ..[blocks, 1].into() }, [tiles as u32, turns as u32])
+    (Grid([blocks, 1], Some(ring_at + used * TURN_BYTES)), [tiles as u32, turns as u32])
 }

@@ -3,7 +3,6 @@
 //! Left alone, their blocks go wherever there is room at that moment, often in pairs. A third of the GPU then idles,
 //! and the rest cannot take in the memory's bandwidth. So every second kernel is *wide*: its blocks ask for over half
 //! of a multiprocessor's shared memory, and no two fit on one. The kernel between finds room for one block beside each.
-//! A wide kernel of few blocks, such as attention, leaves the other multiprocessors to the next, which is wide too.
 
 use std::cell::Cell;
 
@@ -14,37 +13,33 @@ pub(super) fn wide_bytes(limits: &Limits) -> usize {
     limits.shared_bytes / 2
 }
 
-/// The multiprocessors that the latest launches gave a wide block.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum Wide {
-    #[default]
-    None,
-    Few(usize),
-    Most,
-}
-
-/// Follows the launches of a pass.
+/// Follows the launches of a pass, and knows whether the last was wide.
 #[derive(Default)]
-pub(super) struct Spread(Cell<Wide>);
+pub(super) struct Spread(Cell<bool>);
 
 impl Spread {
-    /// The multiprocessors on which the next kernel could not start early.
-    pub(super) fn taken(&self) -> usize {
-        if let Wide::Few(blocks) = self.0.get() { blocks } else { 0 }
+    /// The shared memory to give each of the next kernel's blocks, which need `bytes`. A kernel of very few blocks, or
+    /// of more than there are multiprocessors, is left alone.
+    pub(super) fn next(&self, blocks: usize, bytes: usize, limits: &Limits) -> usize {
+        let is_spread = 4 * blocks > limits.multiprocessors && blocks <= limits.multiprocessors;
+        let is_wide = is_spread && !self.0.get();
+        self.0.set(is_wide);
+        // Two blocks of half that size do not fit beside a wide one.
+        bytes.max(if is_spread { wide_bytes(limits) / if is_wide { 1 } else { 2 } } else { 0 })
     }
+}
 
-    /// The shared memory to give each of the next kernel's blocks, which need `bytes`.
-    pub(super) fn next(&self, blocks: usize, bytes: usize, is_mixer: bool, limits: &Limits) -> usize {
-        let (all, wide) = (limits.multiprocessors, wide_bytes(limits));
-        let (now, least) = match self.0.get() {
-            _ if blocks > all => (Wide::None, 0),
-            Wide::Most if 4 * blocks > all => (Wide::None, wide / 2),
-            _ if 4 * blocks > all => (Wide::Most, wide),
-            Wide::None if is_mixer => (Wide::Few(blocks), wide),
-            Wide::Most => (Wide::None, 0),
-            unchanged => (unchanged, 0),
-        };
-        self.0.set(now);
-        bytes.max(least)
+#[cfg(test)]
+mod tests {
+    use super::super::H100;
+    use super::*;
+
+    #[test]
+    fn neighbours_share_a_multiprocessor_but_no_kernel_takes_two_places_on_it() {
+        let (spread, room) = (Spread::default(), H100.shared_bytes + 1024);
+        let [first, second, third, few, fourth, many] =
+            [132, 132, 120, 16, 132, 1056].map(|blocks| spread.next(blocks, 100, &H100) + 1024);
+        assert!(2 * first > room && first + second <= room && first + 2 * second > room);
+        assert_eq!([third, few, fourth, many], [first, 1124, first, 1124]);
     }
 }

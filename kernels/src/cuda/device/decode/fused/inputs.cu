@@ -43,7 +43,7 @@ DEVICE void blend_row(const Blend& blend, const Sink& operand) {
 
 SHARING_KERNEL(THREADS, BLOCKS) blend_rows(Blend blend, Sink operand) { blend_row<false>(blend, operand); }
 
-KERNEL(THREADS) blend_parts(Blend blend, Sink operand) { blend_row<true>(blend, operand); }
+SHARING_KERNEL(THREADS, BLOCKS) blend_parts(Blend blend, Sink operand) { blend_row<true>(blend, operand); }
 
 // A pass in the host's memory.
 struct Letters {

@@ -1,7 +1,7 @@
 // The product of one row with a matrix, which is all but a plain read of the weights.
 //
-// A block has some neighbouring tiles, whose first bytes it fetches while the earlier kernels still run. Every block
-// makes the row for itself.
+// A block has some neighbouring tiles. A warp takes HELD units at a time from its ring into its registers, and fills
+// both while the earlier kernels still run. Every block makes the row for itself.
 #include "blend.cuh"
 #include "product_ends.cuh"
 #include "stream.cuh"
@@ -86,7 +86,14 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     Ending<1> ending(product, first, min(threadIdx.x, fours - 1), true);
     float* all_sums = shared_pointer<float>(product.row_bytes());
     Sums sums(all_sums, tile_units);
-    stream.fill();
+    Unit held[HELD];
+    const auto take = [&](u32 first) {
+#pragma unroll
+        for (u32 i = 0; i < HELD; ++i) {
+            if (first + i < stream.units) stream.take(held[i]);
+        }
+    };
+    take(0), stream.fill();
     __syncthreads();
 
     await_earlier();
@@ -97,10 +104,11 @@ SHARING_KERNEL(THREADS, BLOCKS) multiply_row(Product product, Blend blend, u32 m
     __syncthreads();
 
 #pragma unroll 1
-    for (u32 i = 0; i < stream.units; ++i) {
-        Unit unit;
-        stream.take(unit);
-        sums.add(unit);
+    for (u32 first = 0; first < stream.units; take(first += HELD)) {
+#pragma unroll
+        for (u32 i = 0; i < HELD; ++i) {
+            if (first + i < stream.units) sums.add(held[i]);
+        }
     }
     __syncthreads();
 
