@@ -114,9 +114,8 @@ impl Plan {
         self.program.matrices.iter().map(Matrix::total_bytes).chain(vectors).sum()
     }
 
-    /// Refuses a model that cannot start one sequence in `room` bytes.
-    pub(crate) fn check_fit(&self, room: usize, device: &str) -> Result<()> {
-        let working = self.buffers.iter().sum::<usize>() * size_of::<f32>();
+    /// Refuses a model that cannot start one sequence in `room` bytes, with `working` more beside its weights.
+    pub(crate) fn check_fit(&self, working: usize, room: usize, device: &str) -> Result<()> {
         let needed = self.weight_bytes() + working + self.memory_sizes(1).iter().sum::<usize>();
         if needed <= room {
             return Ok(());

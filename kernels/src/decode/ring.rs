@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-/// The geometry of one cache, as `Ring` in `attention.cu`.
+/// The geometry of one cache, as `Ring` in `ring.cuh`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct Ring {

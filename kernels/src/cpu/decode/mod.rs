@@ -71,7 +71,7 @@ impl Cpu {
 
     fn engine_on(&self, simd: Simd, plan: Plan) -> Result<Engine> {
         let (plan, memory) = (Arc::new(plan), room::memory_bytes());
-        plan.check_fit(memory, "this machine")?;
+        plan.check_fit(plan.buffers.iter().sum::<usize>() * size_of::<f32>(), memory, "this machine")?;
         let (body, carried) = split(&plan.program.nodes);
         let backend = CpuBackend {
             weights: Weights::load(&Team::new(self.threads)?, &plan.program)?,

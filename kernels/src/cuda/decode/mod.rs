@@ -53,7 +53,6 @@ struct Layout {
 
 impl Gpu {
     pub(crate) fn engine(&self, plan: Plan) -> Result<Engine> {
-        plan.check_fit(self.free_bytes()?, &self.name())?;
         let plan = Arc::new(plan.with_rows(fused::ROWS));
         let (stream, team) = (self.context.new_stream()?, Team::new(cores())?);
         let (program, slots) = (&plan.program, plan.capacity.slots);

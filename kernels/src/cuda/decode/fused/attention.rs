@@ -60,7 +60,8 @@ impl Geometry {
         if tiles <= UNSPLIT_TILES * if 4 * blocks > all { 2 } else { 1 } {
             return 1;
         }
-        tiles.min(2 * all / blocks).clamp(1, MOST_SPLITS)
+        let on_each = (limits.shared_bytes / self.shared_bytes(STEP_QUERIES)).min(2);
+        tiles.min(on_each * all / blocks).clamp(1, MOST_SPLITS)
     }
 }
 

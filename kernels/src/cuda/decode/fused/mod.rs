@@ -1,7 +1,7 @@
 //! Runs a program as a few fused kernels to a layer, on the tensor cores. `device/decode/fused/` holds them.
 //!
 //! `patterns` groups the operations into `steps`, `places` gives their values buffers, and `packs` lays out the
-//! weights. One sequence loses its time between kernels, so a step is one CUDA graph, and on Hopper each kernel starts
+//! weights. One sequence loses its time between kernels, so a step is one CUDA graph, and from Hopper on each kernel starts
 //! early and fetches its weights while it waits for the one before it.
 
 mod arguments;
@@ -37,7 +37,7 @@ use self::packs::{Packer, Weights};
 use self::patterns::Schedule;
 use self::places::{Place, Places};
 use self::replay::Replays;
-use self::steps::Step;
+use self::steps::{Attention, Step};
 use super::{FOR_MODEL, GpuBackend, Layout, allocate};
 use crate::cpu::Team;
 use crate::cuda::Gpu;
@@ -139,23 +139,20 @@ impl Fused {
             buffers: buffers.iter().map(|bytes| bytes.div_ceil(size_of::<f32>())).collect(),
             homes: places.iter().map(|place| place.buffer).collect(),
         };
+        let scratch = scratch_len(plan, &schedule.steps, &limits);
+        let working = buffers.iter().sum::<usize>() + scratch * size_of::<f32>() + packs::widening_bytes(plan);
+        plan.check_fit(working, gpu.free_bytes()?, &gpu.name())?;
         let kernels = Kernels::load(gpu, &Needs::of(plan, &schedule.steps, &limits))?;
         let mut packer = Packer::new(plan, stream, team, &kernels.pack)?;
         let weights = schedule.steps.iter().map(|step| packer.weights(step)).collect::<Result<_>>()?;
 
-        let (mut angles, mut scratch) = (Vec::<(Cache, _)>::new(), survey::scratch_len(plan.logits().width));
+        let mut angles = Vec::<(Cache, _)>::new();
         for step in &schedule.steps {
-            match step {
-                Step::Attention(attention) => {
-                    scratch = scratch.max(attention::scratch_len(attention, &limits));
-                    let cache = attention.cache;
-                    if angles.iter().all(|(known, _)| known.rope != cache.rope) {
-                        let len = plan.rows * 4 * plan.program.ropes[cache.rope].turns.len();
-                        angles.push((cache, allocate(stream, len, FOR_MODEL)?));
-                    }
-                }
-                Step::DeltaNet(net) => scratch = scratch.max(delta_net::scratch_len(net, plan.rows)),
-                _ => {}
+            if let Step::Attention(Attention { cache, .. }) = *step
+                && angles.iter().all(|(known, _)| known.rope != cache.rope)
+            {
+                let len = plan.rows * 4 * plan.program.ropes[cache.rope].turns.len();
+                angles.push((cache, allocate(stream, len, FOR_MODEL)?));
             }
         }
         keep_freed_memory(gpu)?;
@@ -175,6 +172,16 @@ impl Fused {
             self.mailbox.exchange(pass, launch)
         }
     }
+}
+
+/// The numbers in the memory that one step at a time has for itself.
+fn scratch_len(plan: &Plan, steps: &[Step], limits: &Limits) -> usize {
+    let of_step = |step: &Step| match step {
+        Step::Attention(attention) => attention::scratch_len(attention, limits),
+        Step::DeltaNet(net) => delta_net::scratch_len(net, plan.rows),
+        _ => 0,
+    };
+    steps.iter().map(of_step).fold(survey::scratch_len(plan.logits().width), usize::max)
 }
 
 /// Caches are allocated and freed as sequences come, grow and go. Left alone, the driver unmaps them at each wait.

@@ -31,6 +31,12 @@ pub(super) fn stored_dtype(plan: &Plan, matrix: MatrixId) -> Dtype {
     }
 }
 
+/// What that adds to a model's size.
+pub(super) fn widening_bytes(plan: &Plan) -> usize {
+    let is_widened = |(index, matrix): &(usize, &Matrix)| stored_dtype(plan, MatrixId(*index)) != matrix.dtype;
+    plan.program.matrices.iter().enumerate().filter(is_widened).map(|(_, matrix)| matrix.bytes()).sum()
+}
+
 /// The format of the rows that a pack multiplies. That of int8 has the range of `f32`, so no model overflows it.
 pub(super) fn operand_dtype(stored: Dtype) -> Dtype {
     if stored == Dtype::Int8 { Dtype::Bf16 } else { stored }

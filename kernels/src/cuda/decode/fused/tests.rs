@@ -271,7 +271,8 @@ fn overlap_changes_no_bit() {
         if !gpu.overlaps || gpu.model.contains("emulated") {
             return say_skipped("this GPU's kernels never overlap");
         }
-        let mut engines = [true, false].map(|overlaps| {
+        // Later cards overlap too, but without Hopper's own instructions.
+        let mut engines = [(true, true), (false, true), (true, false), (false, false)].map(|(overlaps, is_hopper)| {
             let mut net = Net { program: Program::default(), dtype: Dtype::Bf16, seed: 0 };
             let parts = [attention_layers(&mut net, [8, 2, 256], None), delta_layer(&mut net, [16, 16, 128])];
             let x = net.program.add(parts[0], parts[1], 1.0);
@@ -280,11 +281,30 @@ fn overlap_changes_no_bit() {
             let picked = net.program.pick(sum);
             net.linear(picked, 50_000, false);
             let plan = Plan::new(net.program, Trial::of(Dtype::Bf16, &[]).capacity).unwrap();
-            Gpu { overlaps, ..gpu.clone() }.engine(plan).unwrap()
+            let limits = Limits { warpgroups: is_hopper && gpu.limits.warpgroups, ..gpu.limits };
+            Gpu { overlaps, limits, ..gpu.clone() }.engine(plan).unwrap()
         });
         for lens in [&[1][..], &[1; 20], &[1], &[9, 1], &[1]].iter().cycle().take(300) {
-            let [overlapped, serial] = engines.each_mut().map(|engine| logits(engine, lens));
-            assert!(overlapped == serial, "at {lens:?}");
+            let [overlapped, serial, later_overlapped, later_serial] =
+                engines.each_mut().map(|engine| logits(engine, lens));
+            assert!(overlapped == serial && later_overlapped == later_serial, "at {lens:?}");
+        }
+    });
+}
+
+#[test]
+fn a_model_is_refused_at_once_if_its_widened_weights_or_its_buffers_do_not_fit() {
+    with_gpu(|gpu| {
+        // The first needs 43 MB before its weights are widened. The second has 34 MB of rows and few weights.
+        for (width, outputs, cache) in [(256, 32_000, Dtype::F32), (4096, IDS, Dtype::F16)] {
+            let mut net = Net { program: Program::default(), dtype: Dtype::F16, seed: 0 };
+            let x = net.input(width);
+            let picked = net.program.pick(x);
+            net.linear(picked, outputs, false);
+            let plan = Plan::new(net.program, Capacity { cache, ..Trial::of(Dtype::F16, &[]).capacity }).unwrap();
+            let memory_bytes = if cache == Dtype::F32 { 50_000_000 } else { 20_000_000 };
+            let refusal = Gpu { limits: Limits { memory_bytes, ..gpu.limits }, ..gpu.clone() }.engine(plan).err();
+            assert!(refusal.is_some_and(|refusal| refusal.to_string().contains("too large")), "{cache}");
         }
     });
 }
@@ -316,7 +336,9 @@ fn draws_from_a_large_vocabulary_match_the_host() {
 #[test]
 fn every_kernel_compiles_for_every_generation() {
     let Some(nvrtc) = or_skip(Nvrtc::get(13, 90)) else { return };
-    for (architecture, matrices, cache) in [("sm_80", Dtype::Int8, Dtype::F32), ("sm_90a", Dtype::F16, Dtype::F16)] {
+    for (architecture, matrices, cache) in
+        [("sm_80", Dtype::Int8, Dtype::F32), ("sm_90a", Dtype::F16, Dtype::F16), ("sm_120", Dtype::Bf16, Dtype::Bf16)]
+    {
         let limits = Limits { warpgroups: architecture == "sm_90a", ..H100 };
         let attentions = vec![(64, Geometry::new(64, cache, &limits).unwrap())];
         let needs = Needs { matrices: vec![matrices], blended: 4096, attentions, delta_dims: [128].into() };

@@ -7,7 +7,7 @@
 #define SHARING_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 
 // ---- Overlap (Hopper and later). A kernel starts while earlier ones still run. Until it has awaited them it may read
-// only what no kernel of the pass writes, and may write only shared memory. Since each awaits the one before it, that
+// only what no step of the pass writes, and may write only shared memory. Since each awaits the one before it, that
 // one's end is the end of them all.
 
 DEVICE void let_next_start() {

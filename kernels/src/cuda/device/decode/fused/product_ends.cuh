@@ -12,7 +12,7 @@ constexpr int FRAGMENT_SLABS = STORED == INT8 ? 2 : 1;
 struct Product {
     Pack pack;
     const float* bias;  // [outputs], or null
-    const u8* operand;  // the rows, tiled unless there is one
+    const u8* operand;  // the rows, tiled for `multiply_tiles`
     Source factors;
     Sink out;
     Activation activation;
