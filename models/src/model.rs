@@ -69,7 +69,7 @@ impl Model {
         Generation::new(self.driver(), ids, sampling)
     }
 
-    /// Continues many prompts together, in the empty slots. Each is sampled as it would be alone, and all are checked
+    /// Continues many prompts together, in the empty slots. Each draws as it would alone, and all are checked
     /// before any is run.
     pub fn generate_batch(&mut self, prompts: &[Prompt], sampling: &Sampling) -> Result<Completions<'_>> {
         let encode = |(prompt, number)| {
