@@ -145,6 +145,19 @@ fn a_rewind_forgets_entries_and_metrics() {
 }
 
 #[test]
+fn a_stored_loss_reads_back_to_its_last_bit() {
+    let fixture = Fixture::new(0);
+    let mut writer = fixture.resume().unwrap().1;
+    for step in 1..=100 {
+        let metrics =
+            Metrics { step, train_bits_per_byte: 4.0 - step as f64 / f64::from(1 << 23), ..Metrics::default() };
+        writer.add_metrics(&metrics);
+        writer.flush().unwrap();
+        assert_eq!(read_latest(fixture.dir.path()).unwrap(), Some(metrics));
+    }
+}
+
+#[test]
 fn a_newer_format_is_refused() {
     let fixture = Fixture::new(1);
     fixture.edit("run.json", |bytes| *bytes = br#"{"version": 2}"#.to_vec());
