@@ -80,7 +80,7 @@ pub struct RunFlags {
     /// Measure the speed, and train for as many steps as fit in this time
     #[arg(long, value_name = "X", group = "budget")]
     minutes: Option<Q16>,
-    /// The recipe's version: 1 or 2 [default: 1]
+    /// The recipe's version: 1 or 2 [default: 2, or 1 under the threshold rule]
     #[arg(long, value_name = "N")]
     recipe: Option<Recipe>,
     /// The first step's rate, which falls to 0 [default: one that suits the steps and population]

@@ -15,9 +15,9 @@ use crate::shape::Shape;
 #[serde(try_from = "u32", into = "u32")]
 pub enum Recipe {
     /// All matrices are alike, as are all gains and all biases.
-    #[default]
     One = 1,
     /// Each role has its own treatment, and the head starts from the text's byte frequencies.
+    #[default]
     Two = 2,
 }
 

@@ -153,7 +153,8 @@ impl Request {
         let population = self.resolve_population(&defaults, context.workers)?;
         let seq_len = within("seq-len", self.seq_len.unwrap_or(defaults.seq_len), 1, Settings::MAX_SEQ_LEN)?;
         let steps = self.resolve_steps(&defaults, u64::from(population) * seq_len, context.tokens_per_second)?;
-        let (recipe, rule) = (self.recipe.unwrap_or_default(), self.rule.unwrap_or_default());
+        let rule = self.rule.unwrap_or_default();
+        let recipe = self.recipe.unwrap_or(if rule == Rule::Threshold { Recipe::One } else { Recipe::default() });
         let shape = self.resolve_shape(&defaults, context.origin)?;
         let (rate, weight_decay) = match rule {
             Rule::Accumulate => {
@@ -191,7 +192,9 @@ impl Request {
             |name, was: String, now: String| changes.extend((was != now).then_some(Change { name, was, now }));
         let unset = || "not set".to_owned();
 
-        let mut pinned = Self { recipe: self.recipe.or(Some(run.recipe)), ..self.clone() };
+        // The run's recipe may lack another rule, and then the change of rule is what to report.
+        let reused = (self.rule.unwrap_or(run.rule) == run.rule).then_some(run.recipe);
+        let mut pinned = Self { recipe: self.recipe.or(reused), ..self.clone() };
         if let (Some(now), None) = (self.population_per_worker, self.population) {
             compare(
                 "population-per-worker",

@@ -1,8 +1,8 @@
 //! Pins the recipe's bits, and checks how requests become settings.
 
 use brood_es::{
-    Context, Fitness, Origin, PairRange, Preset, Prior, Q16, Request, Rule, Settings, Shape, State, Update, add_votes,
-    member,
+    Context, Fitness, Origin, PairRange, Preset, Prior, Q16, Recipe, Request, Rule, Settings, Shape, State, Update,
+    add_votes, member,
 };
 
 fn request(json: &str) -> Request {
@@ -29,9 +29,11 @@ fn train(settings: &Settings, text: &[u8]) -> State {
 #[test]
 fn recipe_1_keeps_its_bits_and_learns() {
     let text = "one for sorrow, two for mirth, three for a funeral and four for a birth. ".repeat(3);
-    for (rule, digest) in [("accumulate", 3_255_263_373_825_378_749), ("threshold", 9_632_888_898_912_583_680)] {
+    for (rule, digest) in
+        [(r#""rate": 1.97401"#, 3_255_263_373_825_378_749), (r#""rule": "threshold""#, 9_632_888_898_912_583_680)]
+    {
         let shape = r#""hidden": 32, "layers": 2, "population": 128, "seq_len": 8, "steps": 40"#;
-        let settings = resolved(&format!(r#"{{{shape}, "rule": "{rule}"}}"#));
+        let settings = resolved(&format!(r#"{{"recipe": 1, {shape}, {rule}}}"#));
         let (first, last) = (State::initial(settings.shape, settings.seed), train(&settings, text.as_bytes()));
         let [before, after] = [&first, &last].map(|state| member::score(&state.model(), text.as_bytes()));
         assert!(after < before * 19 / 20, "{rule}: from {before} to {after}");
@@ -42,8 +44,8 @@ fn recipe_1_keeps_its_bits_and_learns() {
 #[test]
 fn recipe_2_keeps_its_bits_and_learns() {
     let text = "one for sorrow, two for mirth, three for a funeral and four for a birth. ".repeat(3);
-    let mut settings =
-        resolved(r#"{"recipe": 2, "hidden": 32, "layers": 2, "population": 128, "seq_len": 8, "steps": 40}"#);
+    let shape = r#""hidden": 32, "layers": 2, "population": 128, "seq_len": 8, "steps": 40"#;
+    let mut settings = resolved(&format!(r#"{{"recipe": 2, {shape}, "rate": 2.79164}}"#));
     let blind = settings.first_state();
     settings.prior = Some(Prior::of(text.as_bytes()));
     let states = [blind, settings.first_state(), train(&settings, text.as_bytes())];
@@ -62,11 +64,22 @@ fn recipe_2_suits_its_rate_to_the_width() {
 }
 
 #[test]
+fn the_default_recipe_is_the_newest_that_has_the_rule() {
+    let recipes = ["{}", r#"{"rule": "accumulate"}"#, r#"{"rule": "threshold"}"#].map(|json| resolved(json).recipe);
+    assert_eq!(recipes, [Recipe::Two, Recipe::Two, Recipe::One]);
+}
+
+#[test]
 fn a_resume_keeps_its_recipe_unless_another_is_asked_for() {
-    let first = request(r#"{"recipe": 2}"#);
-    let run = first.resolve(&Context::default()).unwrap();
-    assert_eq!(request("{}").changes(&first, &run), Ok(vec![]));
-    assert_eq!(request(r#"{"recipe": 1}"#).changes(&first, &run).unwrap()[0].to_string(), "recipe was 2 and is now 1");
+    let changes = |first: &str, now: &str| {
+        let changes = request(now).changes(&request(first), &resolved(first)).unwrap();
+        changes.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+    };
+    assert_eq!(changes(r#"{"recipe": 1}"#, "{}"), "");
+    assert_eq!(changes(r#"{"recipe": 1}"#, r#"{"rule": "accumulate"}"#), "");
+    assert_eq!(changes("{}", r#"{"recipe": 1}"#), "recipe was 2 and is now 1");
+    assert!(changes("{}", r#"{"rule": "threshold"}"#).ends_with("rule was accumulate and is now threshold"));
+    assert_eq!(changes(r#"{"rule": "threshold"}"#, "{}"), "rule was threshold and is now accumulate");
 }
 
 #[test]
@@ -82,7 +95,7 @@ fn presets_fill_what_was_not_asked_for() {
 #[test]
 fn the_default_rate_follows_its_formula() {
     for (steps, population) in [(1000, 16_384), (1000, 1024), (10_000, 65_536), (50_000_000, 2), (1, 1 << 26), (1, 2)] {
-        let rate = resolved(&format!(r#"{{"steps": {steps}, "population": {population}}}"#)).rate;
+        let rate = resolved(&format!(r#"{{"recipe": 1, "steps": {steps}, "population": {population}}}"#)).rate;
         let expected = 1.8 * (f64::from(steps) / 1000.0).powf(-0.3) * (f64::from(population) / 16_384.0).powf(0.18);
         let expected = expected.min(2.25 * (16_384.0 / f64::from(population)).sqrt());
         assert!((f64::from(rate) - expected.min(2.5)).abs() < 1e-4, "{rate} for {expected}");
@@ -91,7 +104,8 @@ fn the_default_rate_follows_its_formula() {
 
 #[test]
 fn short_windows_leave_a_large_population_its_rate() {
-    let rate = |seq_len| resolved(&format!(r#"{{"steps": 40, "population": 262144, "seq_len": {seq_len}}}"#)).rate;
+    let run = r#""recipe": 1, "steps": 40, "population": 262144"#;
+    let rate = |seq_len| resolved(&format!(r#"{{{run}, "seq_len": {seq_len}}}"#)).rate;
     assert_eq!([4, 64, 256].map(rate).map(f64::from), [2.25, 0.5625, 0.5625]);
 }
 
@@ -122,7 +136,9 @@ fn stored_settings_read_back_and_are_checked() {
     let settings = resolved(r#"{"rate": 0.123, "seed": 18446744073709551615}"#);
     let stored = serde_json::to_string(&settings).unwrap();
     assert_eq!(serde_json::from_str::<Settings>(&stored).unwrap(), settings);
-    for (from, to) in [(r#""recipe":1"#, r#""recipe":9"#), ("16384", "16383"), (":128", ":100")] {
+    // A missing recipe must not become the default, which differs between releases.
+    let recipe = r#""recipe":2,"#;
+    for (from, to) in [(recipe, r#""recipe":9,"#), (recipe, ""), ("16384", "16383"), (":128", ":100")] {
         assert!(serde_json::from_str::<Settings>(&stored.replace(from, to)).is_err(), "{to}");
     }
 }

@@ -91,9 +91,9 @@ fn a_run_that_is_stopped_again_and_again_ends_on_the_same_weights() {
 #[test]
 fn recipe_2_stores_its_prior_and_gives_the_same_weights_on_any_workers() {
     let desk = Desk::new();
-    let expected = desk.train("one", "--steps 12 --recipe 2");
+    let expected = desk.train("one", "--steps 12");
     assert_eq!(desk.train("three", "--steps 12 --recipe 2 --workers 3 --update allreduce"), expected);
-    assert_ne!(desk.train("plain", "--steps 12"), expected);
+    assert_ne!(desk.train("plain", "--steps 12 --recipe 1"), expected);
     let has_prior = |out| std::fs::read_to_string(desk.path(out).join("run.json")).unwrap().contains("\"prior\"");
     assert_eq!(["one", "plain"].map(has_prior), [true, false]);
 }

@@ -9,7 +9,8 @@ use crate::harness::{Desk, Process, QUICK, prose, wait_until};
 #[test]
 fn a_run_learns_and_reports() {
     let desk = Desk::new();
-    let run = desk.run(&format!("train {QUICK} --out run --tokens 1_228_800 --eval-every 100 --keep-every 150 --json"));
+    let flags = "--tokens 1_228_800 --rate 1.2 --eval-every 100 --keep-every 150 --json";
+    let run = desk.run(&format!("train {QUICK} --out run {flags}"));
     let summary = run.json();
     assert_eq!(summary, desk.summary("run"));
     assert_eq!((&summary["steps"], &summary["tokens"]), (&json!(300), &json!(1_228_800)));
@@ -50,6 +51,8 @@ fn changed_settings_or_data_are_named_and_lose_nothing() {
     refused("--steps 4", "steps was 3 and is now 4");
     refused("--population 128", "population was 256 and is now 128");
     refused("--noise-scale 2", "noise-scale was 1 and is now 2");
+    refused("--recipe 1", "recipe was 2 and is now 1");
+    refused("--rule threshold", "rule was accumulate and is now threshold");
     refused("--valid text.txt", "data");
     desk.write("text.txt", prose(59_000));
     refused("", "data");

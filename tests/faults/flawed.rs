@@ -164,7 +164,7 @@ impl Trainer for Wrapped<Box<dyn Trainer>> {
         if let flaw @ (Flaw::FlipsOneBit | Flaw::FlipsBits) = self.1.get() {
             let state = self.0.state()?;
             let mut master = state.master().to_vec();
-            master[77] ^= 1 << 18;
+            master[77] = (master[77] ^ (1 << 18)).clamp(-127 << 16, 127 << 16);
             self.0.restore(&State::new(state.shape(), master).unwrap())?;
             self.1.set(if flaw == Flaw::FlipsBits { flaw } else { Flaw::None });
         }
