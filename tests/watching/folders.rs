@@ -27,6 +27,7 @@ fn finished_runs_are_shown_as_their_files_have_them() {
     assert_eq!(runs[0]["phase"], "finished");
     assert_eq!(runs[0]["weights_hash"], desk.weights_hash("sweep/a"));
     assert!(runs[0]["settings"].to_string().contains(r#"["seed","18446744073709551615"]"#));
+    assert!(runs[0]["settings"].to_string().contains(r#"["recipe","2"]"#));
     assert!(runs[1]["problem"].as_str().unwrap().contains("run.json"));
     assert_eq!(runs[2]["problem"], "metrics.jsonl is damaged: 1 of its lines are left out");
 

@@ -132,7 +132,8 @@ impl Followed {
 
 /// Named as their flags are.
 fn list(settings: &Settings) -> Vec<(&'static str, String)> {
-    let Settings { shape, population, seq_len, steps, rule, rate, noise_scale, weight_decay, seed, .. } = *settings;
+    let Settings { shape, population, seq_len, steps, recipe, rule, rate, noise_scale, weight_decay, seed, .. } =
+        *settings;
     let mut list = vec![
         ("parameters", shape.parameters().to_string()),
         ("layers", shape.layers().to_string()),
@@ -140,6 +141,7 @@ fn list(settings: &Settings) -> Vec<(&'static str, String)> {
         ("population", population.to_string()),
         ("seq-len", seq_len.to_string()),
         ("steps", steps.to_string()),
+        ("recipe", recipe.to_string()),
         ("rule", rule.to_string()),
     ];
     if rule == Rule::Accumulate {
