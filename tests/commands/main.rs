@@ -16,3 +16,4 @@ mod prompts;
 mod refusals;
 mod runs;
 mod smollm2;
+mod stored;

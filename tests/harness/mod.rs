@@ -203,7 +203,7 @@ pub fn wait_until(what: &str, mut happened: impl FnMut() -> bool) {
     }
 }
 
-/// `len` bytes of words in an order that never repeats, the same every time.
+/// `len` bytes of words in an order that never repeats, the same every time. The stored runs train on it.
 pub fn prose(len: usize) -> String {
     const WORDS: &str = "the the a of and bird egg nest sings flies over under green small river morning.\n";
     let words: Vec<&str> = WORDS.split_inclusive(' ').collect();
