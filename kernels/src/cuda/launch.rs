@@ -73,6 +73,13 @@ pub(super) fn median_seconds(stream: &CudaStream, mut start: impl FnMut() -> Res
     Ok(seconds[2])
 }
 
+/// Call this before a buffer is freed. Freeing is the one call before which cudarc does not make the context current,
+/// and this thread may be new.
+pub(super) fn bind(stream: &CudaStream) {
+    let context = stream.context();
+    context.record_err(context.bind_to_thread());
+}
+
 /// Device memory that is reused from step to step, and replaced when the work outgrows it.
 pub(super) struct Scratch<T>(Option<CudaSlice<T>>);
 
@@ -85,7 +92,11 @@ impl<T> Default for Scratch<T> {
 impl<T: DeviceRepr> Scratch<T> {
     /// Room for at least `len` values, with any contents.
     pub(super) fn reserve(&mut self, stream: &Arc<CudaStream>, len: usize) -> Result<&mut CudaSlice<T>> {
-        let buffer = match self.0.take().filter(|buffer| buffer.len() >= len) {
+        if let Some(outgrown) = self.0.take_if(|buffer| buffer.len() < len) {
+            bind(stream);
+            drop(outgrown);
+        }
+        let buffer = match self.0.take() {
             Some(buffer) => buffer,
             // SAFETY: only integers are kept here, and any bits are an integer.
             None => unsafe { stream.alloc(len.max(1)) }?,

@@ -2,10 +2,11 @@
 
 use std::io::Write;
 
-use brood_es::{Shape, State, StepSeed};
+use brood_es::{PairRange, Q16, Shape, Shard, State, StepSeed};
 
 use super::*;
 use crate::scalar::ScalarTrainer;
+use crate::trainer::Text;
 use crate::twin::{self, Open};
 
 /// Writes straight to stderr, which the harness does not capture.
@@ -92,6 +93,23 @@ fn sums_votes_over_many_blocks_or_none() {
             assert_eq!(checksum(&mut *trainer), checksum(&mut ScalarTrainer::new(&state)));
         }
     });
+}
+
+#[test]
+fn a_new_thread_may_start_by_freeing_a_buffer() {
+    let Some(gpu) = gpu() else { return };
+    let on_a_new_thread = |call: &mut (dyn FnMut() + Send)| {
+        std::thread::scope(|scope| drop(scope.spawn(call)));
+        gpu.context.check_err().unwrap();
+    };
+    let mut trainer = gpu.trainer(&State::initial(shape(1, 32), 0)).unwrap();
+    on_a_new_thread(&mut || assert!(trainer.score(b"longer than any text before it").unwrap() > 0));
+    let shard = Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE.into() };
+    for text in ["one text", "and another"].map(|text| Arc::new(text) as Text) {
+        on_a_new_thread(&mut || assert!(trainer.evaluate(&shard, &text).unwrap().loss > 0));
+    }
+    let mut trainer = Some(trainer);
+    on_a_new_thread(&mut || drop(trainer.take()));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use brood_es::{Applied, Evaluation, Move, PairRange, Q16, Role, Shape, Shard, St
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::forward::{Forward, Windows};
-use super::launch::{Kernel, Scratch, device_repr, download, launch};
+use super::launch::{Kernel, Scratch, bind, device_repr, download, launch};
 use super::layout::{self, Patch};
 use super::plan::Plan;
 use super::{Gpu, compile};
@@ -155,6 +155,12 @@ impl GpuTrainer {
     }
 }
 
+impl Drop for GpuTrainer {
+    fn drop(&mut self) {
+        bind(&self.stream);
+    }
+}
+
 impl Trainer for GpuTrainer {
     fn restore(&mut self, state: &State) -> Result<()> {
         if state.shape() != self.shape {
@@ -171,7 +177,10 @@ impl Trainer for GpuTrainer {
 
     fn evaluate(&mut self, shard: &Shard, text: &Text) -> Result<Evaluation> {
         let bytes = (**text).as_ref();
-        self.resident.take_if(|(kept, _)| !Arc::ptr_eq(kept, text));
+        if let Some(replaced) = self.resident.take_if(|(kept, _)| !Arc::ptr_eq(kept, text)) {
+            bind(&self.stream);
+            drop(replaced);
+        }
         if self.resident.is_none() && bytes.len() <= self.text_room {
             self.resident = Some((text.clone(), self.stream.clone_htod(bytes)?));
         }
