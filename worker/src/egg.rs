@@ -47,6 +47,8 @@ pub struct EggTask {
     settings: Settings,
     texts: Texts,
     trainer: Box<dyn Trainer>,
+    /// The first state's digest, until the trainer is restored or updated. A large state takes long to draw again.
+    untouched: Option<u64>,
 }
 
 impl EggTask {
@@ -57,7 +59,8 @@ impl EggTask {
         if (*texts.train).as_ref().len() <= settings.seq_len as usize {
             return Err(Error::Usage("the run's corpus is shorter than a window".into()));
         }
-        Ok(Self { trainer: trainer(&state_of(&settings, None)?)?, settings, texts })
+        let first = settings.first_state();
+        Ok(Self { trainer: trainer(&first)?, untouched: Some(first.digest()), settings, texts })
     }
 }
 
@@ -87,6 +90,9 @@ impl Task for EggTask {
     }
 
     fn restore(&mut self, state: Option<&[u8]>) -> Result<u64> {
+        if let (Some(digest), None) = (self.untouched.take(), state) {
+            return Ok(digest);
+        }
         let state = state_of(&self.settings, state)?;
         self.trainer.restore(&state).map(|()| state.digest())
     }
@@ -108,6 +114,7 @@ impl Task for EggTask {
     }
 
     fn apply(&mut self, step: u64, energy: u64) -> Result<Applied> {
+        self.untouched = None;
         self.trainer.apply(self.settings.update(step, energy))
     }
 
@@ -181,8 +188,30 @@ pub fn replay(
 #[cfg(test)]
 mod tests {
     use brood_es::loss::score_windows;
+    use brood_es::{Context, Request};
+    use brood_kernels::{DeviceChoice, DeviceOptions};
 
     use super::*;
+
+    #[test]
+    fn the_first_state_is_loaded_again_only_once_the_trainer_has_left_it() {
+        let request = Request { hidden: Some(32), layers: Some(1), ..Request::default() };
+        let settings = request.resolve(&Context::default()).unwrap();
+        let device = Device::open(DeviceChoice::Cpu, &DeviceOptions::default()).unwrap();
+        // The trainer holds another state than it was given, which shows whether it is loaded again.
+        let (first, planted) = (settings.first_state().digest(), State::initial(settings.shape, 9));
+        let is_loaded_after = |history: &dyn Fn(&mut EggTask)| {
+            let texts = Texts { train: Arc::new([0; 100]), held_out: Arc::new([0; 100]) };
+            let json = serde_json::to_string(&settings).unwrap();
+            let mut task = EggTask::new(&json, texts, |_| device.trainer(&planted)).unwrap();
+            history(&mut task);
+            assert_eq!(task.restore(None), Ok(first));
+            task.snapshot().unwrap().digest == first
+        };
+        assert!(!is_loaded_after(&|_| {}));
+        assert!(is_loaded_after(&|task| assert!(task.apply(0, 1).is_ok())));
+        assert!(is_loaded_after(&|task| assert_eq!(task.restore(Some(&planted.to_bytes())), Ok(planted.digest()))));
+    }
 
     #[test]
     fn held_out_windows_are_the_same_however_they_are_shared_out() {
