@@ -44,7 +44,7 @@ pub mod internal {
     pub use crate::evaluate::{Evaluation, evaluate};
     pub use crate::generate::{Batcher, Event, Reader, Ticket};
     pub use crate::hub::Download;
-    pub use crate::model::{device_name, generate, into_parts, prompt_ids};
+    pub use crate::model::{device_name, generate, into_parts, is_on_gpu, prompt_ids};
     pub use crate::open::{from_egg, is_pretrained, load, load_with_context};
     pub use crate::options::check_for_egg;
     pub use crate::text::Vocabulary;

@@ -16,6 +16,7 @@ pub struct Model {
     pub(crate) decoder: Box<dyn Decoder>,
     pub(crate) vocabulary: Arc<Vocabulary>,
     pub(crate) device: String,
+    pub(crate) is_on_gpu: bool,
 }
 
 /// Ids for one slot of a [step](Model::step).
@@ -117,6 +118,11 @@ pub fn prompt_ids(model: &Model, prompt: &Prompt) -> Result<Vec<u32>> {
 /// The name of the device that holds the model.
 pub fn device_name(model: &Model) -> &str {
     &model.device
+}
+
+/// Whether that device is a GPU. An EGG model is on the CPU, whichever was asked for.
+pub fn is_on_gpu(model: &Model) -> bool {
+    model.is_on_gpu
 }
 
 /// What a server drives a [`Batcher`](crate::generate::Batcher) with.

@@ -56,14 +56,14 @@ pub fn load_with_context(
     };
     repository.as_mut().filter(|_| !options.random_weights).map_or(Ok(()), Repository::fetch_weights)?;
     let decoder = engine::load(&path, &device, &load_options)?;
-    Ok(Model { decoder, vocabulary: vocabulary.into(), device: device.name() })
+    Ok(Model { decoder, vocabulary: vocabulary.into(), device: device.name(), is_on_gpu: device.is_gpu() })
 }
 
 /// An EGG model that is in memory already.
 pub fn from_egg(model: impl Borrow<brood_es::Model> + Send + 'static, options: &Options) -> Result<Model> {
     check_for_egg(options)?;
     let decoder: Box<dyn Decoder> = Box::new(EggDecoder::new(model, options.slots));
-    Ok(Model { decoder, vocabulary: Arc::new(Vocabulary::bytes()), device: "CPU".into() })
+    Ok(Model { decoder, vocabulary: Arc::new(Vocabulary::bytes()), device: "CPU".into(), is_on_gpu: false })
 }
 
 fn tokenizer_file(name: &Path, progress: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {

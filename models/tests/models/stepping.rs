@@ -18,6 +18,11 @@ fn greedy() -> Sampling {
 }
 
 #[test]
+fn a_model_on_the_cpu_says_so() {
+    assert_eq!(models(1).each_ref().map(brood_models::internal::is_on_gpu), [false; 2]);
+}
+
+#[test]
 fn a_batch_gives_each_prompt_what_it_gets_alone_in_order() {
     let prompts: Vec<_> = (0..9).map(|n| Prompt::Text("The little bird sang at dawn"[n..1 + 3 * n].into())).collect();
     let mut sampling = Sampling::default();

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use brood_models::engine::Decoder;
-use brood_models::internal::{Batcher, Event, Ticket, Vocabulary, device_name, into_parts};
+use brood_models::internal::{Batcher, Event, Ticket, Vocabulary, into_parts, is_on_gpu};
 use brood_models::{FinishReason, Model, Sampling};
 use brood_proto::Error;
 use brood_proto::wire::{self, Candidate, GenerateResponse, ProgressEntry, generate_response, progress_entry};
@@ -110,7 +110,7 @@ impl Device {
 
 impl Batch {
     fn new(model: Model, resident: bool) -> Self {
-        let is_on_cpu = device_name(&model).starts_with("CPU");
+        let is_on_cpu = !is_on_gpu(&model);
         let (decoder, vocabulary) = into_parts(model);
         let batcher = Batcher::new(decoder.as_ref(), vocabulary.clone());
         let batcher = if is_on_cpu { batcher.with_prompt_tokens(CPU_PROMPT_TOKENS) } else { batcher };
