@@ -13,7 +13,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::guard::Guard;
 
-const DEFAULT_ADDRESS: &str = "127.0.0.1:7447";
+const DEFAULT_PORT: u16 = 7447;
 
 /// The PEM files of a TLS server.
 #[derive(Clone, Debug)]
@@ -27,8 +27,10 @@ pub struct TlsFiles {
 /// The choices of [`Listener::bind`].
 #[derive(Clone, Debug, Default)]
 pub struct ListenOptions {
-    /// `HOST:PORT`; by default `127.0.0.1:7447`. Port 0 picks a free one.
+    /// `HOST:PORT`; by default `127.0.0.1` and the default port. Port 0 picks a free one.
     pub listen: Option<String>,
+    /// The default port, if not 7447.
+    pub default_port: Option<u16>,
     /// Pick a free port if the default one is taken.
     pub fall_back: bool,
     /// What workers should dial, as `HOST:PORT`, or `HOST` for the port that was taken.
@@ -91,7 +93,8 @@ pub struct Listener {
 impl Listener {
     /// Checks the options and takes the port.
     pub fn bind(options: ListenOptions) -> Result<Self, Error> {
-        let listen = options.listen.as_deref().unwrap_or(DEFAULT_ADDRESS);
+        let default = format!("127.0.0.1:{}", options.default_port.unwrap_or(DEFAULT_PORT));
+        let listen = options.listen.as_deref().unwrap_or(&default);
         let unusable = |error| Error::Usage(format!("cannot listen on {listen:?}: {error}; give a HOST:PORT"));
         let candidates: Vec<SocketAddr> = listen.to_socket_addrs().map_err(unusable)?.collect();
         let exposed = candidates.iter().any(|address| !address.ip().to_canonical().is_loopback());
@@ -176,6 +179,20 @@ fn acceptor(files: &TlsFiles) -> Result<TlsAcceptor, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_default_port_that_is_taken_gives_way_to_a_free_one() {
+        let held = free_port().unwrap();
+        let taken = held.local_addr().unwrap();
+        let bind = |listen, fall_back| {
+            let default_port = Some(taken.port());
+            Listener::bind(ListenOptions { listen, default_port, fall_back, ..ListenOptions::default() })
+        };
+        assert_ne!(bind(None, true).unwrap().address(), taken.to_string());
+        for refused in [bind(None, false), bind(Some(taken.to_string()), true)] {
+            assert!(refused.err().unwrap().to_string().contains(&format!("cannot listen on {taken}")));
+        }
+    }
 
     #[test]
     fn the_advertised_address_can_be_dialled() {
