@@ -92,8 +92,15 @@ fn a_decode_pod_serves_the_models_on_its_claim_and_drains_within_the_grace() {
     let mut coordinator = Process::start(&mut release.command(&desk, "coordinator", "a", "127.0.0.1:0", ""));
     wait_until("the address", || coordinator.has_ended() || desk.path("brood-run/run/address").exists());
     let address = fs::read_to_string(desk.path("brood-run/run/address")).unwrap();
-    let mut pod = Process::start(&mut release.command(&desk, "decode", "b", "", address.trim()));
-    coordinator.wait_for_log(" serves ");
+    let start_pod = |pod| release.command(&desk, "decode", pod, "", address.trim());
+    let is_ready = || Process::start(&mut release.probe(&desk, "decode", "b", address.trim())).wait().status == 0;
+    let mut other = Process::start(start_pod("c").arg("--name=another.host"));
+    coordinator.wait_for_log("another.host serves ");
+    assert!(!is_ready(), "another pod's worker does not count");
+    other.signal("TERM");
+    other.wait().exits(143);
+    let mut pod = Process::start(&mut start_pod("b"));
+    wait_until("the pod to be ready", is_ready);
     let mut ask = desk.command("generate --server brood-run/run --prompt abc --ignore-eos --json --model");
     ask.arg(desk.path("shelf/llama")).env("BROOD_API_KEY", &release.variables("coordinator")["BROOD_API_KEY"]);
     assert_eq!(Process::start(&mut ask).wait().json()["token_ids"].as_array().unwrap().len(), 5);

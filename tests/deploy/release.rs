@@ -1,6 +1,7 @@
 //! The chart as Helm renders it, and its pods as local commands.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use serde::Deserialize;
@@ -84,6 +85,31 @@ impl Release {
     /// The container of the pod named `pod` as a local command. Its volumes are folders on the desk, named for their
     /// claims. `listen` stands for the coordinator's own address and `service` for the Service's.
     pub fn command(&self, desk: &Desk, role: &str, pod: &str, listen: &str, service: &str) -> Command {
+        let words = self.words(role);
+        assert_eq!(words[0], "brood");
+        self.inside(desk, role, pod, [listen, service], BROOD, &words[1..])
+    }
+
+    /// The command of that container's readiness probe.
+    pub fn probe(&self, desk: &Desk, role: &str, pod: &str, service: &str) -> Command {
+        let words = list(&self.container(role)["readinessProbe"]["exec"]["command"]);
+        let words: Vec<_> = words.iter().map(|word| expand(text(word), &self.variables(role))).collect();
+        let path = format!("{}:{}", Path::new(BROOD).parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let mut command = self.inside(desk, role, pod, ["", service], &words[0], &words[1..]);
+        command.env("PATH", path);
+        command
+    }
+
+    fn inside(
+        &self,
+        desk: &Desk,
+        role: &str,
+        pod: &str,
+        addresses: [&str; 2],
+        program: &str,
+        words: &[String],
+    ) -> Command {
+        let [listen, service] = addresses;
         let (container, spec) = (self.container(role), self.of_kind("Service").unwrap());
         let dialled = format!("{}:{}", text(&spec["metadata"]["name"]), spec["spec"]["ports"][0]["port"]);
         let mounts = self.mounts(desk, role, pod);
@@ -100,10 +126,8 @@ impl Release {
                 _ => format!("{flag}{}", mounted.as_deref().unwrap_or(value)),
             }
         };
-        let words = self.words(role);
-        assert_eq!(words[0], "brood");
-        let mut command = Command::new(BROOD);
-        command.args(words[1..].iter().map(|word| localise(word))).env_clear().envs(INJECTED).stdin(Stdio::null());
+        let mut command = Command::new(program);
+        command.args(words.iter().map(|word| localise(word))).env_clear().envs(INJECTED).stdin(Stdio::null());
         command.envs(self.variables(role).iter().map(|(name, value)| (name, localise(value))));
         command.current_dir(container["workingDir"].as_str().map_or_else(|| desk.path(""), |dir| localise(dir).into()));
         command

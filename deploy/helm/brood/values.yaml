@@ -88,7 +88,7 @@ decode:
   models: []
   # A claim that holds models, mounted at /models.
   claim: ""
-  # More flags of `brood worker`, such as [--dtype, int8].
+  # More flags of `brood worker`, such as [--dtype, int8]. Not --name: the readiness probe looks for the default.
   args: []
   env: {}
   resources:

@@ -27,6 +27,18 @@ spec:
             {{- end }}
             {{- include "brood.words" .Values.decode.args | trim | nindent 12 }}
           {{- include "brood.container" $role | nindent 10 }}
+          # A worker joins once its models are loaded, under a name that starts with its host's. Without this probe a
+          # rollout would stop every old pod while the new ones load.
+          readinessProbe:
+            exec:
+              command:
+                - sh
+                - -c
+                - 'brood status "$@" | grep -q "^`uname -n`-"'
+                - probe
+                {{- include "brood.dial" . | replace "--coordinator=" "--server=" | nindent 16 }}
+            periodSeconds: 10
+            timeoutSeconds: 10
           volumeMounts:
             {{- if .Values.decode.claim }}
             - {name: models, mountPath: /models, readOnly: true}
