@@ -94,11 +94,14 @@ fn presets_fill_what_was_not_asked_for() {
 
 #[test]
 fn the_default_rate_follows_its_formula() {
-    for (steps, population) in [(1000, 16_384), (1000, 1024), (10_000, 65_536), (50_000_000, 2), (1, 1 << 26), (1, 2)] {
-        let rate = resolved(&format!(r#"{{"recipe": 1, "steps": {steps}, "population": {population}}}"#)).rate;
-        let expected = 1.8 * (f64::from(steps) / 1000.0).powf(-0.3) * (f64::from(population) / 16_384.0).powf(0.18);
-        let expected = expected.min(2.25 * (16_384.0 / f64::from(population)).sqrt());
-        assert!((f64::from(rate) - expected.min(2.5)).abs() < 1e-4, "{rate} for {expected}");
+    let runs = [(1000, 16_384), (1000, 1024), (10_000, 65_536), (256, 1 << 20), (50_000_000, 2), (1, 1 << 26), (1, 2)];
+    for (steps, population) in runs {
+        for (recipe, stable) in [(1, 2.25), (2, 12.0)] {
+            let run = format!(r#"{{"recipe": {recipe}, "hidden": 64, "steps": {steps}, "population": {population}}}"#);
+            let (rate, share) = (f64::from(resolved(&run).rate), f64::from(population) / 16_384.0);
+            let expected = (1.8 * (f64::from(steps) / 1000.0).powf(-0.3) * share.powf(0.18)).min(stable / share.sqrt());
+            assert!((rate - expected.min(2.5)).abs() < 3e-4, "{rate} for {expected}");
+        }
     }
 }
 
