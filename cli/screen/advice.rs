@@ -6,6 +6,9 @@ use super::units::{counted, grouped};
 
 /// With fewer steps than this, the same tokens teach more when they are spent on a smaller population.
 const FEW_STEPS: u64 = 200;
+/// With more steps than this, a GPU learns more from the same tokens with a population of [`AMPLE_POPULATION`].
+const MANY_STEPS: u64 = 20_000;
+const AMPLE_POPULATION: u32 = 65_536;
 const LONG_SECONDS: f64 = 3600.0;
 
 /// The fleet that a run starts on.
@@ -30,6 +33,12 @@ pub fn warnings(settings: &Settings, start: &Start) -> Vec<String> {
             "each GPU gets {} members, too little work to keep it busy; use --population {} or more",
             grouped(each),
             enough * start.workers,
+        ));
+    }
+    if start.granule > 0 && settings.steps > MANY_STEPS && settings.population < AMPLE_POPULATION {
+        warnings.push(format!(
+            "the budget makes {}; the same tokens teach more with --population {AMPLE_POPULATION} or more",
+            counted(settings.steps, "step"),
         ));
     }
     if start.granule == 0 && start.expected_seconds > LONG_SECONDS && is_larger_than_tiny(settings) {
@@ -58,6 +67,8 @@ mod tests {
         assert_eq!(advise(Preset::Small, 200, 1, 8448, 9000.0), "");
         assert!(advise(Preset::Small, 199, 2, 4096, 9000.0).starts_with("the budget leaves only 199 steps"));
         assert!(advise(Preset::Small, 200, 4, 4096, 9000.0).ends_with("use --population 32768 or more"));
+        assert!(advise(Preset::Small, 20_001, 1, 8448, 60.0).ends_with("with --population 65536 or more"));
+        assert_eq!(advise(Preset::Small, 20_000, 1, 8448, 60.0) + &advise(Preset::Large, 90_000, 1, 8448, 60.0), "");
         assert!(advise(Preset::Small, 200, 1, 0, 3601.0).contains("--preset tiny"));
         assert_eq!(advise(Preset::Small, 200, 1, 0, 3599.0), "");
         assert_eq!(advise(Preset::Tiny, 900_000, 1, 0, 9000.0), "");
