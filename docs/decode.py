@@ -35,14 +35,26 @@ class Row:
 def measure(command: list[str], name: str, long_context: int) -> Row:
     def bench(*flags: str) -> dict[str, float]:
         report: dict[str, float] = json.loads(
-            subprocess.run([*command, *flags], stdout=subprocess.PIPE, check=True).stdout
+            subprocess.run(
+                [*command, *flags], stdout=subprocess.PIPE, check=True
+            ).stdout
         )
         return report
 
     alone, long = bench(), bench("--prompt-tokens", str(long_context))
-    batch, prompt = bench("--batch", "32"), bench("--prompt-tokens", "2048", "--max-tokens", "2")
+    batch, prompt = (
+        bench("--batch", "32"),
+        bench("--prompt-tokens", "2048", "--max-tokens", "2"),
+    )
     one, far, many = (report["tokens_per_second"] for report in (alone, long, batch))
-    return Row(name, one, alone["share_of_bandwidth"], far, many, prompt["prompt_tokens_per_second"])
+    return Row(
+        name,
+        one,
+        alone["share_of_bandwidth"],
+        far,
+        many,
+        prompt["prompt_tokens_per_second"],
+    )
 
 
 def chart(rows: list[Row]) -> str:
@@ -55,12 +67,20 @@ def chart(rows: list[Row]) -> str:
     for percent in range(0, 101, 25):
         left = 180 + 4.5 * percent
         parts.append(f'<path d="M{left} 36V{height - 28}" stroke="#ddd"/>')
-        parts.append(f'<text x="{left}" y="{height - 10}" text-anchor="middle">{percent}%</text>')
+        parts.append(
+            f'<text x="{left}" y="{height - 10}" text-anchor="middle">{percent}%</text>'
+        )
     for index, row in enumerate(rows):
         top, width = 42 + 30 * index, 450 * row.share
-        parts.append(f'<text x="170" y="{top + 15}" text-anchor="end">{row.name}</text>')
-        parts.append(f'<rect x="180" y="{top}" width="{width:.1f}" height="20" fill="#0072b2"/>')
-        parts.append(f'<text x="{186 + width:.0f}" y="{top + 15}">{row.alone:,.0f} tokens/s</text>')
+        parts.append(
+            f'<text x="170" y="{top + 15}" text-anchor="end">{row.name}</text>'
+        )
+        parts.append(
+            f'<rect x="180" y="{top}" width="{width:.1f}" height="20" fill="#0072b2"/>'
+        )
+        parts.append(
+            f'<text x="{186 + width:.0f}" y="{top + 15}">{row.alone:,.0f} tokens/s</text>'
+        )
     return "\n".join([*parts, "</svg>\n"])
 
 
@@ -68,19 +88,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("brood")
     parser.add_argument("chart", type=Path)
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of the rows' names")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="parts of the rows' names"
+    )
     parser.add_argument("--configs", type=Path, default=CONFIGS)
     options, flags = parser.parse_known_args()
-    print("| Model | One sequence | Of the bandwidth | Long context | Batch of 32 | Prompt of 2,048 |")
+    print(
+        "| Model | One sequence | Of the bandwidth | Long context | Batch of 32 | Prompt of 2,048 |"
+    )
     print("|---|---:|---:|---:|---:|---:|")
     rows = []
     for config, dtype, long_context in MODELS:
         name = f"{config}, {dtype}"
         if not any(part in name for part in options.only):
             continue
-        model = ["--model", str(options.configs / f"{config}.json"), "--dtype", dtype, "--random-weights"]
+        model = [
+            "--model",
+            str(options.configs / f"{config}.json"),
+            "--dtype",
+            dtype,
+            "--random-weights",
+        ]
         try:
-            row = measure([options.brood, "bench", "decode", "--json", *model, *flags], name, long_context)
+            row = measure(
+                [options.brood, "bench", "decode", "--json", *model, *flags],
+                name,
+                long_context,
+            )
         except subprocess.CalledProcessError as failure:
             sys.exit(f"{name}: {failure}")
         rows.append(row)

@@ -8,12 +8,12 @@ from math import log10
 from pathlib import Path
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"]
-SECONDS = [0.1, 0.3, 1, 3, 10, 30, 100]
+SECONDS = [0.1, 0.3, 1, 3, 10, 30, 100, 300]
 BITS = [2.5, 3, 3.5, 4]
 
 
 def x(seconds: float) -> float:
-    return 60 + 200 * log10(seconds / SECONDS[0])
+    return 60 + 180 * log10(seconds / SECONDS[0])
 
 
 def y(bits: float) -> float:
@@ -21,25 +21,42 @@ def y(bits: float) -> float:
 
 
 def curve(folder: Path) -> list[tuple[float, float]]:
-    steps = map(json.loads, (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
-    scored = (step for step in steps if "valid_bits_per_byte" in step and step["seconds"] >= SECONDS[0])
+    steps = map(
+        json.loads, (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    )
+    scored = (
+        step
+        for step in steps
+        if "valid_bits_per_byte" in step and step["seconds"] >= SECONDS[0]
+    )
     return [(x(step["seconds"]), y(step["valid_bits_per_byte"])) for step in scored]
 
 
 def main() -> None:
-    print('<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 350" font-family="sans-serif" font-size="13">')
-    print('<rect width="760" height="350" fill="white"/><text x="60" y="26">Held-out bits per byte</text>')
+    print(
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 350" font-family="sans-serif" font-size="13">'
+    )
+    print(
+        '<rect width="760" height="350" fill="white"/><text x="60" y="26">Held-out bits per byte</text>'
+    )
     for bits in BITS:
-        print(f'<path d="M60 {y(bits)}H660" stroke="#ddd"/><text x="28" y="{y(bits) + 4}">{bits:.1f}</text>')
+        print(
+            f'<path d="M60 {y(bits)}H690" stroke="#ddd"/><text x="28" y="{y(bits) + 4}">{bits:.1f}</text>'
+        )
     for seconds in SECONDS:
-        print(f'<text x="{x(seconds):.0f}" y="322" text-anchor="middle">{seconds} s</text>')
-    for run, colour in zip(sys.argv[1:], COLOURS):
+        print(
+            f'<text x="{x(seconds):.0f}" y="322" text-anchor="middle">{seconds} s</text>'
+        )
+    for index, (run, colour) in enumerate(zip(sys.argv[1:], COLOURS)):
         label, folder = run.split("=", 1)
         points = curve(Path(folder))
         line = " ".join(f"{left:.1f},{top:.1f}" for left, top in points)
-        print(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2.5"/>')
-        left, top = points[-1]
-        print(f'<text x="{left:.0f}" y="{top + 20:.0f}" text-anchor="middle" fill="{colour}">{escape(label)}</text>')
+        print(
+            f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2.5"/>'
+        )
+        print(
+            f'<text x="690" y="{80 + 18 * index}" text-anchor="end" fill="{colour}">{escape(label)}</text>'
+        )
     print("</svg>")
 
 

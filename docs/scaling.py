@@ -45,13 +45,24 @@ class Case:
         granules = ceil(pairs / gpus / GRANULE) / ceil(MEASURED_PAIRS / GRANULE)
         forward = FORWARD_SECONDS * granules * self.window / MEASURED_WINDOW
         copies_of_fitness = 1 if self.all_reduce else gpus
-        wire = ROUND_TRIP_SECONDS + pairs * (4 + copies_of_fitness / 2) / LINK_BYTES_PER_SECOND
+        wire = (
+            ROUND_TRIP_SECONDS
+            + pairs * (4 + copies_of_fitness / 2) / LINK_BYTES_PER_SECOND
+        )
         update = pairs * copies_of_fitness / gpus * UPDATE_SECONDS / MEASURED_PAIRS
         if self.all_reduce:
             # Twice round a ring, each hop with one GPU's part of the votes.
-            update += 2 * (gpus - 1) * (HOP_SECONDS + VOTE_BYTES / gpus / LINK_BYTES_PER_SECOND)
-        coordinator = pairs * COORDINATOR_SECONDS_PER_PAIR + gpus * COORDINATOR_SECONDS_PER_WORKER
-        coordinator *= MACHINE_SHARE + (1 - MACHINE_SHARE) / max(gpus // WORKERS_PER_SOCKET_THREAD, 1)
+            update += (
+                2
+                * (gpus - 1)
+                * (HOP_SECONDS + VOTE_BYTES / gpus / LINK_BYTES_PER_SECOND)
+            )
+        coordinator = (
+            pairs * COORDINATOR_SECONDS_PER_PAIR + gpus * COORDINATOR_SECONDS_PER_WORKER
+        )
+        coordinator *= MACHINE_SHARE + (1 - MACHINE_SHARE) / max(
+            gpus // WORKERS_PER_SOCKET_THREAD, 1
+        )
         return 2 * pairs * self.window / (forward + wire + update + coordinator)
 
     def efficiency(self, gpus: int) -> float:
@@ -60,7 +71,9 @@ class Case:
 
 CASES = [
     Case("Long windows, all-reduce", "#0072b2", 1024, True, members_per_gpu=16_384),
-    Case("Long windows, default update", "#009e73", 1024, False, members_per_gpu=16_384),
+    Case(
+        "Long windows, default update", "#009e73", 1024, False, members_per_gpu=16_384
+    ),
     Case("large on each GPU, all-reduce", "#d55e00", 100, True, members_per_gpu=65_536),
     Case("large shared out, all-reduce", "#cc79a7", 100, True, members=65_536),
 ]
@@ -69,7 +82,10 @@ CASES = [
 def table() -> str:
     rows = [["GPUs", *(case.name for case in CASES)], ["---:"] * (len(CASES) + 1)]
     for gpus in GPUS:
-        cells = (f"{case.efficiency(gpus):.0%} ({case.speed(gpus) / 1e9:.2f}G)" for case in CASES)
+        cells = (
+            f"{case.efficiency(gpus):.0%} ({case.speed(gpus) / 1e9:.2f}G)"
+            for case in CASES
+        )
         rows.append([f"{gpus:,}", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -81,20 +97,35 @@ def plot() -> str:
     def y(share: float) -> float:
         return 300 - 250 * share
 
-    def text(left: float, top: float, words: str, anchor: str, colour: str = "#333") -> str:
+    def text(
+        left: float, top: float, words: str, anchor: str, colour: str = "#333"
+    ) -> str:
         return f'<text x="{left:.0f}" y="{top:.0f}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
 
     parts = ['<rect width="760" height="350" fill="white"/>']
-    parts.append(text(60, 26, "Simulated efficiency of the 6 × 256 model, with 100 Gb/s links", "start"))
+    parts.append(
+        text(
+            60,
+            26,
+            "Simulated efficiency of the 6 × 256 model, with 100 Gb/s links",
+            "start",
+        )
+    )
     for share in (0, 0.2, 0.4, 0.6, 0.8, 1):
         parts.append(f'<path d="M{x(1)} {y(share)}H{x(GPUS[-1])}" stroke="#ddd"/>')
         parts.append(text(52, y(share) + 4, f"{share:.0%}", "end"))
-    parts += [text(x(gpus), 318, f"{gpus:,}", "middle") for gpus in GPUS] + [text(x(32), 340, "GPUs", "middle")]
+    parts += [text(x(gpus), 318, f"{gpus:,}", "middle") for gpus in GPUS] + [
+        text(x(32), 340, "GPUs", "middle")
+    ]
     label_top = 0.0
     for case in sorted(CASES, key=lambda case: -case.efficiency(GPUS[-1])):
         label_top = max(label_top + 16, y(case.efficiency(GPUS[-1])) + 4)
-        points = " ".join(f"{x(gpus):.0f},{y(case.efficiency(gpus)):.1f}" for gpus in GPUS)
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{case.colour}" stroke-width="2.5"/>')
+        points = " ".join(
+            f"{x(gpus):.0f},{y(case.efficiency(gpus)):.1f}" for gpus in GPUS
+        )
+        parts.append(
+            f'<polyline points="{points}" fill="none" stroke="{case.colour}" stroke-width="2.5"/>'
+        )
         parts.append(text(x(GPUS[-1]) + 8, label_top, case.name, "start", case.colour))
     head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 350" font-family="sans-serif" font-size="13">'
     return "\n".join([head, *parts, "</svg>\n"])
@@ -108,7 +139,9 @@ def main() -> None:
     )
     before = page.read_text(encoding="utf-8").split(heading)[0]
     picture = "![Simulated efficiency against the number of GPUs](scaling.svg)"
-    page.write_text(f"{before}{heading}\n{measured}\n\n{table()}\n\n{picture}\n", encoding="utf-8")
+    page.write_text(
+        f"{before}{heading}\n{measured}\n\n{table()}\n\n{picture}\n", encoding="utf-8"
+    )
     page.with_suffix(".svg").write_text(plot(), encoding="utf-8")
 
 
