@@ -59,8 +59,8 @@ impl Recipe {
         Treatment { first, noise, rate, decay }
     }
 
-    /// The default rate, given that for a width of 64. Products shift by whole bits, so at a width of 128 a weight does √2 less than
-    /// at 64 or 256, and recipe 2 moves it that much further.
+    /// The default rate, given that for a width of 64. Products shift by whole bits, so at a width of 128 a weight
+    /// does √2 less than at 64 or 256, and recipe 2 moves it that much further.
     pub(crate) fn default_rate(self, shape: Shape, plain: Q16) -> Q16 {
         let slack = (1 << (2 * (shape.head().shift() - 4) + 32)) / shape.hidden() as u64; // Q32, from 1 up to 4
         match self {
