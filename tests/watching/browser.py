@@ -9,6 +9,22 @@ from playwright.sync_api import Locator, Page, Route, expect, sync_playwright
 
 PATIENCE_MS = 120_000
 MARKUP = "<img src=x onerror=alert(1)>"
+# Whether a chart appears whose logarithmic axis starts at each of these times. A run's own start differs every time.
+DRAW_LOGARITHMIC = """async (starts) => {
+    const { Chart } = await import("./assets/chart.js");
+    const shown = [];
+    for (const start of starts) {
+        const [box, x] = [document.body.appendChild(document.createElement("div")), [start, 50 * start]];
+        Object.assign(box.style, { width: "300px", height: "200px" });
+        const lines = [{ label: "line", colour: "--faint", x, y: [0, 1], look: "plain" }];
+        const picture = { lines, axis: "seconds", logarithmic: true, xRange: x, yRange: [0, 1], marks: [] };
+        new Chart(box, { tick: String, value: String }, () => {}).draw(picture);
+        await new Promise(requestAnimationFrame);
+        shown.push(box.querySelector(".u-over").clientHeight > 0);
+        box.remove();
+    }
+    return shown;
+}"""
 
 
 def figure(page: Page, name: str) -> Locator:
@@ -122,6 +138,8 @@ def overlaid(page: Page, loss: str, weights: str) -> None:
     expect(page.get_by_role("button", name="Log")).to_have_attribute("aria-pressed", "true")
     expect(readout_at(page, 1).locator("div")).to_contain_text([" s", "two, training", "two, held-out"])
     expect(readout_at(page, 1)).not_to_contain_text("one")
+
+    assert page.evaluate(DRAW_LOGARITHMIC, [0.00097, 0.0096, 0.097, 0.99, 9.7, 0.3]) == [True] * 6
 
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")

@@ -58,6 +58,19 @@ export function nearest(sorted, value) {
 }
 
 /**
+ * uPlot's own never end if the axis starts just under a power of ten, such as at 0.097.
+ * @param {number} from
+ * @param {number} to
+ * @returns {number[]} Every number of one digit between them.
+ */
+function logarithmicTicks(from, to) {
+  const [least, most] = [from, to].map((end) => Math.floor(Math.log10(end)));
+  const powers = Array.from({ length: most - least + 1 }, (_, index) => least + index);
+  const ticks = powers.flatMap((power) => [1, 2, 3, 4, 5, 6, 7, 8, 9].map((digit) => Number(`${digit}e${power}`)));
+  return ticks.filter((value) => from <= value && value <= to);
+}
+
+/**
  * A line's series for uPlot: itself, and the edges of its band.
  * @param {Line} line
  * @returns {uPlot.Series[]}
@@ -167,7 +180,8 @@ export class Chart {
     const labels = (units) => (_plot, ticks, _axis, _space, gap) =>
       ticks.map((value) => (value === null ? "" : units.tick(value, logarithmic ? Infinity : gap)));
     const space = () => (axis === "seconds" || this.#picture.xRange[0] > 1e5 ? 100 : 64);
-    const across = logarithmic ? {} : { incrs: AXES[axis].ticks, space };
+    const splits = () => logarithmicTicks(...this.#picture.xRange);
+    const across = logarithmic ? { splits } : { incrs: AXES[axis].ticks, space };
     return [
       { ...look, ...across, size: 24, values: labels(AXES[axis]) },
       { ...look, size: 44, space: 36, values: labels(this.#units) },
