@@ -18,7 +18,7 @@ use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, DriverError, ValidAsZero
 use self::fused::Fused;
 use self::kernels::Kernels;
 use super::Gpu;
-use super::launch::{address, download};
+use super::launch::{address, bind, download};
 use crate::cpu::{Team, cores};
 use crate::decode::Engine;
 use crate::decode::pass::{Backend, Chosen, PASS_PICKS, Pass, Pick, Row, Run};
@@ -104,17 +104,9 @@ fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> Result<CudaS
     Ok(buffer)
 }
 
-impl GpuBackend {
-    /// Freeing is the one call before which cudarc does not make the context current, and this thread may be new.
-    fn bind(&self) {
-        let context = self.stream.context();
-        context.record_err(context.bind_to_thread());
-    }
-}
-
 impl Drop for GpuBackend {
     fn drop(&mut self) {
-        self.bind();
+        bind(&self.stream);
     }
 }
 
@@ -140,7 +132,7 @@ impl Backend for GpuBackend {
     }
 
     fn release(&mut self, slot: usize) {
-        self.bind();
+        bind(&self.stream);
         self.slots[slot].clear();
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaStream, result, sys};
 
 use super::ROWS;
+use crate::cuda::launch::bind;
 use crate::decode::pass::{Chosen, PASS_PICKS, Pass, Pick, Row, Run};
 use crate::error::Result;
 
@@ -62,8 +63,8 @@ impl Mailbox {
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        let context = self.stream.context();
+        bind(&self.stream);
         // SAFETY: the driver allocated it, and no kernel runs.
-        context.record_err(context.bind_to_thread().and_then(|()| unsafe { result::free_host(self.letters.cast()) }));
+        self.stream.context().record_err(unsafe { result::free_host(self.letters.cast()) });
     }
 }
