@@ -67,7 +67,7 @@ impl GpuBackend {
     }
 
     fn value(&self, value: Value) -> u64 {
-        address(&self.buffers[self.homes[value.index]])
+        address(&self.buffers[self.fused.home(value)])
     }
 
     pub(super) fn vector(&self, vector: VectorId) -> u64 {

@@ -36,7 +36,6 @@ struct GpuBackend {
     vectors: Vec<CudaSlice<f32>>,
     ropes: Vec<CudaSlice<u64>>,
     buffers: Vec<CudaSlice<f32>>,
-    homes: Vec<usize>,
     rows: CudaSlice<Row>,
     runs: CudaSlice<Run>,
     picks: CudaSlice<Pick>,
@@ -45,25 +44,18 @@ struct GpuBackend {
     memories: CudaSlice<u64>,
 }
 
-/// The numbers in each buffer, and each value's buffer.
-struct Layout {
-    buffers: Vec<usize>,
-    homes: Vec<usize>,
-}
-
 impl Gpu {
     pub(crate) fn engine(&self, plan: Plan) -> Result<Engine> {
         let plan = Arc::new(plan.with_rows(fused::ROWS));
         let (stream, team) = (self.context.new_stream()?, Team::new(cores())?);
         let (program, slots) = (&plan.program, plan.capacity.slots);
-        let (fused, Layout { buffers, homes }) = Fused::new(self, &plan, &stream, &team)?;
+        let (fused, buffers) = Fused::new(self, &plan, &stream, &team)?;
         let backend = GpuBackend {
             kernels: Kernels::load(self, plan.capacity.cache)?,
             fused,
             vectors: all(&program.vectors, |vector| upload(&stream, vector))?,
             ropes: all(&program.ropes, |rope| upload(&stream, &rope.turns))?,
-            buffers: all(&buffers, |&len| zeros(&stream, len, FOR_MODEL))?,
-            homes,
+            buffers: all(&buffers, |&bytes| zeros(&stream, bytes.div_ceil(size_of::<f32>()), FOR_MODEL))?,
             rows: allocate(&stream, plan.rows, FOR_MODEL)?,
             runs: allocate(&stream, plan.rows, FOR_MODEL)?,
             picks: allocate(&stream, PASS_PICKS, FOR_MODEL)?,
@@ -145,7 +137,7 @@ impl Backend for GpuBackend {
     }
 
     fn logits(&mut self, pick: usize) -> Result<Vec<f32>> {
-        let (buffer, width) = (&self.buffers[self.homes[self.plan.logits().index]], self.plan.logits().width);
+        let (buffer, width) = (&self.buffers[self.fused.home(self.plan.logits())], self.plan.logits().width);
         download(&self.stream, &buffer.slice(pick * width..(pick + 1) * width))
     }
 }

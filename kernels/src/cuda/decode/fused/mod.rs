@@ -1,8 +1,8 @@
 //! Runs a program as a few fused kernels to a layer, on the tensor cores. `device/decode/fused/` holds them.
 //!
 //! `patterns` groups the operations into `steps`, `places` gives their values buffers, and `packs` lays out the
-//! weights. One sequence loses its time between kernels, so a step is one CUDA graph, and from Hopper on each kernel starts
-//! early and fetches its weights while it waits for the one before it.
+//! weights. One sequence loses its time between kernels, so a step is one CUDA graph, and from Hopper on each kernel
+//! starts early and fetches its weights while it waits for the one before it.
 
 mod arguments;
 mod attention;
@@ -38,13 +38,13 @@ use self::patterns::Schedule;
 use self::places::{Place, Places};
 use self::replay::Replays;
 use self::steps::{Attention, Step};
-use super::{FOR_MODEL, GpuBackend, Layout, allocate};
+use super::{FOR_MODEL, GpuBackend, allocate};
 use crate::cpu::Team;
 use crate::cuda::Gpu;
 use crate::cuda::plan::Limits;
 use crate::decode::pass::{Chosen, PASS_PICKS, Pass};
 use crate::decode::plan::Plan;
-use crate::decode::{Cache, Capacity};
+use crate::decode::{Cache, Capacity, Value};
 use crate::error::Result;
 
 macro_rules! source {
@@ -130,15 +130,11 @@ pub(super) struct Fused {
 }
 
 impl Fused {
-    /// Also says what buffers the values need.
-    pub(super) fn new(gpu: &Gpu, plan: &Plan, stream: &Arc<CudaStream>, team: &Team) -> Result<(Self, Layout)> {
+    /// Also gives the bytes in each buffer that the values need.
+    pub(super) fn new(gpu: &Gpu, plan: &Plan, stream: &Arc<CudaStream>, team: &Team) -> Result<(Self, Vec<usize>)> {
         let limits = gpu.limits;
         let schedule = schedule(plan, &limits);
         let Places { values: places, buffers } = Places::new(plan, &schedule);
-        let layout = Layout {
-            buffers: buffers.iter().map(|bytes| bytes.div_ceil(size_of::<f32>())).collect(),
-            homes: places.iter().map(|place| place.buffer).collect(),
-        };
         let scratch = scratch_len(plan, &schedule.steps, &limits);
         let working = buffers.iter().sum::<usize>() + scratch * size_of::<f32>() + packs::widening_bytes(plan);
         plan.check_fit(working, gpu.free_bytes()?, &gpu.name())?;
@@ -159,7 +155,12 @@ impl Fused {
         let (scratch, mailbox) = (allocate(stream, scratch, FOR_MODEL)?, Mailbox::new(stream)?);
         let (can_overlap, replays) = (gpu.overlaps, RefCell::default());
         let this = Self { schedule, places, kernels, weights, angles, scratch, limits, can_overlap, mailbox, replays };
-        Ok((this, layout))
+        Ok((this, buffers))
+    }
+
+    /// The buffer that holds a value.
+    pub(super) fn home(&self, value: Value) -> usize {
+        self.places[value.index].buffer
     }
 
     /// Runs the program, and answers each pick.
