@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::fixed::Q16;
+use crate::fixed::{Q16, exp2, log2};
 use crate::role::Role;
 use crate::settings::SettingsError;
 use crate::shape::Shape;
@@ -59,14 +59,24 @@ impl Recipe {
         Treatment { first, noise, rate, decay }
     }
 
-    /// The default rate, given that for a width of 64. Products shift by whole bits, so at a width of 128 a weight
-    /// does √2 less than at 64 or 256, and recipe 2 moves it that much further.
-    pub(crate) fn default_rate(self, shape: Shape, plain: Q16) -> Q16 {
-        let slack = (1 << (2 * (shape.head().shift() - 4) + 32)) / shape.hidden() as u64; // Q32, from 1 up to 4
-        match self {
-            Self::One => plain,
-            Self::Two => Q16(((u64::from(plain.0) * slack.isqrt()) >> 16) as u32),
-        }
+    /// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves.
+    ///
+    /// The part of a move that is not noise grows with rate·√(tokens in a step), and training diverges when that is
+    /// large. So the rate stops at S·√(2²⁰/tokens), where S is 2.25 under recipe 1 and 12 under recipe 2, and at 2.5. A
+    /// window counts up to 64 bytes: longer ones added less.
+    ///
+    /// Products shift by whole bits, so at a width of 128 a weight does √2 less than at 64 or 256. Recipe 2 then moves it
+    /// that much further.
+    pub(crate) fn default_rate(self, shape: Shape, steps: u64, population: u32, seq_len: u64) -> Q16 {
+        // The slack is in Q32, from 1 up to 4.
+        let (stable_quarters, slack) = match self {
+            Self::One => (9, 1 << 32),
+            Self::Two => (48, (1 << (2 * (shape.head().shift() - 4) + 32)) / shape.hidden() as u64),
+        };
+        let exponent = (18 * (log2(population.into()) - log2(16_384)) - 30 * (log2(steps) - log2(1000))) / 100;
+        let stable = exp2((log2(1 << 20) - log2(u64::from(population) * seq_len.min(64))) / 2) * stable_quarters / 4;
+        let rate = (exp2(exponent) * 18 / 10).min(stable).min(5 << 15);
+        Q16(((rate * u64::isqrt(slack)) >> 16) as u32)
     }
 
     /// One role's noise scale, given the run's.

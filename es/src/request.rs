@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::fixed::{Q16, exp2, log2};
+use crate::fixed::Q16;
 use crate::recipe::Recipe;
 use crate::settings::{Rule, Settings, SettingsError, check_population, within};
 use crate::shape::Shape;
@@ -128,21 +128,6 @@ impl fmt::Display for Change {
     }
 }
 
-/// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves.
-///
-/// The part of a move that is not noise grows with rate·√(tokens in a step), and training diverges when that is large.
-/// So the rate stops at S·√(2²⁰/tokens), where S is 2.25 under recipe 1 and 12 under recipe 2, and at 2.5. A window
-/// counts up to 64 bytes: longer ones added less.
-fn default_rate(recipe: Recipe, steps: u64, population: u32, seq_len: u64) -> Q16 {
-    let exponent = (18 * (log2(population.into()) - log2(16_384)) - 30 * (log2(steps) - log2(1000))) / 100;
-    let quarters = match recipe {
-        Recipe::One => 9,
-        Recipe::Two => 48,
-    };
-    let stable = exp2((log2(1 << 20) - log2(u64::from(population) * seq_len.min(64))) / 2) * quarters / 4;
-    Q16((exp2(exponent) * 18 / 10).min(stable).min(5 << 15) as u32)
-}
-
 /// About 0.0004.
 const DEFAULT_WEIGHT_DECAY: Q16 = Q16(26);
 
@@ -158,7 +143,7 @@ impl Request {
         let shape = self.resolve_shape(&defaults, context.origin)?;
         let (rate, weight_decay) = match rule {
             Rule::Accumulate => {
-                let fresh = recipe.default_rate(shape, default_rate(recipe, steps, population, seq_len));
+                let fresh = recipe.default_rate(shape, steps, population, seq_len);
                 let suited = Q16(fresh.0 >> u32::from(context.origin.is_some()));
                 (self.rate.unwrap_or(suited), self.weight_decay.unwrap_or(DEFAULT_WEIGHT_DECAY))
             }
