@@ -4,7 +4,7 @@ use std::path::Path;
 
 use brood_coordinator::{Event, FleetBench, FleetOptions, ListenOptions, Listener, Metrics, Run, RunOptions};
 use brood_corpus::Cache;
-use brood_es::{Context, Settings};
+use brood_egg::{Context, Settings};
 use brood_kernels::Device;
 use serde::Serialize;
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use brood_coordinator::{FirstState, InitFrom, Run, RunOptions};
 use brood_corpus::{Cache, Corpus, Split};
-use brood_es::{Context, Origin};
+use brood_egg::{Context, Origin};
 use brood_kernels::Device;
 
 use super::saved;

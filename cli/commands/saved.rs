@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use brood_coordinator::{Saved, read_saved, read_settings};
-use brood_es::{Model, State};
+use brood_egg::{Model, State};
 use brood_kernels::{Device, DeviceChoice, DeviceOptions};
 use brood_models::internal::open;
 

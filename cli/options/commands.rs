@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brood_coordinator::{FleetOptions, UpdateMode};
-use brood_es::Request;
+use brood_egg::Request;
 use brood_proto::Server;
 use clap::{Args, Parser, Subcommand};
 
@@ -205,7 +205,7 @@ pub struct BenchTrain {
 impl BenchTrain {
     /// A run that is too long to end by itself.
     pub fn request(&self) -> Request {
-        Request { steps: Some(brood_es::Settings::MAX_STEPS), ..self.shape.request() }
+        Request { steps: Some(brood_egg::Settings::MAX_STEPS), ..self.shape.request() }
     }
 }
 

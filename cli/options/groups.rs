@@ -4,7 +4,8 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use brood_corpus::Sources;
-use brood_es::{Preset, Q16, Recipe, Request, Rule};
+use brood_egg::{Preset, Recipe, Request, Rule};
+use brood_es::Q16;
 use brood_kernels::{DeviceChoice, DeviceOptions};
 use clap::Args;
 

@@ -1,6 +1,6 @@
 //! What is worth saying about a run's settings before it takes the user's time.
 
-use brood_es::{Context, Preset, Request, Settings};
+use brood_egg::{Context, Preset, Request, Settings};
 
 use super::units::{counted, grouped};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use brood_coordinator::{Event, Metrics};
-use brood_es::{Rule, Settings};
+use brood_egg::{Rule, Settings};
 use serde_json::json;
 
 use super::advice::{self, Start};

@@ -1,6 +1,6 @@
 //! What a coordinator tells its user.
 
-use brood_es::Settings;
+use brood_egg::Settings;
 use brood_proto::WorkerStatus;
 use serde::{Deserialize, Serialize};
 

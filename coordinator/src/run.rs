@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use brood_corpus::{Corpus, Split};
-use brood_es::{Context, Origin, Prior, Request, Settings};
+use brood_egg::{Context, Origin, Prior, Request, Settings};
 use brood_proto::Error;
 use brood_proto::wire::{self, Bytes};
 

@@ -2,7 +2,14 @@
 
 use multiversion::multiversion;
 
-use crate::settings::Rule;
+/// How a step's advantages become its fitness.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shaping {
+    /// The advantage's sign.
+    Sign,
+    /// 1.5 times the advantage over the step's mean absolute advantage, rounded into ±4.
+    MeanMagnitude,
+}
 
 /// The fitness of consecutive pairs, each within ±4, two to a byte with the first in the low half.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,9 +27,9 @@ impl Fitness {
     pub const MAX: i8 = 4;
 
     /// Shapes all of a step's advantages, as [`Shaper`] does.
-    pub fn shape(rule: Rule, advantages: &[i32]) -> Self {
+    pub fn shape(shaping: Shaping, advantages: &[i32]) -> Self {
         let total = Sizes::of(advantages.iter().copied()).total;
-        let mut shaper = Shaper::new(rule, advantages.len(), total);
+        let mut shaper = Shaper::new(shaping, advantages.len(), total);
         shaper.extend(advantages.iter().copied());
         shaper.finish()
     }
@@ -84,9 +91,6 @@ impl Fitness {
 }
 
 /// Shapes a step's advantages a shard at a time, with no copy of them all.
-///
-/// Under the threshold rule fitness is the advantage's sign. Otherwise it is 1.5 times the advantage over the mean
-/// absolute advantage, rounded into ±4.
 #[derive(Debug)]
 pub struct Shaper {
     /// The least absolute advantage for a fitness of 1, 2, 3 and 4.
@@ -98,12 +102,12 @@ pub struct Shaper {
 
 impl Shaper {
     /// For a step of so many `pairs`, whose absolute advantages add up to `total`.
-    pub fn new(rule: Rule, pairs: usize, total: u64) -> Self {
+    pub fn new(shaping: Shaping, pairs: usize, total: u64) -> Self {
         // |fitness| ≥ k exactly when 3·pairs·|advantage| ≥ (2k − 1)·total, which needs no division per pair.
         let least = |odd: u64| (odd * total.max(1)).div_ceil(3 * pairs.max(1) as u64).try_into().unwrap_or(u32::MAX);
-        let thresholds = match rule {
-            Rule::Threshold => [1, u32::MAX, u32::MAX, u32::MAX],
-            Rule::Accumulate => [1, 3, 5, 7].map(least),
+        let thresholds = match shaping {
+            Shaping::Sign => [1, u32::MAX, u32::MAX, u32::MAX],
+            Shaping::MeanMagnitude => [1, 3, 5, 7].map(least),
         };
         Self {
             thresholds,
@@ -181,15 +185,15 @@ mod tests {
             let total = advantages.iter().map(|&a| i64::from(a).abs()).sum::<i64>().max(1);
             let rounded = |a: i64| a.signum() * ((3 * raw.len() as i64 * a.abs() + total) / (2 * total)).min(4);
             let expected: Vec<i8> = advantages.iter().map(|&a| rounded(a.into()) as i8).collect();
-            let fitness = Fitness::shape(Rule::Accumulate, &advantages);
+            let fitness = Fitness::shape(Shaping::MeanMagnitude, &advantages);
             prop_assert_eq!(&fitness.values(), &expected);
-            let mut in_shards = Shaper::new(Rule::Accumulate, raw.len(), total as u64);
+            let mut in_shards = Shaper::new(Shaping::MeanMagnitude, raw.len(), total as u64);
             advantages.chunks(3).for_each(|shard| in_shards.extend(shard.iter().copied()));
             prop_assert_eq!(&in_shards.finish(), &fitness);
             prop_assert_eq!(fitness.energy(), expected.iter().map(|&f| (f * f) as u64).sum::<u64>());
             prop_assert_eq!(fitness.non_zero(), expected.iter().filter(|&&f| f != 0).count() as u64);
             let signs: Vec<i8> = advantages.iter().map(|a| a.signum() as i8).collect();
-            prop_assert_eq!(Fitness::shape(Rule::Threshold, &advantages).values(), signs);
+            prop_assert_eq!(Fitness::shape(Shaping::Sign, &advantages).values(), signs);
         }
 
         #[test]

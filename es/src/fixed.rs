@@ -57,7 +57,7 @@ impl fmt::Display for Q16 {
 }
 
 /// log2(`value`) in Q16, rounded down. `value` must not be 0.
-pub(crate) const fn log2(value: u64) -> i64 {
+pub const fn log2(value: u64) -> i64 {
     let whole = value.ilog2();
     let mut mantissa = (value as u128) << 62 >> whole; // Q62, from 1 up to 2
     let mut result = whole as i64;
@@ -73,7 +73,7 @@ pub(crate) const fn log2(value: u64) -> i64 {
 }
 
 /// 2 to the power of a Q16 `exponent` within ±16, in Q16, rounded.
-pub(crate) const fn exp2(exponent: i64) -> u64 {
+pub const fn exp2(exponent: i64) -> u64 {
     let mut result = 1u128 << 62;
     let mut root = 2u128 << 62;
     let mut bit = 16;

@@ -1,7 +1,5 @@
 //! Counter-based noise: any worker can make any part of any pair's noise from the step's seed alone.
 
-use crate::fixed::Q16;
-
 /// The variance of a noise value, which is one of the 32 odd numbers within ±31.
 pub const VARIANCE: u64 = 341;
 
@@ -17,13 +15,15 @@ pub const fn split_mix(seed: u64, counter: u64) -> u64 {
     z ^ (z >> 31)
 }
 
-/// The seed of all that is random in one step.
+/// The seed of all that is random in one training step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StepSeed(pub u64);
 
 impl StepSeed {
-    /// The last of a pair's 2³² words places its window; noise uses fewer than 2²⁸.
-    const WINDOW_WORD: u32 = u32::MAX;
+    /// The seed of `step`, counted from 0, in a run whose steps draw their seeds from `stream`.
+    pub const fn of_step(stream: u64, step: u64) -> Self {
+        Self(split_mix(stream, step))
+    }
 
     /// The random bits behind values `8 * index..8 * index + 8` of a pair's noise, a byte each, lowest first.
     #[inline]
@@ -38,30 +38,6 @@ impl StepSeed {
             *eight = self.word(pair, index).to_le_bytes().map(|bits| (bits & 0x3e) as i8 - 31);
         }
     }
-
-    /// Where a pair's window of `seq_len + 1` bytes starts in a text of `text_len` bytes, which must hold one.
-    pub fn window_start(self, pair: u32, text_len: usize, seq_len: usize) -> usize {
-        ((u128::from(self.word(pair, Self::WINDOW_WORD)) * (text_len - seq_len) as u128) >> 64) as usize
-    }
-}
-
-/// What the + member adds to a product's output, in units of `a`, given `dot` = x·b: `dot`/128 at a scale of 1.
-/// It stops at 16 bits so that devices can use their packed multiplies.
-#[inline]
-pub fn product_gain(dot: i32, scale: Q16) -> i32 {
-    ((i64::from(dot) * i64::from(scale.0) + (1 << 22)) >> 23).clamp(-32767, 32767) as i32
-}
-
-/// What the + member adds to a gain or a bias: `e`/16 at a scale of 1, rounded.
-#[inline]
-pub fn vector_offset(e: i8, scale: Q16) -> i32 {
-    (i32::from(e) * scale.0 as i32 + (1 << 19)) >> 20
-}
-
-/// What the + member adds to an element of the embedding: `a`·`b`/128 at a scale of 1, rounded.
-#[inline]
-pub fn embedding_offset(a: i8, b: i8, scale: Q16) -> i32 {
-    (i32::from(a) * i32::from(b) * scale.0 as i32 + (1 << 22)) >> 23
 }
 
 #[cfg(test)]
@@ -84,12 +60,5 @@ mod tests {
         assert!(mean(&first).abs_diff(VARIANCE as i64) <= 3);
         assert!(mean(&second).abs() <= 3);
         assert!(mean(&vec![31; 1 << 18]).abs() <= 4);
-    }
-
-    #[test]
-    fn windows_reach_every_place_and_stay_inside_the_text() {
-        let starts: std::collections::BTreeSet<_> =
-            (0..200).map(|pair| StepSeed(7).window_start(pair, 12, 8)).collect();
-        assert_eq!(Vec::from_iter(starts), [0, 1, 2, 3]);
     }
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use brood_es::State;
+use brood_egg::State;
 
 use crate::cpu::Cpu;
 use crate::cuda::{self, Gpu};

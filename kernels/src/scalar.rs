@@ -1,6 +1,7 @@
 //! The plain model of `brood-es` as a back end, for the others to be checked against.
 
-use brood_es::{Applied, Evaluation, Shard, State, StepSeed, Update, member};
+use brood_egg::{Evaluation, Shard, State, Update, member};
+use brood_es::{Applied, StepSeed};
 
 use crate::error::Result;
 use crate::trainer::{Text, Trainer, Votes};
@@ -34,7 +35,7 @@ impl Trainer for ScalarTrainer {
 
     fn sum_votes(&mut self, seed: StepSeed, first: u32, fitness: &[i8]) -> Result<()> {
         self.votes.fill(0);
-        brood_es::add_votes(self.state.shape(), seed, first, fitness, &mut self.votes);
+        brood_egg::add_votes(self.state.shape(), seed, first, fitness, &mut self.votes);
         Ok(())
     }
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use brood_es::{Applied, Evaluation, Shard, State, StepSeed, Update};
+use brood_egg::{Evaluation, Shard, State, Update};
+use brood_es::{Applied, StepSeed};
 
 use crate::cuda::GpuVotes;
 use crate::error::Result;
@@ -42,6 +43,6 @@ pub trait Trainer: Send {
     /// Moves the weights by the votes.
     fn apply(&mut self, update: Update) -> Result<Applied>;
 
-    /// The model's summed loss on every byte of `text` but its first, as [`brood_es::member::score`] defines it.
+    /// The model's summed loss on every byte of `text` but its first, as [`brood_egg::member::score`] defines it.
     fn score(&mut self, text: &[u8]) -> Result<u64>;
 }

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use brood_egg::{ByRole, Context, Recipe, Request, Rule, Shape, Shard, State};
 use brood_es::noise::split_mix;
-use brood_es::{ByRole, Context, Fitness, PairRange, Q16, Recipe, Request, Rule, Shape, Shard, State, StepSeed};
+use brood_es::{Fitness, PairRange, Q16, StepSeed};
 
 use crate::scalar::ScalarTrainer;
 use crate::trainer::{Text, Trainer};
@@ -52,7 +53,7 @@ pub(crate) fn check_training(open: Open<'_>, shape: Shape, population: u64) {
             let steps = (0..settings.steps).map(|step| {
                 let shard = settings.shard(step, PairRange::new(0, settings.pairs()));
                 let evaluation = trainer.evaluate(&shard, &text).unwrap();
-                let fitness = Fitness::shape(rule, &evaluation.advantages);
+                let fitness = Fitness::shape(rule.shaping(), &evaluation.advantages);
                 trainer.sum_votes(shard.seed, 1, &fitness.values()[1..]).unwrap();
                 let checksum = trainer.votes_checksum().unwrap();
                 (evaluation, checksum, trainer.apply(settings.update(step, fitness.energy())).unwrap())

@@ -131,7 +131,7 @@ pub fn into_parts(model: Model) -> (Box<dyn Decoder>, Arc<Vocabulary>) {
 }
 
 /// Starts to continue `prompt` with EGG weights that stay the caller's.
-pub fn generate<'a>(model: &'a brood_es::Model, prompt: &Prompt, sampling: &Sampling) -> Result<Generation<'a>> {
+pub fn generate<'a>(model: &'a brood_egg::Model, prompt: &Prompt, sampling: &Sampling) -> Result<Generation<'a>> {
     let (decoder, vocabulary) = (crate::egg::EggDecoder::new(model, 1), Vocabulary::bytes());
     let ids = vocabulary.encode(prompt)?;
     Generation::new(Driver::new(Held::Owned(Box::new(decoder)), vocabulary.into()), ids, sampling)

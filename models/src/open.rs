@@ -60,7 +60,7 @@ pub fn load_with_context(
 }
 
 /// An EGG model that is in memory already.
-pub fn from_egg(model: impl Borrow<brood_es::Model> + Send + 'static, options: &Options) -> Result<Model> {
+pub fn from_egg(model: impl Borrow<brood_egg::Model> + Send + 'static, options: &Options) -> Result<Model> {
     check_for_egg(options)?;
     let decoder: Box<dyn Decoder> = Box::new(EggDecoder::new(model, options.slots));
     Ok(Model { decoder, vocabulary: Arc::new(Vocabulary::bytes()), device: "CPU".into(), is_on_gpu: false })

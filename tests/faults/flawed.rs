@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use brood_es::{Applied, Evaluation, Shard, State, StepSeed, Update};
+use brood_egg::{Evaluation, Shard, State, Update};
+use brood_es::{Applied, StepSeed};
 use brood_kernels::{Device, DeviceChoice, DeviceOptions, Group, Result, Text, Trainer, Votes};
 use brood_proto::{Credentials, Error, Server, Stop};
 use brood_worker::{Backend, EggTask, Exit, Options, Task, Texts};

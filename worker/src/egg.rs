@@ -4,8 +4,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use brood_es::loss::SCORE_WINDOW;
-use brood_es::{Applied, Evaluation, Fitness, PairRange, Settings, Shard, State, StepSeed};
+use brood_egg::loss::SCORE_WINDOW;
+use brood_egg::{Evaluation, Settings, Shard, State};
+use brood_es::{Applied, Fitness, PairRange, StepSeed};
 use brood_kernels::{Device, Error, Group, Result, Trainer, Votes};
 use brood_models::internal as models;
 use brood_models::{Prompt, Sampling};
@@ -154,7 +155,7 @@ impl Task for EggTask {
 }
 
 /// Opens these weights for decoding, without copying them again.
-pub fn opener(model: brood_es::Model) -> Opener {
+pub fn opener(model: brood_egg::Model) -> Opener {
     let model = Arc::new(model);
     Arc::new(move |slots| {
         let mut options = brood_models::Options::default();
@@ -187,8 +188,8 @@ pub fn replay(
 
 #[cfg(test)]
 mod tests {
-    use brood_es::loss::score_windows;
-    use brood_es::{Context, Request};
+    use brood_egg::loss::score_windows;
+    use brood_egg::{Context, Request};
     use brood_kernels::{DeviceChoice, DeviceOptions};
 
     use super::*;

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use brood_es::{Applied, Evaluation, PairRange, StepSeed};
+use brood_egg::Evaluation;
+use brood_es::{Applied, PairRange, StepSeed};
 use brood_kernels::{Group, Result, Votes};
 use brood_proto::wire::Sample;
 

@@ -1,4 +1,5 @@
-use brood_es::{Preset, Q16, Request};
+use brood_egg::{Preset, Request};
+use brood_es::Q16;
 
 use super::*;
 use crate::options::{Bench, Train};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, fs};
 
 use brood_corpus::Cache;
-use brood_es::Request;
+use brood_egg::Request;
 use brood_proto::{Credentials, Error, Server, Stop};
 use futures_util::future::try_join_all;
 use rustix::time::{ClockId, clock_gettime};

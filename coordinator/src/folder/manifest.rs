@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use brood_corpus::Hash;
-use brood_es::{Request, Settings};
+use brood_egg::{Request, Settings};
 use brood_proto::Error;
 use serde::{Deserialize, Serialize};
 

@@ -19,7 +19,8 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brood_es::{Fitness, Settings};
+use brood_egg::Settings;
+use brood_es::Fitness;
 use brood_proto::Error;
 
 pub(crate) use self::events::{EventLog, FILE as EVENTS_FILE, Kind, Logged, Role, unix_time};

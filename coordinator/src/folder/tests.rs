@@ -1,6 +1,6 @@
 //! The folder, written as a run writes it and then damaged.
 
-use brood_es::{Context, Request, Rule};
+use brood_egg::{Context, Request, Rule};
 use brood_proto::wire::Bytes;
 use tempfile::TempDir;
 
@@ -17,7 +17,7 @@ fn entry(from: Mark) -> Entry {
         digest: from.step,
         witnesses: 2,
         loss: 9,
-        ..Entry::new(from, &Fitness::shape(Rule::Accumulate, &advantages))
+        ..Entry::new(from, &Fitness::shape(Rule::Accumulate.shaping(), &advantages))
     }
 }
 

@@ -1,6 +1,6 @@
 //! When held-out text is scored, a snapshot taken and a sample asked for.
 
-use brood_es::loss::SCORE_WINDOW;
+use brood_egg::loss::SCORE_WINDOW;
 use brood_es::noise::split_mix;
 use brood_proto::wire::{SampleRequest, order};
 

@@ -29,7 +29,7 @@ mod verdict;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use brood_es::Settings;
+use brood_egg::Settings;
 use brood_proto::wire::{Bytes, Hello, order, report};
 
 use self::chores::Chores;

@@ -2,8 +2,8 @@
 
 use std::num::NonZeroU64;
 
-use brood_es::Settings;
-use brood_es::loss::SCORE_WINDOW;
+use brood_egg::Settings;
+use brood_egg::loss::SCORE_WINDOW;
 use brood_proto::wire;
 
 use super::Seconds;

@@ -1,7 +1,7 @@
 //! The machine's knowledge in its user's terms: metrics, the summary and the status.
 
-use brood_es::Rule;
-use brood_es::loss::bits_per_byte;
+use brood_egg::Rule;
+use brood_egg::loss::bits_per_byte;
 use brood_proto::{Status, WorkerStatus};
 
 use super::member::{Member, Stage};
@@ -17,7 +17,8 @@ impl Machine {
         // After a resume right at a snapshot there is no entry, and the line is on disk already.
         let Some(entry) = self.history.entries().last() else { return };
         let settings = &self.plan.settings;
-        let (cost, tokens, schedule) = (entry.cost, settings.tokens_per_step(), settings.schedule(entry.from.step));
+        let (cost, tokens, schedule) =
+            (entry.cost, settings.tokens_per_step(), settings.schedule().at(entry.from.step, settings.steps));
         let (moved_up, moved_down) = self.members.values().find_map(|member| member.witness).unwrap_or_default().moved;
         let metrics = Metrics {
             step: entry.to.step,

@@ -205,7 +205,7 @@ impl Machine {
         let mut shards: Vec<&Shard> = round.shards.iter().collect();
         shards.sort_by_key(|shard| shard.items);
         let (settings, total) = (&self.plan.settings, shards.iter().map(|shard| shard.answer().magnitude).sum());
-        let mut shaper = Shaper::new(settings.rule, settings.pairs() as usize, total);
+        let mut shaper = Shaper::new(settings.rule.shaping(), settings.pairs() as usize, total);
         shards.into_iter().for_each(|shard| shaper.extend(advantages(&shard.answer().values)));
         let reports = || self.members.values().filter_map(|member| member.witness);
         let busiest = reports().max_by(|a, b| (a.forward + a.update).total_cmp(&(b.forward + b.update)));

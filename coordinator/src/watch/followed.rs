@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brood_es::{Rule, Settings};
+use brood_egg::{Rule, Settings};
 use brood_proto::{Error, WorkerStatus};
 use serde::Serialize;
 

@@ -1,7 +1,7 @@
 //! Runs two vectors of members over their windows, from the embedding to the loss.
 
-use brood_es::loss::{EXP2, log_sum};
-use brood_es::{Shape, VOCABULARY};
+use brood_egg::loss::{EXP2, log_sum};
+use brood_egg::{Shape, VOCABULARY};
 
 use super::layer::{Activations, product};
 use super::perturbation::{Perturbation, signed};

@@ -1,4 +1,4 @@
-//! One token through one layer, for two vectors of members. `brood_es::member` has the same steps in plain words.
+//! One token through one layer, for two vectors of members. `brood_egg::member` has the same steps in plain words.
 
 use super::matrix::Packed;
 use super::norm::Norm;

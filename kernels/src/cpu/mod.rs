@@ -21,7 +21,7 @@ mod weights;
 
 use std::num::NonZeroUsize;
 
-use brood_es::State;
+use brood_egg::State;
 
 use self::isa::WithIsa;
 use self::simd::{Isa, Lanes};

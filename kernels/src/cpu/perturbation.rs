@@ -1,7 +1,8 @@
 //! A batch's noise, turned so that each pair has a lane.
 
-use brood_es::noise::{product_gain, vector_offset};
-use brood_es::{ByRole, Matrix, Q16, Shape, Vector, round_master};
+use brood_egg::noise::{product_gain, vector_offset};
+use brood_egg::{ByRole, Matrix, Shape, Vector, round_master};
+use brood_es::Q16;
 
 use super::simd::{Block, Both, Isa, Lanes, each, word};
 use super::weights::products;

@@ -2,8 +2,9 @@
 
 use std::fmt::Debug;
 
+use brood_egg::{Shape, Shard, State};
 use brood_es::noise::split_mix;
-use brood_es::{PairRange, Q16, Shape, Shard, State, StepSeed};
+use brood_es::{PairRange, Q16, StepSeed};
 
 use super::{Cpu, Threads, isa};
 use crate::twin::{check_evaluation, check_scoring, check_training, random_state, random_text};
@@ -136,13 +137,13 @@ fn votes_past_32_bits() {
     let expected: i64 = products.map(|product| 4 * product.abs()).sum();
     assert!(expected > i32::MAX.into());
 
-    struct Corner<'a>(brood_es::Matrix, StepSeed, &'a [(u32, i8)]);
+    struct Corner<'a>(brood_egg::Matrix, StepSeed, &'a [(u32, i8)]);
     impl isa::WithIsa for Corner<'_> {
         type Output = i64;
 
         fn with<I: super::Isa>(&self) -> i64 {
             let mut votes = [0; 8 * 32];
-            super::votes::add_matrix::<I>(brood_es::Matrix { rows: 8, ..self.0 }, self.1, self.2, &mut votes);
+            super::votes::add_matrix::<I>(brood_egg::Matrix { rows: 8, ..self.0 }, self.1, self.2, &mut votes);
             votes[0]
         }
     }

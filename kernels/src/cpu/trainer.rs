@@ -2,8 +2,9 @@
 
 use std::num::NonZeroUsize;
 
-use brood_es::loss::{SCORE_WINDOW, score_windows};
-use brood_es::{Applied, Evaluation, PairRange, Shard, State, StepSeed, Update};
+use brood_egg::loss::{SCORE_WINDOW, score_windows};
+use brood_egg::{Evaluation, Shard, State, Update};
+use brood_es::{Applied, PairRange, StepSeed};
 
 use super::batch::Batch;
 use super::simd::{Isa, Lanes};

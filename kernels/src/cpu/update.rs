@@ -1,6 +1,7 @@
 //! Moves the master weights by their votes, and takes digests, on all threads.
 
-use brood_es::{Applied, Move, Shape, Update, digest_weight, round_master};
+use brood_egg::{Move, Shape, Update, round_master};
+use brood_es::{Applied, digest_weight};
 
 use super::simd::Isa;
 use super::team::Team;

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use brood_es::{Matrix, Shape, StepSeed, Tensor, Vector};
+use brood_egg::{Matrix, Shape, Tensor, Vector};
+use brood_es::StepSeed;
 
 use super::matrix::Packed;
 use super::simd::{Both, Isa, Lanes, each, word};

@@ -1,6 +1,6 @@
 //! A model's matrices, packed for the forward pass.
 
-use brood_es::{Layer, Matrix, Shape, round_master};
+use brood_egg::{Layer, Matrix, Shape, round_master};
 
 use super::matrix::Packed;
 use super::norm::Norm;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use brood_es::loss::{EXP2, LOG2};
-use brood_es::{Matrix, Shape, Shard, Vector};
+use brood_egg::loss::{EXP2, LOG2};
+use brood_egg::{Matrix, Shape, Shard, Vector};
 use cudarc::driver::{CudaModule, CudaSlice, CudaStream};
 
 use super::launch::{Kernel, Scratch, address, device_repr, download, launch};

@@ -1,6 +1,6 @@
 //! Where the kernels find each weight, and which block sums its votes.
 
-use brood_es::{Matrix, Shape, Tensor};
+use brood_egg::{Matrix, Shape, Tensor};
 
 use super::launch::device_repr;
 use super::plan::Plan;

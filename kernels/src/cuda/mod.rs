@@ -20,7 +20,7 @@ mod trainer;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use brood_es::State;
+use brood_egg::State;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError};
 

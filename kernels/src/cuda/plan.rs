@@ -1,6 +1,6 @@
 //! How the forward kernels are cut to fit a width and a GPU.
 
-use brood_es::VOCABULARY;
+use brood_egg::VOCABULARY;
 
 use super::compile::{self, Program, Source};
 

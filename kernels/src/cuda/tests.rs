@@ -2,7 +2,8 @@
 
 use std::io::Write;
 
-use brood_es::{PairRange, Q16, Shape, Shard, State, StepSeed};
+use brood_egg::{Shape, Shard, State};
+use brood_es::{PairRange, Q16, StepSeed};
 
 use super::*;
 use crate::scalar::ScalarTrainer;

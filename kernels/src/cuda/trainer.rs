@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use brood_es::loss::SCORE_WINDOW;
-use brood_es::{Applied, Evaluation, Move, PairRange, Q16, Role, Shape, Shard, State, StepSeed, Update, member};
+use brood_egg::loss::SCORE_WINDOW;
+use brood_egg::{Evaluation, Move, Role, Shape, Shard, State, Update, member};
+use brood_es::{Applied, PairRange, Q16, StepSeed};
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::forward::{Forward, Windows};
@@ -126,7 +127,7 @@ impl GpuTrainer {
     fn part_losses(&mut self, part: &Shard, text: &[u8]) -> Result<Vec<[u32; 2]>> {
         let windows = match &self.resident {
             Some((_, copy)) => {
-                let start = |pair| part.seed.window_start(pair, text.len(), part.seq_len) as u32;
+                let start = |pair| part.window_start(pair, text.len()) as u32;
                 Windows { text: copy, text_len: text.len(), starts: part.pairs.iter().map(start).collect() }
             }
             None => {

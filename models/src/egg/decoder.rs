@@ -2,8 +2,8 @@
 
 use std::borrow::Borrow;
 
-use brood_es::member::Member;
-use brood_es::{Model, VOCABULARY};
+use brood_egg::member::Member;
+use brood_egg::{Model, VOCABULARY};
 
 use super::draw::{draw, logprob};
 use crate::engine::{Decoder, Draw, Feed, Limits, Output, Want};

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use brood_es::Model;
+use brood_egg::Model;
 
 use super::file;
 use crate::error::{Error, Result};

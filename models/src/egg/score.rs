@@ -1,7 +1,7 @@
 //! How well an EGG model predicts a text.
 
-use brood_es::loss::{SCORE_WINDOW, bits_per_byte};
-use brood_es::{Model, State};
+use brood_egg::loss::{SCORE_WINDOW, bits_per_byte};
+use brood_egg::{Model, State};
 use brood_kernels::Device;
 
 use crate::error::{Error, Result};

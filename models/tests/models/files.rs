@@ -22,7 +22,7 @@ impl Parts {
     }
 }
 
-fn read_edited<T>(edit: impl FnOnce(&mut Parts) -> T) -> Result<brood_es::Model, Damage> {
+fn read_edited<T>(edit: impl FnOnce(&mut Parts) -> T) -> Result<brood_egg::Model, Damage> {
     let bytes = to_bytes(&trained());
     let file = SafeTensors::deserialize(&bytes).unwrap();
     let tensors =

@@ -11,6 +11,6 @@ mod tokens;
 
 const TRAINED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/oracle/books-2x64.safetensors");
 
-fn trained() -> brood_es::Model {
+fn trained() -> brood_egg::Model {
     brood_models::internal::open(TRAINED.as_ref()).unwrap()
 }

@@ -1,7 +1,7 @@
 //! brood against what `tests/oracle/generate.py` got from `reference.py`.
 
-use brood_es::member::Member;
-use brood_es::{Model, Shape};
+use brood_egg::member::Member;
+use brood_egg::{Model, Shape};
 use brood_kernels::{Device, DeviceChoice, DeviceOptions};
 use brood_models::internal::{generate, score, weights_hash};
 use brood_models::{Error, Prompt, Sampling};

@@ -196,7 +196,7 @@ impl Batch {
 
 #[cfg(test)]
 mod tests {
-    use brood_es::{Shape, State};
+    use brood_egg::{Shape, State};
     use brood_models::engine::{Feed, Limits, Output};
 
     use super::*;

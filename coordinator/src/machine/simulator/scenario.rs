@@ -3,8 +3,8 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use brood_egg::{Context, Request};
 use brood_es::noise::split_mix;
-use brood_es::{Context, Request};
 use brood_proto::wire;
 
 use crate::machine::{Plan, Seconds};

@@ -1,7 +1,8 @@
 //! A task whose state is one word, so that a run takes microseconds and any wrong input shows in its result.
 
+use brood_egg::Settings;
+use brood_es::Fitness;
 use brood_es::noise::split_mix;
-use brood_es::{Fitness, Settings};
 use brood_proto::wire::Votes;
 
 pub(super) const FIRST_STATE: u64 = 1;
@@ -29,7 +30,7 @@ pub(super) fn states(settings: &Settings) -> Vec<u64> {
     let mut states = vec![FIRST_STATE];
     for step in 0..settings.steps {
         let (state, seed) = (states[step as usize], settings.step_seed(step).0);
-        let fitness = Fitness::shape(settings.rule, &advantages(state, seed, 0, settings.pairs()));
+        let fitness = Fitness::shape(settings.rule.shaping(), &advantages(state, seed, 0, settings.pairs()));
         states.push(apply(state, sum_votes(seed, 0, &fitness), fitness.energy()));
     }
     states

@@ -1,4 +1,4 @@
-// Turns the residual stream into logits, and sums each member's loss as `brood_es::loss` defines it.
+// Turns the residual stream into logits, and sums each member's loss as `brood_egg::loss` defines it.
 #include "perturbation.cuh"
 #include "product.cuh"
 

@@ -1,4 +1,4 @@
-// Moves the master weights by their votes as `brood_es::Update` does, and takes digests.
+// Moves the master weights by their votes as `brood_egg::Update` does, and takes digests.
 #include "noise.cuh"
 
 constexpr int THREADS = 256;

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use brood_es::fixed::{exp2, log2};
+use brood_es::{Q16, SettingsError};
 use serde::{Deserialize, Serialize};
 
-use crate::fixed::{Q16, exp2, log2};
 use crate::role::Role;
-use crate::settings::SettingsError;
 use crate::shape::Shape;
 
 /// A version of the first weights, noise, shaping, update and schedule. Any change to a run's bits is a new one.

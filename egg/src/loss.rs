@@ -1,6 +1,7 @@
 //! The cost of a byte under a model's logits, from integer tables. A logit is worth 1/16 bit.
 
-use crate::fixed;
+use brood_es::fixed;
+
 use crate::shape::VOCABULARY;
 
 /// Losses count in 1/4096 bit.

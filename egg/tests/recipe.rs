@@ -1,9 +1,9 @@
 //! Pins the recipe's bits, and checks how requests become settings.
 
-use brood_es::{
-    Context, Fitness, Origin, PairRange, Preset, Prior, Q16, Recipe, Request, Rule, Settings, Shape, State, Update,
-    add_votes, member,
+use brood_egg::{
+    Context, Origin, Preset, Prior, Recipe, Request, Rule, Settings, Shape, State, Update, add_votes, member,
 };
+use brood_es::{Fitness, PairRange, Q16};
 
 fn request(json: &str) -> Request {
     serde_json::from_str(json).unwrap()
@@ -17,7 +17,8 @@ fn train(settings: &Settings, text: &[u8]) -> State {
     let mut state = settings.first_state();
     for step in 0..settings.steps {
         let shard = settings.shard(step, PairRange::new(0, settings.pairs()));
-        let fitness = Fitness::shape(settings.rule, &member::evaluate(&state.model(), &shard, text).advantages);
+        let fitness =
+            Fitness::shape(settings.rule.shaping(), &member::evaluate(&state.model(), &shard, text).advantages);
         let mut votes = vec![0; settings.shape.parameters()];
         add_votes(settings.shape, shard.seed, 0, &fitness.values(), &mut votes);
         state.apply(settings.update(step, fitness.energy()), &votes);
@@ -173,7 +174,7 @@ fn the_threshold_rises_from_nothing_to_one_chance_in_sixteen() {
     let settings = resolved(r#"{"rule": "threshold", "steps": 3000}"#);
     // Two-sided normal quantiles of 1, 1/2, 1/6 and 1/16.
     for (step, deviations) in [(0, 0.0), (200, 0.6745), (1000, 1.383), (2999, 1.863)] {
-        assert!((f64::from(settings.schedule(step)) - deviations).abs() < 1e-3, "step {step}");
+        assert!((f64::from(settings.schedule().at(step, 3000)) - deviations).abs() < 1e-3, "step {step}");
     }
     assert_eq!(settings.update(200, 100), Update::Threshold { matrix: 2300, vector: 124 });
 }

@@ -1,6 +1,8 @@
 //! A model's int8 weights, and the training state that they are rounded from.
 
-use crate::noise::split_mix;
+use brood_es::digest;
+use brood_es::noise::split_mix;
+
 use crate::recipe::Recipe;
 use crate::shape::{Matrix, Shape, Tensor};
 
@@ -71,12 +73,6 @@ impl Model {
 #[inline]
 pub const fn round_master(master: i32) -> i8 {
     ((master + 32768) >> 16) as i8
-}
-
-/// What the value at `index` is multiplied by in a digest. It is odd, so any one changed value changes the digest.
-#[inline]
-pub const fn digest_weight(index: usize) -> u64 {
-    split_mix(0, index as u64) | 1
 }
 
 /// All that one step hands to the next: a Q16 master weight for each weight of the model.
@@ -160,13 +156,6 @@ impl State {
         let shape = Shape::new(hidden.into(), layers.into()).map_err(|_| StateError::Malformed)?;
         Self::new(shape, master.iter().map(|&word| i32::from_le_bytes(word)).collect())
     }
-}
-
-pub(crate) fn digest(values: impl Iterator<Item = i64>) -> u64 {
-    values
-        .enumerate()
-        .map(|(index, value)| (value as u64).wrapping_mul(digest_weight(index)))
-        .fold(0, u64::wrapping_add)
 }
 
 #[cfg(test)]

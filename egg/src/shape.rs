@@ -3,10 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
+use brood_es::{SettingsError, within};
 use serde::{Deserialize, Serialize};
 
 use crate::role::Role;
-use crate::settings::{SettingsError, within};
 
 /// EGG reads and predicts bytes.
 pub const VOCABULARY: usize = 256;

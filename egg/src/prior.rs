@@ -3,9 +3,9 @@
 //! The head has no biases. So the first channels of the embedding start alike for every byte, and the head's weights on
 //! them stand in. Without that, a population spends much of a short run on ruling out bytes that never come.
 
+use brood_es::fixed::log2;
 use serde::{Deserialize, Serialize};
 
-use crate::fixed::log2;
 use crate::shape::{Shape, VOCABULARY};
 
 /// The channels that stand in for biases, and the embedding's value in them.

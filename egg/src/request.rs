@@ -3,11 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use brood_es::{Change, Q16, SettingsError, check_population, within};
 use serde::{Deserialize, Serialize};
 
-use crate::fixed::Q16;
 use crate::recipe::Recipe;
-use crate::settings::{Rule, Settings, SettingsError, check_population, within};
+use crate::settings::{Rule, Settings};
 use crate::shape::Shape;
 
 /// A model size with a population, a window and a budget that suit it.
@@ -108,23 +108,6 @@ pub struct Context {
 impl Default for Context {
     fn default() -> Self {
         Self { workers: 1, origin: None, tokens_per_second: None }
-    }
-}
-
-/// A setting in which a command differs from the run that it would resume.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Change {
-    /// The setting's flag, without its dashes.
-    pub name: &'static str,
-    /// The run's value.
-    pub was: String,
-    /// The command's value.
-    pub now: String,
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} was {} and is now {}", self.name, self.was, self.now)
     }
 }
 

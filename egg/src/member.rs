@@ -1,11 +1,12 @@
 //! The EGG model in plain scalar integers. This defines the right answer for every back end.
 
-use crate::fixed::Q16;
+use brood_es::Q16;
+
 use crate::loss::{byte_loss, score_windows};
 use crate::noise::{embedding_offset, product_gain, vector_offset};
-use crate::pairs::{Evaluation, Shard};
 use crate::role::ByRole;
 use crate::shape::{Layer, Matrix, VOCABULARY, Vector};
+use crate::shard::{Evaluation, Shard};
 use crate::state::Model;
 
 /// How one member of the population differs from the model.

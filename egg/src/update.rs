@@ -1,21 +1,13 @@
 //! Sums fitness-weighted noise into votes, and moves the master weights by them.
 
-use crate::fixed::Q16;
-use crate::noise::{StepSeed, VARIANCE};
+use brood_es::noise::VARIANCE;
+use brood_es::{Applied, Schedule, StepSeed};
+
 use crate::recipe::Recipe;
 use crate::role::Role;
 use crate::settings::{Rule, Settings};
 use crate::shape::{Shape, Tensor};
-use crate::state::{self, MASTER_LIMIT, State, round_master};
-
-/// Entry `i` is the number of deviations, in Q12, that a normal variable passes on either side with probability
-/// 1/(1 + i/4).
-const QUANTILES: [u64; 61] = [
-    0, 1038, 1764, 2318, 2763, 3132, 3447, 3721, 3963, 4178, 4373, 4550, 4712, 4861, 5000, 5129, 5249, 5362, 5469,
-    5569, 5665, 5755, 5841, 5923, 6002, 6077, 6148, 6217, 6284, 6348, 6409, 6468, 6526, 6581, 6635, 6687, 6737, 6786,
-    6834, 6880, 6925, 6968, 7011, 7052, 7093, 7132, 7171, 7208, 7245, 7281, 7316, 7350, 7384, 7417, 7449, 7481, 7512,
-    7542, 7572, 7601, 7630,
-];
+use crate::state::{MASTER_LIMIT, State, round_master};
 
 /// Adds the votes of pairs `first..first + fitness.len()` to `votes`, which has an entry for each weight.
 pub fn add_votes(shape: Shape, seed: StepSeed, first: u32, fitness: &[i8], votes: &mut [i64]) {
@@ -39,11 +31,6 @@ pub fn add_votes(shape: Shape, seed: StepSeed, first: u32, fitness: &[i8], votes
             }
         }
     }
-}
-
-/// A checksum that is linear in the votes: those of several workers add up, wrapping, to that of their sum.
-pub fn votes_checksum(votes: &[i64]) -> u64 {
-    state::digest(votes.iter().copied())
 }
 
 /// How one step's votes move the weights.
@@ -83,36 +70,18 @@ pub enum Move {
     Threshold(i64),
 }
 
-/// What an update did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Applied {
-    /// The int8 weights that rose.
-    pub up: u64,
-    /// The int8 weights that fell.
-    pub down: u64,
-    /// The [`State::digest`] of the new state.
-    pub digest: u64,
-}
-
 impl Settings {
-    /// The schedule at a step counted from 0. Under `accumulate` it is the rate, which falls linearly to 0: the
-    /// deviation of a weight's move. Under `threshold` it is the threshold, in deviations of a vote of pure noise,
-    /// which such a vote passes with probability 1/(1 + 15·progress).
-    pub fn schedule(&self, step: u64) -> Q16 {
-        let step = step.min(self.steps - 1);
-        Q16(match self.rule {
-            Rule::Accumulate => u64::from(self.rate.0) * (self.steps - step) / self.steps,
-            Rule::Threshold => {
-                let place = step * 60 * 16 / self.steps;
-                let (index, between) = (place as usize / 16, place % 16);
-                QUANTILES[index] * (16 - between) + QUANTILES[index + 1] * between
-            }
-        } as u32)
+    /// The learning rate or the threshold over the run, whichever the rule has.
+    pub fn schedule(&self) -> Schedule {
+        match self.rule {
+            Rule::Accumulate => Schedule::LinearDecay(self.rate),
+            Rule::Threshold => Schedule::RisingThreshold,
+        }
     }
 
-    /// The update of a step whose whole fitness has the given [`energy`](crate::Fitness::energy).
+    /// The update of a step whose whole fitness has the given [`energy`](brood_es::Fitness::energy).
     pub fn update(&self, step: u64, energy: u64) -> Update {
-        let schedule = i64::from(self.schedule(step).0);
+        let schedule = i64::from(self.schedule().at(step, self.steps).0);
         // The deviations of votes of pure noise. No vote is over 2¹⁴ of them, so a move stays below 2⁵⁸.
         let [matrix, vector] = [VARIANCE * VARIANCE, VARIANCE].map(|unit| (unit * energy.max(1)).isqrt() as i64);
         match self.rule {
