@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use brood_coordinator::{Event, FleetBench, FleetOptions, ListenOptions, Listener, Metrics, Run, RunOptions};
+use brood_coordinator::{Event, FleetBench, FleetOptions, Metrics, Run, RunOptions};
 use brood_corpus::Cache;
 use brood_egg::{Context, Settings};
+use brood_gateway::{ListenOptions, Listener};
 use brood_kernels::Device;
 use serde::Serialize;
 

@@ -90,7 +90,7 @@ pub fn run(flags: &BenchServe) -> Result<()> {
     let device = tally(&holders.map(|worker| worker.device.clone()).collect::<Vec<_>>());
     let client = Client { flags, url: format!("http://{}/v1/completions", flags.server.address()?), model, key };
 
-    brood_coordinator::allow_many_connections();
+    brood_gateway::allow_many_connections();
     let warm = Barrier::new(flags.streams as usize + 1);
     let (endings, seconds) = std::thread::scope(|scope| {
         let (client, warm) = (&client, &warm);

@@ -1,6 +1,8 @@
 //! `brood dashboard`.
 
-use brood_coordinator::{ListenOptions, Listener, RunFolders};
+use brood_coordinator::{FleetOptions, ServeOptions};
+use brood_dashboard::RunFolders;
+use brood_gateway::{ListenOptions, Listener};
 
 use crate::failure::Result;
 use crate::options::Dashboard;
@@ -17,6 +19,8 @@ pub fn run(flags: &Dashboard, signals: &Signals) -> Result<()> {
     // It waits for no worker, so off loopback a key is all that it needs.
     let listener = Listener::bind(ListenOptions { has_workers: true, only_serves: true, ..options })?;
     log::line(&format!("showing {} at {}", counted(runs.count() as u64, "run"), listener.url()));
-    brood_coordinator::dashboard(&runs, listener, &signals.stop())?;
+    brood_coordinator::serve(listener, &ServeOptions::from(&FleetOptions::default()), &signals.stop(), |_| {
+        runs.pages()
+    })?;
     signals.stopped()
 }

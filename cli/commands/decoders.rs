@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use brood_coordinator::Listener;
+use brood_gateway::Listener;
 use brood_kernels::DeviceChoice;
 use brood_models::Model;
 use brood_proto::{Error, Stop};

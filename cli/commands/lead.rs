@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use brood_coordinator::{Event, FleetOptions, ListenOptions, Listener, Outcome, Summary};
+use brood_coordinator::{Event, FleetOptions, Outcome, Summary};
+use brood_gateway::{ListenOptions, Listener};
 use brood_models::internal::MODEL_FILE;
 
 use super::decoders::Decoders;
@@ -64,7 +65,9 @@ fn lead(
     };
     let outcome = match workers {
         Some(workers) => workers.coordinate(run, listener, &options, &signals.stop(), on_event)?,
-        None => brood_coordinator::coordinate(run, listener, &options, &signals.stop(), on_event)?,
+        None => {
+            brood_coordinator::coordinate(run, listener, brood_dashboard::pages, &options, &signals.stop(), on_event)?
+        }
     };
     drop(progress);
     match outcome {

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use brood_coordinator::{Event, FleetOptions, Listener, Outcome, Run};
+use brood_coordinator::{Event, FleetOptions, Outcome, Run};
+use brood_gateway::Listener;
 use brood_kernels::Device;
 use brood_proto::{Error, Stop};
 use brood_worker::{GIVE_UP_AFTER, Options};
@@ -66,12 +67,13 @@ impl Workers {
             });
         }
         drop(alive);
-        let outcome = brood_coordinator::coordinate(run, listener, options, &stop_run, |event| {
-            if let Event::Started { .. } = event {
-                lock(&watch).started = true;
-            }
-            on_event(event);
-        });
+        let outcome =
+            brood_coordinator::coordinate(run, listener, brood_dashboard::pages, options, &stop_run, |event| {
+                if let Event::Started { .. } = event {
+                    lock(&watch).started = true;
+                }
+                on_event(event);
+            });
         let fatal = lock(&watch).fatal.take();
         stop_workers.cancel();
         let _ = ended.recv_timeout(CLOSING);

@@ -1,6 +1,7 @@
 //! `brood serve`, and `brood coordinator` without a run.
 
-use brood_coordinator::{FleetOptions, ListenOptions, Listener, ServeOptions};
+use brood_coordinator::{FleetOptions, ServeOptions};
+use brood_gateway::{ListenOptions, Listener};
 use brood_kernels::{Device, DeviceChoice};
 use brood_models::internal::is_pretrained;
 
@@ -36,6 +37,7 @@ pub fn with_workers(flags: &Serve, signals: &Signals) -> Result<()> {
         listener,
         &ServeOptions { awaited, drain_timeout: flags.drain.timeout(), ..usual },
         &stop,
+        brood_dashboard::pages,
     )?;
     decoders.finish()?;
     signals.stopped()
@@ -46,7 +48,7 @@ pub fn without_workers(flags: &LeadFlags, signals: &Signals) -> Result<()> {
     let stop = signals.stop();
     announce(&listener);
     banner("run", "none; workers join with --model");
-    brood_coordinator::serve(listener, &ServeOptions::from(&flags.fleet.options()), &stop)?;
+    brood_coordinator::serve(listener, &ServeOptions::from(&flags.fleet.options()), &stop, brood_dashboard::pages)?;
     signals.stopped()
 }
 

@@ -4,7 +4,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brood_coordinator::{FleetOptions, ListenOptions, TlsFiles, UpdateMode};
+use brood_coordinator::{FleetOptions, UpdateMode};
+use brood_gateway::{ListenOptions, TlsFiles};
 use brood_proto::{Credentials, Secret};
 use clap::Args;
 

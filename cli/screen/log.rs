@@ -7,12 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
+use brood_proto::escape;
 use serde::Serialize;
 use serde_json::{Map, Value};
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber, span};
-
-use super::escape;
 
 /// What the panel shows; empty if there is none.
 static PANEL: Mutex<String> = Mutex::new(String::new());

@@ -2,7 +2,6 @@
 
 mod advice;
 pub mod curve;
-pub mod escape;
 pub mod log;
 pub mod meter;
 pub mod output;

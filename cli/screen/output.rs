@@ -2,9 +2,10 @@
 
 use std::io::{self, IsTerminal, Write};
 
+use brood_proto::escape;
 use serde::Serialize;
 
-use super::{escape, log};
+use super::log;
 use crate::failure::{Failure, Result};
 use crate::options::JsonFlag;
 

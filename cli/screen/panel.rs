@@ -1,9 +1,9 @@
 //! The lines that a terminal redraws while a run goes on.
 
+use brood_proto::escape;
 use console::{Style, truncate_str};
 
 use super::curve::Curve;
-use super::escape;
 use super::units::left;
 
 /// The model's continuation of a prompt, beside the true one.

@@ -5,27 +5,24 @@
 //! caller's own gets the events.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use brood_gateway::handshake::send_failure_reason;
+use brood_gateway::{Gateway, LINGER, Listener, RunningServer, WorkerEvent, cannot_serve};
 use brood_proto::wire::LIVE;
 use brood_proto::{Error, Stop};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::event::{Event, Summary};
-use crate::greeting::why_unsent;
-use crate::listener::Listener;
 use crate::machine::{Command, Input, Machine, TICK, WorkerId};
 use crate::options::FleetOptions;
 use crate::recorder::{self, Item, Queue, Recorder};
 use crate::run::{Brief, Run};
-use crate::service::{Arrival, Outgoing, Session, Training};
-use crate::serving::Hub;
-use crate::site::{LINGER, Site, unserved};
-use crate::watch::{self, Fleet};
+use crate::service::{self, Arrival, Outgoing, Session, Training};
+use crate::status::{Fleet, Pages};
 
 const ARRIVALS: usize = 256;
 const EVENTS: usize = 4096;
@@ -51,6 +48,7 @@ pub enum Outcome {
 pub fn coordinate(
     run: Run,
     listener: Listener,
+    pages: Pages,
     options: &FleetOptions,
     stop: &Stop,
     on_event: impl FnMut(Event),
@@ -70,7 +68,7 @@ pub fn coordinate(
         finished: earlier.is_some().then(Instant::now),
         expected: plan.workers,
         released: 0,
-        machine: Machine::new(plan, history, options.clone(), RandomState::new().hash_one(())),
+        machine: Machine::new(plan, history, options.clone(), brood_proto::random_u64()),
         sessions: HashMap::new(),
         began: Instant::now(),
         queue: Arc::new(queue),
@@ -80,7 +78,7 @@ pub fn coordinate(
     let (step, summary) = std::thread::scope(|scope| {
         let recording = scope.spawn(|| recorder.run(items));
         let driving = std::thread::Builder::new().name(MACHINE_THREAD.into());
-        let driving = driving.spawn_scoped(scope, || driver.serve(listener, options, stop, recorded));
+        let driving = driving.spawn_scoped(scope, || driver.serve(listener, pages, options, stop, recorded));
         let driving = driving.expect("the system has room for a thread");
         warnings.into_iter().map(Event::Warning).chain(told).for_each(on_event);
         let rethrow = |panic| std::panic::resume_unwind(panic);
@@ -123,29 +121,35 @@ impl Driver {
     fn serve(
         mut self,
         listener: Listener,
+        pages: Pages,
         options: &FleetOptions,
         stop: &Stop,
         recorded: oneshot::Receiver<()>,
     ) -> Result<u64, Error> {
-        let runtime = runtime_for(self.expected).map_err(unserved)?;
+        let runtime = runtime_for(self.expected).map_err(cannot_serve)?;
         let result = runtime.block_on(async {
             let (sender, arrivals) = mpsc::channel(ARRIVALS);
             let texts = [self.brief.corpus.clone()].into_iter().chain(self.brief.valid.clone()).collect();
             let &FleetOptions { worker_timeout, drain_timeout, keep_serving, .. } = options;
-            let hub = Hub::new(worker_timeout, &[LIVE.into()], Arc::downgrade(&self.queue));
-            let pages = watch::pages(Fleet::new(hub.clone(), Some(sender.clone())), Some(&self.dir));
-            let training = Some(Training::new(texts, sender, drain_timeout));
-            let site = Site { training, hub: hub.clone(), pages, awaited: Vec::new(), worker_timeout };
-            let open = site.open(listener)?;
+            // The reference is weak, so that a run is saved without waiting for the drain.
+            let queue = Arc::downgrade(&self.queue);
+            let record = move |event: &WorkerEvent| {
+                queue.upgrade().is_some_and(|queue| queue.offer(Item::OfDecoder(event.clone())))
+            };
+            let gateway = Gateway::new(worker_timeout, &[LIVE.into()], Box::new(record));
+            let fleet = Fleet::new(gateway.clone(), Some((self.dir.clone(), sender.clone())));
+            let training = Training::new(texts, sender, drain_timeout);
+            let routes = service::routes(Some(training), fleet.clone(), pages(fleet));
+            let server = RunningServer::start(listener, &gateway, routes, Vec::new())?;
             let result = self.drive(arrivals, recorded, keep_serving, stop).await.map(|()| self.machine.step());
             self.queue.push(Item::Stopped { step: self.machine.step() }).await;
             let finished = self.finished.is_some() && !keep_serving;
             // This ends the training sessions, and has the journal synced while the last answers are written.
             drop(self);
-            let had_clients = hub.drain(drain_timeout, finished).await;
+            let had_clients = gateway.drain(drain_timeout, finished).await;
             // A scheduler signals the workers too, so a stopped coordinator does not wait for them.
             if had_clients || !stop.is_cancelled() {
-                open.close().await;
+                server.close().await;
             }
             result
         });
@@ -240,6 +244,6 @@ impl Driver {
         let Some(session) = self.sessions.get(&id) else { return };
         let Err(error) = session.orders.try_send(item) else { return };
         self.sessions.remove(&id);
-        self.handle(Input::Left(id, why_unsent(&error).into()));
+        self.handle(Input::Left(id, send_failure_reason(&error).into()));
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
 use std::time::Duration;
 
+use brood_gateway::WorkerEvent;
 use brood_proto::Error;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
@@ -22,8 +23,8 @@ const POLL: Duration = Duration::from_millis(10);
 pub(crate) enum Item {
     Record(Record),
     Event(Event),
-    /// A decode worker's joining or leaving. The hub has logged it.
-    OfDecoder(Event),
+    /// A decode worker's joining or leaving. The gateway has logged it.
+    OfDecoder(WorkerEvent),
     /// The machine has stopped, with this many steps journaled.
     Stopped {
         step: u64,

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use brood_corpus::{Corpus, Split};
 use brood_egg::{Context, Origin, Prior, Request, Settings};
 use brood_proto::Error;
-use brood_proto::wire::{self, Bytes};
+use brood_proto::wire::{self, Bytes, MAX_WORKERS};
 
 use crate::event::Summary;
 use crate::folder::{Folder, Manifest, VERSION, Writer};
-use crate::machine::{History, MAX_WORKERS, Mark, Plan, Snapshot};
+use crate::machine::{History, Mark, Plan, Snapshot};
 
 /// What [`Run::open`] needs.
 pub struct RunOptions {

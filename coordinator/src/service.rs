@@ -6,17 +6,19 @@ use std::task::Poll;
 use std::time::Duration;
 
 use brood_corpus::Corpus;
-use brood_proto::wire::coordinator_server::Coordinator;
+use brood_gateway::handshake::{check_protocol, disconnect_reason, first_message};
+use brood_gateway::{Routes, all_methods};
+use brood_proto::wire::coordinator_server::{Coordinator, CoordinatorServer};
 use brood_proto::wire::{
-    self, Bytes, CHUNK_BYTES, Chunk, Hello, MAX_QUEUED_ORDERS, Order, Report, StatusRequest, order, report,
+    self, Bytes, CHUNK_BYTES, Chunk, Hello, MAX_QUEUED_ORDERS, MAX_REPORT_BYTES, Order, Report, StatusRequest, order,
+    report,
 };
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::greeting::{check_protocol, first_message, why_broken};
 use crate::machine::{Input, WorkerId};
-use crate::serving::Hub;
+use crate::status::Fleet;
 
 /// The workers that serve the run's model. Each spends a little of its time on copies, and every step waits for all.
 const LIVE_WORKERS: usize = 2;
@@ -49,16 +51,22 @@ pub(crate) struct Training {
     drain_timeout: Duration,
 }
 
-pub(crate) struct Service {
+struct Service {
     training: Option<Training>,
-    hub: Hub,
+    fleet: Fleet,
+}
+
+/// Adds the service to the `pages`. Without `training`, it refuses workers and only answers for the status.
+pub(crate) fn routes(training: Option<Training>, fleet: Fleet, pages: Routes) -> Routes {
+    let server = CoordinatorServer::new(Service { training, fleet }).max_decoding_message_size(MAX_REPORT_BYTES);
+    Routes {
+        public: pages.public,
+        clients: pages.clients.route_service("/brood.v1.Coordinator/GetStatus", server.clone()),
+        workers: pages.workers.route_service(&all_methods(&server), server),
+    }
 }
 
 impl Service {
-    pub fn new(training: Option<Training>, hub: Hub) -> Self {
-        Self { training, hub }
-    }
-
     fn training(&self) -> Result<&Training, Status> {
         let refusal = "it has no run, and only serves; give the worker a --model, or the coordinator --data and --out";
         self.training.as_ref().ok_or_else(|| Status::failed_precondition(refusal))
@@ -109,7 +117,7 @@ async fn forward(id: WorkerId, mut reports: Streaming<Report>, arrivals: mpsc::S
                 }
             }
             Ok(Some(Report { kind: None })) => break "it sent a malformed message of no known kind".to_owned(),
-            ended => break why_broken(ended.err()),
+            ended => break disconnect_reason(ended.err()),
         }
     };
     let _ = arrivals.send(Arrival::Input(Input::Left(id, reason))).await;
@@ -157,13 +165,9 @@ impl Coordinator for Service {
     }
 
     async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<wire::Status>, Status> {
-        let mut status = wire::Status { phase: "serving".into(), ..wire::Status::default() };
-        if let Some(training) = &self.training {
-            let (ask, answer) = oneshot::channel();
-            training.hand_over(Arrival::Status(ask)).await?;
-            status = answer.await.map_err(|_| Status::unavailable("the coordinator is stopping"))?;
-        }
-        self.hub.describe(&mut status);
+        let status = self.fleet.run_status().await;
+        let mut status = status.ok_or_else(|| Status::unavailable("the coordinator is stopping"))?;
+        self.fleet.gateway().describe(&mut status);
         Ok(Response::new(status))
     }
 }

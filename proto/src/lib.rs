@@ -4,7 +4,9 @@
 
 mod client;
 mod error;
+pub mod escape;
 mod generator;
+mod random;
 mod secret;
 mod server;
 pub mod wire;
@@ -12,6 +14,7 @@ pub mod wire;
 pub use client::{Client, Connection, Credentials, describe, status};
 pub use error::Error;
 pub use generator::Generator;
+pub use random::random_u64;
 pub use secret::Secret;
 pub use server::Server;
 pub use tokio_util::sync::CancellationToken as Stop;

@@ -1,8 +1,6 @@
 //! A token or a key, kept out of logs and compared in constant time.
 
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 
 use tonic::codegen::http::HeaderMap;
 use tonic::metadata::{AsciiMetadataValue, MetadataMap};
@@ -44,8 +42,8 @@ impl Secret {
     /// One that nobody else knows.
     pub fn random() -> Result<Self, Error> {
         let mut bytes = [0; 32];
-        let read = File::open("/dev/urandom").and_then(|mut source| source.read_exact(&mut bytes));
-        read.map_err(|error| Error::Failure(format!("cannot make a token: {error}; set BROOD_TOKEN")))?;
+        getrandom::fill(&mut bytes)
+            .map_err(|error| Error::Failure(format!("cannot make a token: {error}; set BROOD_TOKEN")))?;
         Self::new(blake3::Hash::from(bytes).to_string())
     }
 

@@ -12,6 +12,9 @@ pub use prost::bytes::Bytes;
 /// A coordinator and its workers must have the same.
 pub const PROTOCOL: u32 = 1;
 
+/// The most workers in a fleet.
+pub const MAX_WORKERS: usize = 16_384;
+
 /// The size of the pieces in which snapshots and corpora travel.
 pub const CHUNK_BYTES: usize = 1 << 20;
 

@@ -28,7 +28,7 @@ fn when_a_worker_dies_a_request_moves_unless_it_has_sent_something() {
 
 #[test]
 fn five_hundred_clients_end_in_whole_answers_or_errors_when_a_worker_is_killed_halfway() {
-    brood_coordinator::allow_many_connections();
+    brood_gateway::allow_many_connections();
     let desk = desk();
     let (_coordinator, api) = coordinator(&desk, "");
     let mut workers = ["a", "b"].map(|name| api.worker(&desk, name, "--batch 16"));

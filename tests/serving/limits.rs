@@ -38,7 +38,7 @@ fn a_bad_request_is_told_what_is_wrong() {
 
 #[test]
 fn a_full_queue_says_when_to_retry_and_clients_that_leave_free_their_places() {
-    brood_coordinator::allow_many_connections();
+    brood_gateway::allow_many_connections();
     let desk = desk();
     let (_coordinator, api) = coordinator(&desk, "");
     let _worker = api.worker(&desk, "a", "--batch 1");

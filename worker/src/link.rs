@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use brood_proto::wire::coordinator_client::CoordinatorClient;
 use brood_proto::wire::{self, Empty, Hello, MAX_ORDER_BYTES, MAX_QUEUED_ORDERS, Order, Report, order, report};
-use brood_proto::{Client, Connection, Credentials, Error, Server, Stop, describe};
+use brood_proto::{Client, Connection, Credentials, Error, Server, Stop, describe, escape};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, yield_now};
@@ -38,7 +38,7 @@ impl End {
 
 impl From<Status> for End {
     fn from(status: Status) -> Self {
-        let refused = format!("refused by the coordinator: {}", status.message().escape_debug()).replace("\\'", "'");
+        let refused = format!("refused by the coordinator: {}", escape::line(status.message()));
         match status.code() {
             Code::Unauthenticated | Code::FailedPrecondition => Self::Fatal(Error::Usage(refused)),
             _ => Self::Lost(describe(&status)),
@@ -206,7 +206,7 @@ impl Reader {
             match order.kind.ok_or_else(|| End::malformed("an order of no known kind"))? {
                 order::Kind::Finish(_) => return Err(End::Finished),
                 order::Kind::Dismiss(reason) => {
-                    let reason: String = reason.chars().filter(|c| !c.is_control()).collect();
+                    let reason = escape::line(&reason);
                     return Err(End::Fatal(Error::Failure(format!("sent away by the coordinator: {reason}"))));
                 }
                 order::Kind::AbortGroup(group) => drop(self.signals.aborted_group.fetch_max(group, Relaxed)),

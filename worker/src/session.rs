@@ -1,14 +1,13 @@
 //! A worker's life: one session after another, until the run ends or the coordinator stays away.
 
 use std::convert::Infallible;
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use brood_corpus::Cache;
 use brood_proto::wire::{Hello, PROTOCOL};
-use brood_proto::{Credentials, Error, Server, Stop};
+use brood_proto::{Credentials, Error, Server, Stop, random_u64};
 
 use crate::link::{End, Link};
 use crate::live::Live;
@@ -49,10 +48,6 @@ pub enum Exit {
     Stopped,
 }
 
-fn random() -> u64 {
-    RandomState::new().hash_one(())
-}
-
 fn default_name() -> String {
     static COUNT: AtomicU32 = AtomicU32::new(0);
     let (system, count) = (rustix::system::uname(), COUNT.fetch_add(1, Ordering::Relaxed));
@@ -61,7 +56,12 @@ fn default_name() -> String {
 
 impl Options {
     pub(crate) fn hello(&self, device: String) -> Hello {
-        Hello { protocol: PROTOCOL, name: self.name.clone().unwrap_or_else(default_name), device, instance: random() }
+        Hello {
+            protocol: PROTOCOL,
+            name: self.name.clone().unwrap_or_else(default_name),
+            device,
+            instance: random_u64(),
+        }
     }
 }
 
@@ -86,7 +86,7 @@ impl Backoff {
             tracing::warn!("{name} has no coordinator at {server}, and keeps trying for {limit} s: {cause}");
         }
         // Jitter keeps a fleet from dialling all at once.
-        let pause = self.next.mul_f64(0.5 + (random() % 512) as f64 / 1024.0);
+        let pause = self.next.mul_f64(0.5 + (random_u64() % 512) as f64 / 1024.0);
         self.next = LONGEST_BACKOFF.min(2 * self.next);
         Ok(pause)
     }

@@ -9,13 +9,14 @@ use std::{fmt, fs};
 
 use brood_corpus::Cache;
 use brood_egg::Request;
+use brood_gateway::{ListenOptions, Listener, Routes};
 use brood_proto::{Credentials, Error, Server, Stop};
 use futures_util::future::try_join_all;
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 use crate::driver::MACHINE_THREAD;
-use crate::{FleetOptions, ListenOptions, Listener, Run, RunOptions, UpdateMode, coordinate};
+use crate::{FleetOptions, Run, RunOptions, UpdateMode, coordinate};
 
 /// Steps that are not timed: they take the first snapshot, form the group and grow the buffers.
 const WARM_UP: u64 = 5;
@@ -138,7 +139,7 @@ fn time(bench: &FleetBench) -> Result<Timing, Error> {
     let (local, stop) = (listener.local(), Stop::new());
     let [first, last] = std::thread::scope(|scope| {
         let fleet = scope.spawn(|| stand_ins(bench, &local).inspect_err(|_| stop.cancel()));
-        let outcome = coordinate(run, listener, &options, &stop, drop);
+        let outcome = coordinate(run, listener, |_| Routes::default(), &options, &stop, drop);
         outcome.and(fleet.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })?;
     let steps = bench.steps as f64;

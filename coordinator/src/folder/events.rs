@@ -3,29 +3,34 @@
 use std::path::Path;
 use std::time::SystemTime;
 
+use brood_gateway::WorkerEvent;
 use brood_proto::Error;
 use serde::{Deserialize, Serialize};
 
 use super::files::{Log, cannot_read};
-use super::tail::last_whole_line;
+use super::lines::last_whole_line;
 use crate::event::Event;
 
-pub(crate) const FILE: &str = "events.jsonl";
+/// Its name in a run folder.
+pub const FILE: &str = "events.jsonl";
 
 /// One line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Logged {
+pub struct Logged {
     /// In seconds since 1970.
     pub time: f64,
     /// The steps that were done by then.
     pub step: u64,
+    /// What happened.
     #[serde(flatten)]
     pub kind: Kind,
 }
 
+/// The kinds of event that are kept, with the keys of their lines.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
-pub(crate) enum Kind {
+#[allow(missing_docs)]
+pub enum Kind {
     Started {
         workers: usize,
     },
@@ -59,15 +64,26 @@ pub(crate) enum Kind {
 /// What a worker does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Role {
+#[allow(missing_docs)]
+pub enum Role {
     #[default]
     Train,
     Decode,
 }
 
+impl From<WorkerEvent> for Kind {
+    fn from(event: WorkerEvent) -> Self {
+        match event {
+            WorkerEvent::Joined { name, device } => Self::Joined { worker: name, device, role: Role::Decode },
+            WorkerEvent::Left { name, reason } => Self::Left { worker: name, reason, role: Role::Decode },
+        }
+    }
+}
+
 impl Kind {
-    /// `None` for what is not worth keeping. `role` is that of the worker who joins or leaves.
-    pub fn of(event: Event, role: Role) -> Option<Self> {
+    /// `None` for what is not worth keeping.
+    fn of(event: Event) -> Option<Self> {
+        let role = Role::Train;
         Some(match event {
             Event::Started { devices, .. } => Self::Started { workers: devices.len() },
             Event::Joined { name, device } => Self::Joined { worker: name, device, role },
@@ -82,7 +98,7 @@ impl Kind {
 }
 
 /// In seconds since 1970, to the millisecond.
-pub(crate) fn unix_time(time: SystemTime) -> f64 {
+pub fn unix_time(time: SystemTime) -> f64 {
     time.duration_since(SystemTime::UNIX_EPOCH).map_or(0.0, |time| time.as_millis() as f64 / 1e3)
 }
 
@@ -110,15 +126,13 @@ impl EventLog {
             _ => {}
         }
         let step = if let Event::Sample { step, .. } = event { *step } else { self.step };
-        if let Some(kind) = Kind::of(event.clone(), Role::Train) {
+        if let Some(kind) = Kind::of(event.clone()) {
             self.write(step, kind);
         }
     }
 
-    pub fn add_of_decoder(&mut self, event: Event) {
-        if let Some(kind) = Kind::of(event, Role::Decode) {
-            self.write(self.step, kind);
-        }
+    pub fn add_of_decoder(&mut self, event: WorkerEvent) {
+        self.write(self.step, event.into());
     }
 
     /// A step's metrics come during the next, so the journal of a stopped run is ahead of them.

@@ -13,7 +13,8 @@ pub(super) fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Error {
     }
 }
 
-pub(super) fn cannot_read(path: &Path) -> impl Fn(io::Error) -> Error {
+/// The error for a file of a run folder that cannot be read.
+pub fn cannot_read(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::Failure(format!("cannot read {}: {error}", path.display()))
 }
 

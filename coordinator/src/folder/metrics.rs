@@ -10,7 +10,8 @@ use serde::Deserialize;
 use super::files::{Log, cannot_read};
 use crate::event::Metrics;
 
-pub(crate) const FILE: &str = "metrics.jsonl";
+/// Its name in a run folder.
+pub const FILE: &str = "metrics.jsonl";
 
 /// The file is searched from its end in blocks of this size, which overlap by more than a line.
 const BLOCK: u64 = 1 << 18;

@@ -7,10 +7,10 @@
 mod events;
 mod files;
 mod journal;
+mod lines;
 mod manifest;
 mod metrics;
 mod snapshot;
-mod tail;
 mod tensorboard;
 #[cfg(test)]
 mod tests;
@@ -23,14 +23,16 @@ use brood_egg::Settings;
 use brood_es::Fitness;
 use brood_proto::Error;
 
-pub(crate) use self::events::{EventLog, FILE as EVENTS_FILE, Kind, Logged, Role, unix_time};
-use self::files::{Log, cannot_read, cannot_write};
+pub(crate) use self::events::EventLog;
+pub use self::events::{FILE as EVENTS_FILE, Kind, Logged, Role, unix_time};
+pub use self::files::cannot_read;
+use self::files::{Log, cannot_write};
 use self::journal::{End, JOURNALS};
+pub use self::lines::read_lines;
 pub(crate) use self::manifest::{Manifest, VERSION};
-pub(crate) use self::metrics::FILE as METRICS_FILE;
+pub use self::metrics::FILE as METRICS_FILE;
 use self::metrics::MetricsLog;
 use self::snapshot::SNAPSHOTS;
-pub(crate) use self::tail::{Lines, Tail};
 use self::tensorboard::EventFile;
 use crate::event::{Metrics, Summary};
 use crate::machine::{Entry, History, Mark, Snapshot};
@@ -237,14 +239,15 @@ pub fn read_settings(dir: &Path) -> Result<Option<Settings>, Error> {
     Ok(Manifest::read(dir)?.map(|manifest| manifest.settings))
 }
 
-pub(crate) fn read_summary(dir: &Path) -> Result<Option<Summary>, Error> {
+/// The summary of the run in `dir`, if it has finished.
+pub fn read_summary(dir: &Path) -> Result<Option<Summary>, Error> {
     Ok(files::read(&dir.join(SUMMARY))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }
 
 /// The newest line of a run's metrics.
-pub(crate) fn read_latest(dir: &Path) -> Result<Option<Metrics>, Error> {
+pub fn read_latest(dir: &Path) -> Result<Option<Metrics>, Error> {
     let path = dir.join(METRICS_FILE);
-    Ok(serde_json::from_slice(&tail::last_whole_line(&path).map_err(cannot_read(&path))?.0).ok())
+    Ok(serde_json::from_slice(&lines::last_whole_line(&path).map_err(cannot_read(&path))?.0).ok())
 }
 
 /// Reads the newest state of a run that may be running, stopped or finished. It takes no lock and changes nothing.

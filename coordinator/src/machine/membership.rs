@@ -1,18 +1,13 @@
 //! Workers joining, leaving and being sent away.
 
-use brood_proto::wire::{Empty, Hello, Ready, Run, order};
+use brood_proto::escape;
+use brood_proto::wire::{Empty, Hello, MAX_WORKERS, Ready, Run, order};
 
 use super::member::{Estimate, Member, Stage};
 use super::round::Job;
 use super::steps::Phase;
-use super::{Command, MAX_WORKERS, Machine, WorkerId};
+use super::{Command, Machine, WorkerId};
 use crate::event::Event;
-
-/// A worker's words, made short and safe to print.
-pub(crate) fn printable(text: &str) -> String {
-    let safe = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    text.chars().take(400).map(safe).collect()
-}
 
 impl Machine {
     pub(super) fn admit(&mut self, id: WorkerId, hello: Hello) {
@@ -24,7 +19,7 @@ impl Machine {
         if let Some((&earlier, _)) = earlier {
             self.remove(earlier, "it has connected again".into());
         }
-        let (name, device) = (printable(&hello.name), printable(&hello.device));
+        let (name, device) = (escape::excerpt(&hello.name), escape::excerpt(&hello.device));
         self.tell(Event::Joined { name: name.clone(), device: device.clone() });
         self.members
             .insert(id, Member { name, device, instance: hello.instance, heard: self.now, ..Member::default() });

@@ -36,7 +36,6 @@ use self::chores::Chores;
 use self::group::Groups;
 pub(crate) use self::history::{Cost, Entry, History, Mark, Snapshot};
 use self::member::Member;
-pub(crate) use self::membership::printable;
 pub(crate) use self::plan::Plan;
 use self::steps::{Phase, Progress};
 use crate::event::{Event, Metrics, Summary};
@@ -49,9 +48,6 @@ pub(crate) type Seconds = f64;
 pub(crate) const TICK: Seconds = 0.01;
 
 const SHORT_STEP: Seconds = 0.02;
-
-/// The most workers in a fleet.
-pub(crate) const MAX_WORKERS: usize = 16_384;
 
 /// Names one session of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,10 +1,10 @@
 //! Checks what a worker reports, and counts it.
 
 use brood_es::Sizes;
+use brood_proto::escape;
 use brood_proto::wire::{Done, Sample, report};
 
 use super::member::{Errand, Pending, Witness};
-use super::membership::printable;
 use super::round::{Answer, Job, Ticket, advantages};
 use super::{Machine, Seconds, WorkerId};
 use crate::event::Event;
@@ -30,7 +30,7 @@ impl Machine {
             report::Kind::Chunk(chunk) => self.gather(id, &chunk.bytes),
             report::Kind::Done(done) => self.count(id, done),
             report::Kind::Sample(sample) => self.show(id, sample),
-            report::Kind::Failed(error) => return self.remove(id, printable(&error)),
+            report::Kind::Failed(error) => return self.remove(id, escape::excerpt(&error)),
         };
         if let Err(fault) = checked {
             self.dismiss(id, format!("it sent a malformed message: {fault}"));
@@ -70,7 +70,7 @@ impl Machine {
         }
         if !pending.void {
             match &done.skipped {
-                Some(reason) => self.count_skipped(id, pending, &printable(reason))?,
+                Some(reason) => self.count_skipped(id, pending, &escape::excerpt(reason))?,
                 None => self.count_done(id, pending, done, elapsed)?,
             }
         }

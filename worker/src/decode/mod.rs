@@ -53,7 +53,8 @@ pub enum Served {
 /// Decodes for a coordinator on this thread, reconnecting as needed. Once `stop` is cancelled it takes no more
 /// requests, and has `drain_timeout` to finish those that it holds.
 pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: &Stop) -> Result<Exit, Error> {
-    let (of_run, modest) = (matches!(served, Served::Run { .. }), matches!(served, Served::Run { modest: true, .. }));
+    let (serves_run, modest) =
+        (matches!(served, Served::Run { .. }), matches!(served, Served::Run { modest: true, .. }));
     let speaks = matches!(served, Served::Models { local: false, .. });
     let (mut device, mut sources) = (Device::default(), Sources::new());
     let (slots, place) = match served {
@@ -71,14 +72,14 @@ pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: 
         }
     };
     let models = sources.iter().map(|(name, source)| source.announce(name)).collect();
-    let offer = Offer { hello: Some(options.hello(place)), models, slots: slots as u32, of_run };
+    let offer = Offer { hello: Some(options.hello(place)), models, slots: slots as u32, serves_run };
     let (exchanges, opened) = mpsc::sync_channel(1);
     let sessions = Sessions {
         options: options.clone(),
         offer,
         speaks,
         sources: Arc::new(sources),
-        pace: if of_run { RUN_PACE } else { PACE },
+        pace: if serves_run { RUN_PACE } else { PACE },
         drain_timeout,
         stop: stop.clone(),
         exchanges,

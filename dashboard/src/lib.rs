@@ -1,0 +1,32 @@
+//! The dashboard and `/metrics`.
+//!
+//! All that is shown of a run comes from its folder, and is read only when someone asks. So a step pays nothing for
+//! it, the history is there after a restart, and a run of this process is shown by the same code as any other.
+//!
+//! This crate is internal to brood: its API may change in any release.
+
+mod assets;
+mod curves;
+mod fleet;
+mod folders;
+mod prometheus;
+mod routes;
+mod run;
+mod tail;
+mod timeline;
+
+use brood_coordinator::Fleet;
+use brood_gateway::Routes;
+
+use self::fleet::CachedFleet;
+pub use self::folders::RunFolders;
+use self::run::WatchedRun;
+
+/// The most workers that are listed, on the page or in `/metrics`.
+const MOST_WORKERS: usize = 1024;
+
+/// The pages of a running coordinator, with its run if it has one.
+pub fn pages(fleet: Fleet) -> Routes {
+    let run = fleet.run_dir().map(|dir| WatchedRun::new(folders::name_of(dir), dir));
+    routes::routes(Some(CachedFleet::new(fleet)), run.into_iter().collect())
+}

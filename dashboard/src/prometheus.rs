@@ -1,0 +1,147 @@
+//! `/metrics`, in Prometheus's text format. Every value is known at the time of the scrape, so there is no registry.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Write;
+
+use brood_coordinator::Metrics;
+use brood_gateway::Usage;
+use brood_proto::{Status, WorkerStatus};
+
+use super::MOST_WORKERS;
+use super::fleet::FleetStatus;
+use super::timeline::Timeline;
+
+pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Every value is always listed, so that an alert finds a 0 and not a gap.
+const PHASES: [&str; 4] = ["waiting", "measuring", "training", "finished"];
+const DECODER_HEALTHS: &[&str] = &["healthy", "silent", "draining"];
+const TRAINER_HEALTHS: &[&str] = &["preparing", "healthy", "behind", "overdue", "silent", "too slow"];
+
+pub(super) struct Page(String);
+
+/// `{name="value",...}`, with the values escaped.
+fn labels(pairs: &[(&str, &str)]) -> String {
+    let escape = |value: &str| value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let pairs: Vec<String> = pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect();
+    format!("{{{}}}", pairs.join(","))
+}
+
+impl Page {
+    pub fn new() -> Self {
+        let (mut page, version) = (Self(String::new()), labels(&[("version", env!("CARGO_PKG_VERSION"))]));
+        page.family("build_info", "The release of brood.", [(version, 1.0)]);
+        page
+    }
+
+    pub fn finish(self) -> String {
+        self.0
+    }
+
+    /// A name that ends in `_total` is a counter's. A family without a finite value is left out.
+    fn family(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (String, f64)>) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let mut heading = format!("# HELP brood_{name} {help}\n# TYPE brood_{name} {kind}\n");
+        for (labels, value) in series.into_iter().filter(|(_, value)| value.is_finite()) {
+            let _ = writeln!(self.0, "{}brood_{name}{labels} {value}", std::mem::take(&mut heading));
+        }
+    }
+
+    pub fn run(&mut self, status: &Status, latest: Option<&Metrics>, story: &Timeline) {
+        let phases = PHASES.map(|phase| (labels(&[("phase", phase)]), f64::from(phase == status.phase)));
+        self.family("run_phase", "1 for the phase that the run is in.", phases);
+        let tokens_left = latest.map(|it| status.steps.saturating_sub(status.step) * (it.tokens / it.step.max(1)));
+        let seconds_left = tokens_left.map(|tokens| tokens as f64 / status.tokens_per_second);
+        let train = status.train_bits_per_byte.or(latest.map(|latest| latest.train_bits_per_byte));
+        let plain = [
+            ("run_step", "The steps done.", Some(status.step as f64)),
+            ("run_planned_steps", "The steps of the whole run.", Some(status.steps as f64)),
+            ("run_tokens_total", "The tokens trained on.", Some(latest.map_or(0.0, |latest| latest.tokens as f64))),
+            ("run_tokens_per_second", "The speed of the latest steps.", Some(status.tokens_per_second)),
+            ("run_remaining_seconds", "The time left at that speed.", seconds_left),
+            ("run_train_loss", "The population's mean loss in the latest step, in bits per byte.", train),
+            ("run_valid_loss", "The latest held-out loss, in bits per byte.", status.valid_bits_per_byte),
+            ("run_worker_joins_total", "The times that a worker joined the run.", Some(story.joins as f64)),
+            ("run_worker_losses_total", "The times that a worker was lost to the run.", Some(story.losses as f64)),
+        ];
+        for (name, help, value) in plain {
+            self.family(name, help, value.map(|value| (String::new(), value)));
+        }
+        let parts = latest.into_iter().flat_map(|step| {
+            [("forward", step.forward_seconds), ("update", step.update_seconds), ("wait", step.wait_seconds)]
+        });
+        let parts = parts.map(|(part, seconds)| (labels(&[("part", part)]), seconds));
+        self.family("run_step_seconds", "Where the latest step's time went.", parts);
+    }
+
+    pub fn headcount(&mut self, roster: &FleetStatus) {
+        let roles = [("train", &roster.status.workers, TRAINER_HEALTHS), ("decode", &roster.decoders, DECODER_HEALTHS)];
+        let mut counts = BTreeMap::new();
+        for (role, workers, healths) in roles {
+            counts.extend(healths.iter().map(|&health| ((role, health), 0.0)));
+            workers.iter().for_each(|worker| *counts.entry((role, &*worker.health)).or_default() += 1.0);
+        }
+        let counts = counts.iter().map(|(&(role, health), &n)| (labels(&[("role", role), ("health", health)]), n));
+        self.family("workers", "The connected workers.", counts);
+    }
+
+    pub fn trainers(&mut self, workers: &[WorkerStatus]) {
+        // Users choose the names, and Prometheus refuses a series that comes twice.
+        let mut seen = HashSet::new();
+        let mut unique = |name: &str| {
+            let numbered = (seen.len() + 1..).map(|number| format!("{name} ({number})"));
+            [name.to_owned()].into_iter().chain(numbered).find(|name| seen.insert(name.clone())).unwrap_or_default()
+        };
+        let training = workers.iter().take(MOST_WORKERS);
+        let named: Vec<(String, &WorkerStatus)> =
+            training.map(|it| (labels(&[("worker", &unique(&it.name)), ("device", &it.device)]), it)).collect();
+        let each = |value: fn(&WorkerStatus) -> f64| named.iter().map(move |(labels, it)| (labels.clone(), value(it)));
+        self.family(
+            "worker_healthy",
+            "1 if a training worker is healthy.",
+            each(|it| f64::from(it.health == "healthy")),
+        );
+        self.family("worker_share_ratio", "A worker's share of the latest step's pairs.", each(|it| it.share));
+        self.family(
+            "worker_tokens_per_second",
+            "The speed of a worker's forward pass.",
+            each(|it| it.tokens_per_second),
+        );
+        self.family("worker_pairs_total", "The pairs that a worker has evaluated.", each(|it| it.pairs as f64));
+    }
+
+    pub fn models(&mut self, models: &[(String, Usage)]) {
+        let ended = models.iter().flat_map(|(model, usage)| {
+            let Usage { completed, failed, refused, cancelled, .. } = *usage;
+            [("completed", completed), ("failed", failed), ("refused", refused), ("cancelled", cancelled)]
+                .map(|(outcome, count)| (labels(&[("model", model), ("outcome", outcome)]), count as f64))
+        });
+        self.family("requests_total", "The requests that have ended.", ended);
+        let each = |value: fn(&Usage) -> u64| {
+            models.iter().map(move |(model, usage)| (labels(&[("model", model)]), value(usage) as f64))
+        };
+        self.family("requests_moved_total", "The requests moved from a lost worker to another.", each(|it| it.moved));
+        self.family("requests_waiting", "The requests in a model's queue.", each(|it| it.waiting));
+        self.family("requests_running", "The requests that are being answered.", each(|it| it.running));
+        self.family("prompt_tokens_total", "The tokens of prompts.", each(|it| it.prompt_tokens));
+        self.family("generated_tokens_total", "The tokens of answers.", each(|it| it.tokens));
+        self.family("model_workers", "The workers that hold a model.", each(|it| it.workers));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn workers_of_one_name_get_a_series_each_and_names_stay_text() {
+        let worker = |name: &str| WorkerStatus { name: name.into(), pairs: 5, ..WorkerStatus::default() };
+        let mut page = Page::new();
+        page.trainers(&["a", "a (2)", "a", "\"} 1\n\\"].map(worker));
+        let page = page.finish();
+        let series: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("brood_worker_pairs_total")).collect();
+        let expected =
+            ["a", "a (2)", "a (3)", r#"\"} 1\n\\"#].map(|name| format!(r#"{{worker="{name}",device=""}} 5"#));
+        assert_eq!(series, expected);
+    }
+}

@@ -1,0 +1,76 @@
+//! A run's latest events and a spread of its samples, in bounded room.
+
+use std::collections::VecDeque;
+
+use brood_coordinator::folder::{Kind, Logged, Role};
+use serde::Serialize;
+
+use crate::tail::Lines;
+
+const MOST_EVENTS: usize = 200;
+const MOST_SAMPLES: usize = 64;
+
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Timeline {
+    /// Oldest first, and without samples.
+    pub events: VecDeque<Logged>,
+    /// By rising step. The first and the newest are always there.
+    samples: Vec<Logged>,
+    /// Of training workers, as are the losses.
+    #[serde(skip)]
+    pub joins: u64,
+    #[serde(skip)]
+    pub losses: u64,
+}
+
+impl Lines for Timeline {
+    fn add(&mut self, line: &[u8], _: u64) -> bool {
+        let Ok(logged) = serde_json::from_slice::<Logged>(line) else { return false };
+        self.joins += u64::from(matches!(logged.kind, Kind::Joined { role: Role::Train, .. }));
+        self.losses += u64::from(matches!(logged.kind, Kind::Left { role: Role::Train, .. }));
+        if let Kind::Sample { .. } = logged.kind {
+            self.add_sample(logged);
+        } else {
+            self.events.push_back(logged);
+            self.events.drain(..self.events.len().saturating_sub(MOST_EVENTS));
+        }
+        true
+    }
+}
+
+impl Timeline {
+    fn add_sample(&mut self, sample: Logged) {
+        // A resumed run takes its last steps again.
+        self.samples.truncate(self.samples.partition_point(|kept| kept.step < sample.step));
+        self.samples.push(sample);
+        if self.samples.len() > MOST_SAMPLES {
+            // Text changes fastest early on, so the gap that a sample would leave counts against the root of the step.
+            let root = |at: usize| (self.samples[at].step as f64).sqrt();
+            let gap = |at: &usize| root(at + 1) - root(at - 1);
+            let least_missed = (1..MOST_SAMPLES).min_by(|one, other| gap(one).total_cmp(&gap(other)));
+            self.samples.remove(least_missed.unwrap_or(1));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add(story: &mut Timeline, step: u64, kind: Kind) {
+        assert!(story.add(&serde_json::to_vec(&Logged { time: 0.0, step, kind }).unwrap(), 0));
+    }
+
+    #[test]
+    fn a_long_story_keeps_its_latest_events_and_samples_from_all_along() {
+        let mut story = Timeline::default();
+        for step in (1..=2000).chain(1990..=1995) {
+            add(&mut story, step, Kind::Left { worker: "a".into(), reason: "gone".into(), role: Role::Train });
+            add(&mut story, step, Kind::Sample { prompt: "a".into(), text: "b".into(), truth: "c".into() });
+        }
+        assert_eq!((story.losses, story.events.len(), story.events.back().unwrap().step), (2006, MOST_EVENTS, 1995));
+        let steps: Vec<u64> = story.samples.iter().map(|sample| sample.step).collect();
+        assert!(steps.len() <= MOST_SAMPLES && steps[0] == 1 && steps.last() == Some(&1995), "{steps:?}");
+        assert!(steps.windows(2).all(|pair| (1..150).contains(&(pair[1] - pair[0]))), "{steps:?}");
+    }
+}
