@@ -3,7 +3,7 @@
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
-use brood_corpus::Sources;
+use brood_corpus::{ReaderVersion, Sources};
 use brood_egg::{Preset, Recipe, Request, Rule};
 use brood_es::Q16;
 use brood_kernels::{DeviceChoice, DeviceOptions};
@@ -29,7 +29,8 @@ impl DataFlags {
     /// `paths`, read as these flags say. A log of this very command is never data.
     pub fn sources(&self, paths: &[PathBuf], leave_out: impl IntoIterator<Item = PathBuf>) -> Sources {
         let leave_out = leave_out.into_iter().chain(["/dev/stdout".into(), "/dev/stderr".into()]).collect();
-        Sources { paths: paths.to_vec(), text_field: self.text_field.clone(), raw: self.raw, leave_out }
+        let text_field = Some(self.text_field.clone());
+        Sources { text_field, raw: self.raw, leave_out, reader: ReaderVersion::V1, ..Sources::new(paths) }
     }
 }
 

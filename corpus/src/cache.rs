@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 
 use crate::draft::{Claim, Draft};
 use crate::error::{Error, Result};
+use crate::files::CACHE_TAG;
 use crate::hash::Hash;
-use crate::listing::{CACHE_TAG, Listing};
 use crate::prepared::Corpus;
-use crate::sources::Sources;
+use crate::text::Sources;
 
 /// A folder of prepared files. Any number of processes may use it at once, and any file in it may be deleted.
 #[derive(Clone, Debug)]
@@ -44,10 +44,11 @@ impl Cache {
     /// The corpus of `sources`: a prepared file as it is, and anything else built once for as long as it is unchanged.
     pub fn build(&self, sources: &Sources) -> Result<Corpus> {
         if let Some(path) = sources.prepared() {
+            sources.warn_of_prepared(path);
             return Corpus::open(path);
         }
-        let listing = Listing::of(sources)?;
-        let Some(key) = listing.key(sources) else {
+        let listing = sources.listing()?;
+        let Some(key) = sources.key(&listing) else {
             let mut draft = Draft::unshared(&self.draft_path("stream")?)?;
             sources.write(&listing, &mut draft)?;
             return self.keep(draft);
@@ -87,14 +88,20 @@ impl Cache {
     pub fn store(&self, text: &[u8]) -> Result<Corpus> {
         match self.receive(blake3::hash(text).into(), text.len() as u64)? {
             Receive::Ready(corpus) => Ok(corpus),
-            Receive::Wanted(mut incoming) => incoming.write(text).and_then(|()| incoming.finish()),
+            Receive::Wanted(mut incoming) => {
+                incoming.write(text)?;
+                incoming.finish()
+            }
         }
     }
 
     /// Prefers a file that is there already, whose pages other processes may have in memory.
     fn keep(&self, mut draft: Draft) -> Result<Corpus> {
         let hash = draft.hash()?;
-        self.find(hash, None).map_or_else(|| draft.publish(&self.corpus_path(hash)), Ok)
+        match self.find(hash, None) {
+            Some(corpus) => Ok(corpus),
+            None => draft.publish(&self.corpus_path(hash)),
+        }
     }
 
     fn corpus_path(&self, hash: Hash) -> PathBuf {
@@ -130,8 +137,9 @@ impl Incoming {
 
     /// Checks the text against its length and hash, and keeps it.
     pub fn finish(mut self) -> Result<Corpus> {
-        let (len, hash) = (self.draft.len(), self.draft.hash()?);
-        if (len, hash) != (self.len, self.hash) {
+        let len = self.draft.len();
+        let hash = self.draft.hash()?;
+        if len != self.len || hash != self.hash {
             let expected = format!("corpus {} of {} bytes", self.hash, self.len);
             return Err(Error::Storage(format!("{expected} arrived damaged, as {len} bytes with the hash {hash}")));
         }

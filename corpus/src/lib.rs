@@ -1,30 +1,28 @@
-//! Turns text files into one hashed, memory-mapped corpus for brood.
+//! Reads users' files for brood: as records, as prompts to tune on, or as one memory-mapped corpus.
 //!
-//! [`Sources`] names a user's files. They are streamed, in bounded memory, into a *prepared file*, which a [`Corpus`]
-//! maps. A [`Cache`] keeps prepared files under their hashes, so that many runs and workers share one copy.
+//! - A [`DataFile`] is unpacked and decoded, and streams [`records`] of any format.
+//! - A [`Dataset`] holds the prompts of a tuning run, each with the columns that its reward needs.
+//! - [`Sources`] names the files of a corpus. They are streamed, in bounded memory, into a *prepared file*, which a
+//!   [`Corpus`] maps. A [`Cache`] keeps prepared files under their hashes, so that runs and workers share one copy.
 //!
 //! This crate is internal to brood: its API may change in any release.
 
 mod cache;
-mod compression;
-mod documents;
+mod dataset;
 mod draft;
-mod encoding;
 mod error;
-mod format;
+mod files;
 mod hash;
-mod head;
-mod jsonl;
-mod listing;
-mod parquet;
 mod prepared;
-mod sources;
+pub mod records;
 mod split;
+mod text;
 
 pub use cache::{Cache, Incoming, Receive};
-pub use encoding::clean_text;
+pub use dataset::{Dataset, Example, Message, Prompt};
 pub use error::{Error, Result};
+pub use files::{DataFile, Purpose, clean_text};
 pub use hash::Hash;
 pub use prepared::Corpus;
-pub use sources::Sources;
 pub use split::{Part, Split};
+pub use text::{ReaderVersion, Sources};

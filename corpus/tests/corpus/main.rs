@@ -1,6 +1,7 @@
 //! Files as people have them, read through the crate's public API.
 
 mod cache;
+mod dataset;
 mod folders;
 mod records;
 mod split;
@@ -49,11 +50,21 @@ impl Desk {
 
     /// The message that refuses these files as bad input, with paths from the desk.
     fn refusal(&self, names: &[&str]) -> String {
-        match self.cache().build(&self.sources(names)) {
-            Err(Error::Input(message)) => message.replace(&format!("{}/", self.0.path().display()), ""),
-            other => panic!("{names:?} gave {other:?}"),
+        self.message(self.cache().build(&self.sources(names)).unwrap_err())
+    }
+
+    #[track_caller]
+    fn message(&self, error: Error) -> String {
+        match error {
+            Error::Input(message) => message.replace(&format!("{}/", self.0.path().display()), ""),
+            other => panic!("{other:?} is not bad input"),
         }
     }
+}
+
+/// A file that `fixtures/make.py` wrote.
+fn fixture(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "tests/fixtures", name].iter().collect()
 }
 
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> String {

@@ -53,11 +53,10 @@ fn a_bad_line_is_named() {
     };
     refused(br#"{"id": 1, "content": ""}"#, r#"no "text" field (found "id", "content"); pass --text-field content"#);
     refused(br#"{"text": "cut"#, "bad JSON at column 13");
-    refused(br#"{"text": "a"} {"text": "b"}"#, "bad JSON at column 15");
-    refused(br#"{"text": 7}"#, r#"invalid type: integer `7`, expected a string in "text""#);
-    refused(br#"{"text": [104]}"#, "invalid type: sequence");
-    refused(b"{\"text\": \"caf\xe9\"}", "the line is not UTF-8");
-    assert_refused("a.json", "[\n {\"text\": \"a\"}\n]", "a.json: a JSON array");
+    refused(br#"{"text": "a"},"#, "bad JSON");
+    refused(br#"{"text": 7}"#, r#""text" holds the number 7, not a string"#);
+    refused(br#"{"text": [104]}"#, r#""text" holds an array, not a string"#);
+    refused(b"{\"text\": \"caf\xe9\"}", "the record is not UTF-8");
     assert_refused("a.json", "{\"body\": \"a\"}\n{\"body\": \"b\"}", "a.json:1: no \"text\" field");
 }
 
@@ -66,7 +65,7 @@ fn the_field_can_be_chosen() {
     let desk = Desk::new();
     desk.write("a.jsonl", r#"{"text": "one", "content": "two"}"#);
     assert_eq!(desk.text(&["a.jsonl"]), "one");
-    let sources = Sources { text_field: "content".into(), ..desk.sources(&["a.jsonl"]) };
+    let sources = Sources { text_field: Some("content".into()), ..desk.sources(&["a.jsonl"]) };
     assert_eq!(desk.cache().build(&sources).unwrap().as_ref(), b"two");
 }
 

@@ -6,9 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::saved_dataset::{self, Purpose};
 use crate::error::{Error, Result};
 use crate::hash::Hash;
-use crate::sources::Sources;
 
 /// Marks a folder as a cache, by the convention that backup tools follow.
 pub(crate) const CACHE_TAG: &str = "CACHEDIR.TAG";
@@ -16,12 +16,17 @@ pub(crate) const CACHE_TAG: &str = "CACHEDIR.TAG";
 const RUN_MARKERS: [&str; 5] = ["run.json", "lock", "address", "metrics.jsonl", "model.safetensors"];
 /// What Windows and macOS hide by other means than a dot.
 const HIDDEN_NAMES: [&str; 5] = ["Thumbs.db", "desktop.ini", "__MACOSX", "$RECYCLE.BIN", "lost+found"];
-/// Part of every key. It goes up whenever the same files would give another corpus.
-const READER_VERSION: u64 = 1;
+
+pub(crate) struct ListingOptions<'a> {
+    /// Files and folders to skip where a folder holds them.
+    pub(crate) leave_out: &'a [PathBuf],
+    /// Picks the split of a folder that `save_to_disk` wrote. Without one, such a folder is listed like any other.
+    pub(crate) purpose: Option<Purpose>,
+}
 
 pub(crate) struct Entry {
     pub(crate) path: PathBuf,
-    /// The user named this file, rather than a folder above it.
+    /// The user named this file or its saved data set, rather than a plain folder above it.
     pub(crate) named: bool,
     metadata: Metadata,
 }
@@ -36,14 +41,13 @@ fn identity(metadata: &Metadata) -> (u64, u64) {
 }
 
 impl Listing {
-    pub(crate) fn of(sources: &Sources) -> Result<Self> {
+    pub(crate) fn of(paths: &[PathBuf], options: &ListingOptions<'_>) -> Result<Self> {
         let mut listing = Self { entries: Vec::new() };
-        for path in &sources.paths {
+        for path in paths {
             let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
             let metadata = path.metadata().map_err(|cause| Error::input(path, cause))?;
             if metadata.is_dir() {
-                let left_out = sources.leave_out.iter().filter_map(|path| path.metadata().ok());
-                listing.add_folder(path, left_out.chain([metadata]).map(|metadata| identity(&metadata)).collect())?;
+                listing.add_tree(path, &metadata, options)?;
             } else {
                 listing.entries.push(Entry { path: path.to_owned(), named: true, metadata });
             }
@@ -51,31 +55,47 @@ impl Listing {
         Ok(listing)
     }
 
-    /// Follows links, but enters no folder twice and nothing that is in `seen`, so loops end.
-    fn add_folder(&mut self, folder: &Path, mut seen: HashSet<(u64, u64)>) -> Result<()> {
-        let mut pending = children(folder)?;
+    /// Follows links, but enters no folder twice, so loops end.
+    fn add_tree(&mut self, root: &Path, metadata: &Metadata, options: &ListingOptions<'_>) -> Result<()> {
+        let left_out = options.leave_out.iter().filter_map(|path| path.metadata().ok());
+        let mut seen: HashSet<_> = left_out.map(|metadata| identity(&metadata)).collect();
+        seen.insert(identity(metadata));
+        let mut pending = self.enter(root, options)?;
         while let Some(path) = pending.pop() {
             let metadata = match path.metadata() {
                 Ok(metadata) => metadata,
                 Err(cause) if cause.raw_os_error() == Some(libc::ELOOP) => continue,
                 Err(cause) if path.is_symlink() => {
-                    return Err(Error::input(&path, format!("cannot follow the link: {cause}; mend or remove it")));
+                    return Err(Error::input(&path, format!("cannot follow the link: {cause}; fix or remove it")));
                 }
                 Err(cause) => return Err(Error::input(&path, cause)),
             };
             if metadata.is_file() && !seen.contains(&identity(&metadata)) {
                 self.entries.push(Entry { path, named: false, metadata });
             } else if metadata.is_dir() && seen.insert(identity(&metadata)) && !holds_output(&path) {
-                pending.extend(children(&path)?);
+                pending.extend(self.enter(&path, options)?);
             }
         }
         Ok(())
     }
 
-    /// A hash that changes when a file or a way of reading it does. A pipe has none, as it can be read only once.
-    pub(crate) fn key(&self, sources: &Sources) -> Option<Hash> {
+    /// Adds the files of a saved data set, or returns what any other folder holds.
+    fn enter(&mut self, folder: &Path, options: &ListingOptions<'_>) -> Result<Vec<PathBuf>> {
+        let Some(purpose) = options.purpose else { return children(folder) };
+        let Some(paths) = saved_dataset::arrow_files(folder, purpose)? else { return children(folder) };
+        for path in paths {
+            let incomplete = |cause| Error::input(&path, format!("{cause}; copy or save the data set again"));
+            let metadata = path.metadata().map_err(incomplete)?;
+            self.entries.push(Entry { path, named: true, metadata });
+        }
+        Ok(Vec::new())
+    }
+
+    /// A hash that changes when a file does, or the `settings` that it is read with. A pipe has none, as it can be read
+    /// only once.
+    pub(crate) fn key(&self, settings: &str) -> Option<Hash> {
         let mut hasher = blake3::Hasher::new();
-        hasher.update(format!("{READER_VERSION} {} {:?}", sources.raw, sources.text_field).as_bytes());
+        hasher.update(settings.as_bytes());
         for Entry { path, named, metadata } in &self.entries {
             let path = std::path::absolute(path).ok().filter(|_| metadata.is_file())?;
             // Tools can set the time of modification back, but not the time of change.

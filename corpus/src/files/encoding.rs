@@ -2,29 +2,29 @@
 
 use std::io::{self, BufRead, Read};
 
-use crate::head::{Stream, buffered};
+use super::stream::{Stream, buffered};
 
 /// An encoding whose units are wider than a byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Wide {
+pub(crate) struct WideEncoding {
     /// Bytes in a unit: 2 or 4.
     width: usize,
     big_endian: bool,
 }
 
 /// UTF-32 comes first, because its little-endian BOM starts with that of UTF-16.
-const ENCODINGS: [Wide; 4] = [
-    Wide { width: 4, big_endian: false },
-    Wide { width: 4, big_endian: true },
-    Wide { width: 2, big_endian: false },
-    Wide { width: 2, big_endian: true },
+const ENCODINGS: [WideEncoding; 4] = [
+    WideEncoding { width: 4, big_endian: false },
+    WideEncoding { width: 4, big_endian: true },
+    WideEncoding { width: 2, big_endian: false },
+    WideEncoding { width: 2, big_endian: true },
 ];
 
-impl Wide {
+impl WideEncoding {
     /// The encoding that a BOM names, or else the one that the start of the file plainly has.
     pub(crate) fn detect(head: &[u8]) -> Option<Self> {
-        let marked = ENCODINGS.into_iter().find(|wide| wide.units(head).next() == Some(0xfeff));
-        marked.or_else(|| ENCODINGS.into_iter().find(|wide| wide.fits(head)))
+        let marked = ENCODINGS.into_iter().find(|encoding| encoding.units(head).next() == Some(0xfeff));
+        marked.or_else(|| ENCODINGS.into_iter().find(|encoding| encoding.fits(head)))
     }
 
     fn units(self, bytes: &[u8]) -> impl Iterator<Item = u32> + Clone {
@@ -50,26 +50,23 @@ impl Wide {
     /// As much of `head` as is whole and valid.
     pub(crate) fn decode_head(self, head: &[u8]) -> Vec<u8> {
         let mut text = Vec::new();
-        let _ = self.open(Box::new(io::Cursor::new(head.to_vec()))).read_to_end(&mut text);
+        let _ = self.decoder(head).read_to_end(&mut text);
         text
     }
 
     pub(crate) fn open(self, stream: Stream) -> Stream {
-        buffered(Decoder {
-            stream,
-            wide: self,
-            undecoded: Vec::new(),
-            high: None,
-            decoded: Default::default(),
-            line: 1,
-        })
+        buffered(self.decoder(stream))
+    }
+
+    pub(crate) fn decoder(self, stream: impl BufRead) -> impl Read {
+        Decoder { stream, encoding: self, undecoded: Vec::new(), high: None, decoded: Default::default(), line: 1 }
     }
 }
 
 /// A small file's text, without its BOM and with plain line ends, whichever Unicode encoding it was saved in.
 pub fn clean_text(bytes: Vec<u8>) -> io::Result<String> {
-    let text = match Wide::detect(&bytes) {
-        Some(wide) => io::read_to_string(wide.open(Box::new(io::Cursor::new(bytes))))?,
+    let text = match WideEncoding::detect(&bytes) {
+        Some(encoding) => io::read_to_string(encoding.decoder(&bytes[..]))?,
         None => String::from_utf8(bytes).map_err(|error| {
             let line = 1 + memchr::memchr_iter(b'\n', &error.as_bytes()[..error.utf8_error().valid_up_to()]).count();
             io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
@@ -78,9 +75,9 @@ pub fn clean_text(bytes: Vec<u8>) -> io::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-struct Decoder {
-    stream: Stream,
-    wide: Wide,
+struct Decoder<R> {
+    stream: R,
+    encoding: WideEncoding,
     /// The start of a unit whose end is not read yet.
     undecoded: Vec<u8>,
     /// A high surrogate that waits for its low one.
@@ -89,10 +86,10 @@ struct Decoder {
     line: u64,
 }
 
-impl Decoder {
+impl<R: BufRead> Decoder<R> {
     fn invalid(&self) -> io::Error {
-        let (bits, line) = (8 * self.wide.width, self.line);
-        io::Error::other(format!("line {line} is not valid UTF-{bits}; save the file as UTF-8"))
+        let bits = 8 * self.encoding.width;
+        io::Error::other(format!("line {} is not valid UTF-{bits}; save the file as UTF-8", self.line))
     }
 
     /// Decodes the stream's next bytes, and tells whether it had any.
@@ -104,7 +101,7 @@ impl Decoder {
         self.undecoded.extend_from_slice(self.stream.fill_buf()?);
         self.stream.consume(read);
         let mut text = String::with_capacity(self.undecoded.len());
-        for unit in self.wide.units(&self.undecoded) {
+        for unit in self.encoding.units(&self.undecoded) {
             let code = match (self.high.take(), unit) {
                 (None, 0xd800..0xdc00) => {
                     self.high = Some(unit);
@@ -117,13 +114,13 @@ impl Decoder {
             text.push(char::from_u32(code).ok_or_else(|| self.invalid())?);
             self.line += u64::from(code == u32::from(b'\n'));
         }
-        self.undecoded.drain(..self.undecoded.len() / self.wide.width * self.wide.width);
+        self.undecoded.drain(..self.undecoded.len() / self.encoding.width * self.encoding.width);
         self.decoded = io::Cursor::new(text.into_bytes());
         Ok(true)
     }
 }
 
-impl Read for Decoder {
+impl<R: BufRead> Read for Decoder<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.decoded.fill_buf()?.is_empty() && self.refill()? {}
         self.decoded.read(buffer)

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use crate::head::{Stream, buffered};
+use super::stream::{Stream, buffered};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Compression {
@@ -43,7 +43,7 @@ impl Compression {
                 Box::new(decoder)
             }
         };
-        Ok(buffered(Explained { decoder, compression: self }))
+        Ok(buffered(BlameFile { decoder, compression: self }))
     }
 
     fn name(self) -> &'static str {
@@ -56,12 +56,12 @@ impl Compression {
 }
 
 /// Says of a decoder's errors that the file is at fault.
-struct Explained {
+struct BlameFile {
     decoder: Box<dyn Read>,
     compression: Compression,
 }
 
-impl Read for Explained {
+impl Read for BlameFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.decoder.read(buffer).map_err(|cause| match cause.raw_os_error() {
             Some(_) => cause,
