@@ -65,14 +65,3 @@ usage_is! {
     brood_models::Error: brood_models::Error::Input(_),
     brood_proto::Error: brood_proto::Error::Usage(_),
 }
-
-/// For the callbacks that the coordinator takes.
-impl From<Failure> for brood_proto::Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Usage(message) => Self::Usage(message),
-            Failure::Other(message) => Self::Failure(message),
-            other => Self::Failure(format!("{other:?}")),
-        }
-    }
-}

@@ -6,14 +6,23 @@ mod options;
 mod prompts;
 mod screen;
 mod signals;
+mod tasks;
 
 use std::io::Write;
 
 use failure::Failure;
 
 fn main() {
-    screen::log::install();
-    let result = options::parse(std::env::args_os().collect(), &std::env::vars_os().collect()).and_then(commands::run);
+    screen::log::log_panics();
+    let installed = screen::subscriber::install();
+    let command = options::parse(std::env::args_os().collect(), &std::env::vars_os().collect());
+    // The warning waits for the flags, since they choose the log's format.
+    if let Err(error) = installed {
+        screen::log::warning(&format!(
+            "RUST_LOG is ignored: {error}; write it like debug, or tonic=debug,rustls=trace"
+        ));
+    }
+    let result = command.and_then(commands::run);
     match &result {
         Err(Failure::Usage(message) | Failure::Other(message)) => screen::log::error(message),
         Err(Failure::Flags(error)) if error.use_stderr() && screen::log::is_json() => {

@@ -10,7 +10,7 @@ use crate::failure::{Failure, Result};
 use crate::screen::log;
 
 /// `timeout` and schedulers may send one signal twice, to the process and to its group.
-const ECHO: Duration = Duration::from_secs(1);
+const DUPLICATE_WINDOW: Duration = Duration::from_secs(1);
 
 /// Ends the process at a signal, with 128 plus its number, until a command has something to save.
 pub struct Signals(Arc<Shared>);
@@ -47,7 +47,7 @@ impl Shared {
     fn receive(&self, signal: i32) {
         let (_, since) = self.first.get_or_init(|| (signal, Instant::now()));
         match self.stop.get() {
-            Some(stop) if signal == SIGTERM || since.elapsed() < ECHO => stop.cancel(),
+            Some(stop) if signal == SIGTERM || since.elapsed() < DUPLICATE_WINDOW => stop.cancel(),
             _ => {
                 log::clear_panel();
                 signal_hook::low_level::exit(Failure::Stopped(signal).status().into())

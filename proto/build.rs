@@ -9,6 +9,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         .bytes(".")
         .type_attribute("brood.v1.Status", serialize)
+        .field_attribute("brood.v1.Status.objective", r#"#[serde(skip_serializing_if = "Option::is_none")]"#)
+        .type_attribute("brood.v1.ObjectiveStatus", serialize)
         .type_attribute("brood.v1.WorkerStatus", serialize)
         .type_attribute("brood.v1.WorkerStatus", "#[serde(default)]")
         .compile_fds(files)?;

@@ -1,26 +1,41 @@
 //! `brood bench`.
 
+use std::num::NonZeroU64;
 use std::path::Path;
 
-use brood_coordinator::{Event, FleetBench, FleetOptions, Metrics, Run, RunOptions};
+use brood_coordinator::{Event, FleetBench, FleetOptions, Metrics, RunFolder, RunOptions};
 use brood_corpus::Cache;
-use brood_egg::{Context, Settings};
+use brood_egg::{Context, Request, Settings};
+use brood_es::Profile;
 use brood_gateway::{ListenOptions, Listener};
 use brood_kernels::Device;
+use brood_proto::Error;
 use serde::Serialize;
 
 use super::local::Workers;
 use crate::failure::{Failure, Result};
 use crate::options::{BenchFleet, BenchTrain};
-use crate::screen::progress::{describe, tally};
+use crate::screen::progress::count_devices;
 use crate::screen::units::{counted, short, time};
 use crate::screen::{log, output};
 use crate::signals::Signals;
+use crate::tasks::egg::Inputs;
+use crate::tasks::egg::banner::describe;
 
 pub fn fleet(flags: &BenchFleet) -> Result<()> {
     let &BenchFleet { workers, population, steps, update, .. } = flags;
-    let report = brood_coordinator::bench_fleet(&FleetBench { workers, population, steps: steps.get(), update })?;
+    let report = brood_coordinator::bench_fleet(
+        &FleetBench { workers, population, steps: steps.get(), update },
+        default_profile,
+    )?;
     output::result(&flags.output, &report, &report.to_string())
+}
+
+/// A run of the default preset, with this population and these steps.
+fn default_profile(population: u64, steps: u64) -> std::result::Result<Profile, Error> {
+    let request = Request { population: Some(population), steps: Some(steps), ..Request::default() };
+    let settings = request.resolve(&Context::default()).map_err(|error| Error::Usage(error.to_string()))?;
+    Ok(settings.profile())
 }
 
 /// Sums over some steps.
@@ -51,7 +66,7 @@ struct Report {
     forward_seconds: f64,
     update_seconds: f64,
     wait_seconds: f64,
-    /// Two for each multiply-add in the forward pass's shared matrix products.
+    /// Two for each multiply-add in the forward pass's shared GEMMs.
     int8_ops_per_second: f64,
     int8_limit: f64,
     share_of_limit: f64,
@@ -95,23 +110,17 @@ fn time_steps(
     dir: &Path,
     signals: &Signals,
 ) -> Result<Times> {
-    let run = Run::open(RunOptions {
-        out: dir.join("run"),
-        request: flags.request(),
-        workers: workers.count,
-        corpus: Cache::new(dir).store(&letters())?,
-        valid: None,
-        init_from: None,
-        eval_every: Some(std::num::NonZeroU64::MAX),
-        keep_every: None,
-    })?;
+    let run_options = RunOptions { workers: workers.count, eval_every: Some(NonZeroU64::MAX), keep_every: None };
+    let inputs = Inputs::new(flags.request(), run_options, Cache::new(dir).store(&letters())?, None);
+    let run = inputs.create(RunFolder::lock(&dir.join("run"))?)?;
     let listener = Listener::bind(ListenOptions { listen: Some("127.0.0.1:0".into()), ..ListenOptions::default() })?;
     let options = FleetOptions { update: flags.update, ..FleetOptions::default() };
     let enough = |times: &Times| match flags.steps {
         Some(steps) => times.steps >= steps.get(),
         None => times.whole >= flags.seconds.as_secs_f64(),
     };
-    let (stop, mut times) = (signals.stop().child_token(), Times::default());
+    let stop = signals.stop().child_token();
+    let mut times = Times::default();
     workers.coordinate(run, listener, &options, &stop, |event| match event {
         Event::Step(metrics) if !stop.is_cancelled() => {
             times.add(&metrics, settings);
@@ -138,7 +147,7 @@ impl Report {
         let part = |seconds: f64| format!("{}, {:.0}%", time(seconds), 100.0 * seconds / self.step_seconds);
         let (ops, limit) = (short(self.int8_ops_per_second), short(self.int8_limit));
         let measured = [
-            ("devices", tally(devices)),
+            ("devices", count_devices(devices)),
             (
                 "speed",
                 format!("{} tokens/s, over {}", short(self.tokens_per_second), counted(self.steps, "whole step")),

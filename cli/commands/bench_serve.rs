@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::failure::{Failure, Result};
 use crate::options::BenchServe;
 use crate::screen::output;
-use crate::screen::progress::tally;
+use crate::screen::progress::count_devices;
 use crate::screen::units::{counted, grouped, short, time};
 
 const WARM_UP_TOKENS: usize = 8;
@@ -87,7 +87,7 @@ pub fn run(flags: &BenchServe) -> Result<()> {
     let status = brood_proto::status(&flags.server, &Credentials { secret: key.clone(), tls_ca: None })?;
     let model = choose_model(flags, &status)?;
     let holders = status.workers.iter().filter(|worker| worker.models.contains(&model));
-    let device = tally(&holders.map(|worker| worker.device.clone()).collect::<Vec<_>>());
+    let device = count_devices(&holders.map(|worker| worker.device.clone()).collect::<Vec<_>>());
     let client = Client { flags, url: format!("http://{}/v1/completions", flags.server.address()?), model, key };
 
     brood_gateway::allow_many_connections();

@@ -1,20 +1,26 @@
 //! `brood dashboard`.
 
-use brood_coordinator::{FleetOptions, ServeOptions};
+use brood_coordinator::{Fleet, FleetOptions, ServeOptions};
 use brood_dashboard::RunFolders;
-use brood_gateway::{ListenOptions, Listener};
+use brood_gateway::{ListenOptions, Listener, Routes};
 
 use crate::failure::Result;
 use crate::options::Dashboard;
 use crate::screen::log;
 use crate::screen::units::counted;
 use crate::signals::Signals;
+use crate::tasks;
 
 /// Not a coordinator's usual port, which a run that is started later may want.
 const DEFAULT_PORT: u16 = 7448;
 
+/// The dashboard that every coordinator shows of itself.
+pub fn pages(fleet: Fleet) -> Routes {
+    brood_dashboard::pages(fleet, tasks::profile_of)
+}
+
 pub fn run(flags: &Dashboard, signals: &Signals) -> Result<()> {
-    let runs = RunFolders::find(&flags.dirs)?;
+    let runs = RunFolders::find(&flags.dirs, tasks::profile_of)?;
     let options = ListenOptions { default_port: Some(DEFAULT_PORT), ..flags.listen.options(true)? };
     // It waits for no worker, so off loopback a key is all that it needs.
     let listener = Listener::bind(ListenOptions { has_workers: true, only_serves: true, ..options })?;

@@ -10,21 +10,25 @@ use brood_gateway::Listener;
 use brood_kernels::DeviceChoice;
 use brood_models::Model;
 use brood_proto::{Error, Stop};
-use brood_worker::{GIVE_UP_AFTER, Options, Served, Shelf};
+use brood_worker::{GIVE_UP_AFTER, Options, Served, WeightStore};
 
 use super::load;
 use crate::failure::Result;
-use crate::options::{DeviceFlags, Listing};
+use crate::options::{DeviceFlags, ServedModel};
 use crate::screen::log;
 
 /// One worker's models.
-pub fn load_all(listings: &[Listing], device: DeviceChoice, flags: &DeviceFlags) -> Result<Vec<(String, Model)>> {
-    let load = |Listing { name, path, options }: &Listing| {
+pub fn load_all(
+    served_models: &[ServedModel],
+    device: DeviceChoice,
+    flags: &DeviceFlags,
+) -> Result<Vec<(String, Model)>> {
+    let load = |ServedModel { name, path, options }: &ServedModel| {
         let mut options = options.clone();
         options.device = device.to_string();
         Ok((name.clone(), load::model(path, &options, flags)?))
     };
-    listings.iter().map(load).collect()
+    served_models.iter().map(load).collect()
 }
 
 /// Their threads outlast the coordinator's drain, and end with the process.
@@ -37,7 +41,7 @@ pub struct Decoders {
 impl Decoders {
     pub fn new(listener: &Listener) -> Self {
         let (server, credentials) = listener.local();
-        // Only training fetches text into a cache.
+        // Only training fetches data into a cache.
         let cache_dir = PathBuf::new();
         let options = Options { server, credentials, cache_dir, name: None, give_up_after: GIVE_UP_AFTER };
         Self { options, fatal: Arc::default() }
@@ -48,7 +52,9 @@ impl Decoders {
         std::thread::spawn(move || {
             let exit =
                 catch_unwind(AssertUnwindSafe(|| brood_worker::decode(served, &options, Duration::ZERO, &Stop::new())));
-            exit.unwrap_or_else(|_| Err(Error::Failure("a worker panicked".into()))).map_err(on_failure)
+            if let Err(error) = exit.unwrap_or_else(|_| Err(Error::Failure("a worker panicked".into()))) {
+                on_failure(error);
+            }
         });
     }
 
@@ -70,8 +76,10 @@ impl Decoders {
     /// Serves a finished run's model, since its training workers have left.
     pub fn start_finished(&self, out: &Path, step: u64) {
         let warn = |error: &dyn std::error::Error| log::warning(&format!("the run's model is not served: {error}"));
-        match brood_models::internal::open(out).and_then(|model| Shelf::new(step, brood_worker::opener(model))) {
-            Ok(shelf) => self.start(Served::Run { shelf, modest: false }, move |error| warn(&error)),
+        match brood_models::internal::open(out)
+            .and_then(|model| WeightStore::new(step, brood_worker::egg::loader(model)))
+        {
+            Ok(store) => self.start(Served::Run { store, low_priority: false }, move |error| warn(&error)),
             Err(error) => warn(&error),
         }
     }

@@ -5,12 +5,13 @@ use brood_kernels::Device;
 use brood_models::internal::{check_for_egg, device_name, evaluate, is_pretrained, score, weights_hash};
 use serde_json::{Value, json};
 
-use super::{load, saved};
+use super::load;
 use crate::failure::{Failure, Result};
 use crate::options::Eval;
 use crate::screen::meter::Meter;
 use crate::screen::output;
 use crate::screen::units::counted;
+use crate::tasks::egg::saved;
 
 pub fn run(flags: &Eval) -> Result<()> {
     let (bits_per_byte, bytes, mut json) =

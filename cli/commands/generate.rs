@@ -8,7 +8,7 @@ use brood_models::{Model, Prompt};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{ask, load};
+use super::{generate_remote, load};
 use crate::failure::Result;
 use crate::options::Generate;
 use crate::prompts;
@@ -18,7 +18,7 @@ use crate::screen::units::{counted, grouped};
 
 pub fn run(flags: &Generate) -> Result<()> {
     if let Some(server) = &flags.server {
-        return ask::run(flags, server);
+        return generate_remote::run(flags, server);
     }
     if let Some(path) = &flags.start.prompts {
         return many(flags, path);
@@ -73,13 +73,13 @@ struct Answer<C> {
 }
 
 /// Writes a line of JSON for each of many prompts, and shows how many are done.
-pub struct Answers {
+pub struct CompletionWriter {
     meter: Meter,
     done: u64,
     total: u64,
 }
 
-impl Answers {
+impl CompletionWriter {
     pub fn new(total: usize) -> Self {
         Self { meter: Meter::new(0.0), done: 0, total: total as u64 }
     }
@@ -103,7 +103,7 @@ fn many(flags: &Generate, path: &Path) -> Result<()> {
         Err(cause) => Err(entry.place.failure(path, cause)),
     };
     let (ids, prompts): (Vec<_>, Vec<_>) = entries.into_iter().map(encode).collect::<Result<_>>()?;
-    let mut answers = Answers::new(total);
+    let mut answers = CompletionWriter::new(total);
     for (completion, id) in model.generate_batch(&prompts, &flags.sampling.sampling())?.zip(ids) {
         answers.print(id, completion?)?;
     }

@@ -6,12 +6,12 @@ use brood_kernels::{Device, DeviceChoice};
 use brood_models::internal::{Download, from_egg, is_pretrained, load};
 use brood_models::{Model, Options};
 
-use super::saved;
 use crate::failure::Result;
 use crate::options::DeviceFlags;
 use crate::screen::log;
 use crate::screen::meter::Meter;
 use crate::screen::units::short;
+use crate::tasks::egg::saved;
 
 pub fn model(name: &Path, options: &Options, device: &DeviceFlags) -> Result<Model> {
     if is_pretrained(name) {

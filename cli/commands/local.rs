@@ -13,10 +13,10 @@ use brood_worker::{GIVE_UP_AFTER, Options};
 
 use crate::failure::Result;
 use crate::options::DeviceFlags;
-use crate::screen::log;
+use crate::screen::{log, subscriber};
 
 /// How long a worker gets to close its device. It may be deep in a shard, and holds nothing that the run needs.
-const CLOSING: Duration = Duration::from_millis(500);
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Workers {
     /// No more than there are workers, which take them in turn.
@@ -26,7 +26,7 @@ pub struct Workers {
 }
 
 /// Decides when the failures of workers are the failure of the run.
-struct Watch {
+struct Supervisor {
     started: bool,
     alive: u32,
     fatal: Option<Error>,
@@ -48,8 +48,8 @@ impl Workers {
         stop: &Stop,
         mut on_event: impl FnMut(Event),
     ) -> Result<Outcome> {
-        log::workers_are_local();
-        let watch = Arc::new(Mutex::new(Watch { started: false, alive: self.count, fatal: None }));
+        subscriber::workers_are_local();
+        let supervisor = Arc::new(Mutex::new(Supervisor { started: false, alive: self.count, fatal: None }));
         let (stop_run, stop_workers) = (stop.child_token(), stop.child_token());
         // Nothing is sent: the channel closes when the last worker has ended.
         let (alive, ended) = mpsc::sync_channel::<()>(0);
@@ -57,26 +57,27 @@ impl Workers {
             let (server, credentials) = listener.local();
             let cache_dir = self.cache_dir.clone();
             let options = Options { server, credentials, cache_dir, name: None, give_up_after: GIVE_UP_AFTER };
-            let (watch, stop_run, stop, alive) = (watch.clone(), stop_run.clone(), stop_workers.clone(), alive.clone());
+            let (supervisor, stop_run, stop, alive) =
+                (supervisor.clone(), stop_run.clone(), stop_workers.clone(), alive.clone());
             std::thread::spawn(move || {
                 let exit = catch_unwind(AssertUnwindSafe(|| brood_worker::run(device, &options, &stop)));
                 if let Err(error) = exit.unwrap_or_else(|_| Err(Error::Failure("a worker panicked".into()))) {
-                    lock(&watch).failed(error, &stop_run);
+                    lock(&supervisor).failed(error, &stop_run);
                 }
                 drop(alive);
             });
         }
         drop(alive);
         let outcome =
-            brood_coordinator::coordinate(run, listener, brood_dashboard::pages, options, &stop_run, |event| {
-                if let Event::Started { .. } = event {
-                    lock(&watch).started = true;
+            brood_coordinator::coordinate(run, listener, super::dashboard::pages, options, &stop_run, |event| {
+                if let Event::Started(_) = event {
+                    lock(&supervisor).started = true;
                 }
                 on_event(event);
             });
-        let fatal = lock(&watch).fatal.take();
+        let fatal = lock(&supervisor).fatal.take();
         stop_workers.cancel();
-        let _ = ended.recv_timeout(CLOSING);
+        let _ = ended.recv_timeout(CLOSE_TIMEOUT);
         match (outcome?, fatal) {
             (Outcome::Stopped { .. }, Some(error)) => Err(error.into()),
             (outcome, _) => Ok(outcome),
@@ -84,11 +85,11 @@ impl Workers {
     }
 }
 
-fn lock(watch: &Mutex<Watch>) -> std::sync::MutexGuard<'_, Watch> {
-    watch.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+fn lock(supervisor: &Mutex<Supervisor>) -> std::sync::MutexGuard<'_, Supervisor> {
+    supervisor.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-impl Watch {
+impl Supervisor {
     /// A run waits for all of its workers to start, and goes on while it has one.
     fn failed(&mut self, error: Error, stop_run: &Stop) {
         self.alive -= 1;

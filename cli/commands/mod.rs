@@ -1,6 +1,5 @@
 //! What each command does.
 
-mod ask;
 mod bench;
 mod bench_decode;
 mod bench_serve;
@@ -8,14 +7,13 @@ mod dashboard;
 mod decoders;
 mod eval;
 mod generate;
-mod lead;
+mod generate_remote;
 mod load;
 mod local;
-mod open;
 mod prepare;
-mod saved;
 mod serve;
 mod status;
+mod train;
 mod worker;
 
 use crate::failure::Result;
@@ -25,8 +23,8 @@ use crate::signals::Signals;
 pub fn run(command: Command) -> Result<()> {
     let signals = Signals::install()?;
     match command {
-        Command::Train(flags) => lead::train(&flags, &signals),
-        Command::Coordinator(flags) => lead::coordinator(&flags, &signals),
+        Command::Train(flags) => train::train(&flags, &signals),
+        Command::Coordinator(flags) => train::coordinator(&flags, &signals),
         Command::Worker(flags) => worker::run(&flags, &signals),
         Command::Serve(flags) => serve::with_workers(&flags, &signals),
         Command::Prepare(flags) => prepare::run(&flags),

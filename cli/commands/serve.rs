@@ -7,17 +7,17 @@ use brood_models::internal::is_pretrained;
 
 use super::decoders::{Decoders, load_all};
 use crate::failure::Result;
-use crate::options::{LeadFlags, Listing, Serve};
+use crate::options::{CoordinatorFlags, Serve, ServedModel};
 use crate::screen::progress::banner;
 use crate::signals::Signals;
 
 pub fn with_workers(flags: &Serve, signals: &Signals) -> Result<()> {
-    let listings = flags.served.listings(&flags.device)?;
+    let served_models = flags.served.served_models(&flags.device)?;
     let listen = ListenOptions { only_serves: true, has_workers: true, ..flags.listen.options(false)? };
     let listener = Listener::bind(listen)?;
-    let devices = devices(flags, &listings)?;
+    let devices = devices(flags, &served_models)?;
     let count = flags.workers.map_or(devices.len(), |count| count as usize);
-    let load = |worker: usize| load_all(&listings, devices[worker % devices.len()], &flags.device);
+    let load = |worker: usize| load_all(&served_models, devices[worker % devices.len()], &flags.device);
     // The first fills the caches of downloads and kernels for the others.
     let mut loaded = vec![load(0)?];
     std::thread::scope(|scope| {
@@ -26,7 +26,7 @@ pub fn with_workers(flags: &Serve, signals: &Signals) -> Result<()> {
         joined.collect::<Result<Vec<_>>>().map(|others| loaded.extend(others))
     })?;
 
-    let awaited: Vec<_> = listings.iter().map(|listing| listing.name.clone()).collect();
+    let awaited: Vec<_> = served_models.iter().map(|model| model.name.clone()).collect();
     let stop = signals.stop().child_token();
     let decoders = Decoders::new(&listener);
     decoders.start_all(loaded, &stop);
@@ -37,18 +37,18 @@ pub fn with_workers(flags: &Serve, signals: &Signals) -> Result<()> {
         listener,
         &ServeOptions { awaited, drain_timeout: flags.drain.timeout(), ..usual },
         &stop,
-        brood_dashboard::pages,
+        super::dashboard::pages,
     )?;
     decoders.finish()?;
     signals.stopped()
 }
 
-pub fn without_workers(flags: &LeadFlags, signals: &Signals) -> Result<()> {
+pub fn without_workers(flags: &CoordinatorFlags, signals: &Signals) -> Result<()> {
     let listener = Listener::bind(ListenOptions { only_serves: true, ..flags.listen.options(false)? })?;
     let stop = signals.stop();
     announce(&listener);
     banner("run", "none; workers join with --model");
-    brood_coordinator::serve(listener, &ServeOptions::from(&flags.fleet.options()), &stop, brood_dashboard::pages)?;
+    brood_coordinator::serve(listener, &ServeOptions::from(&flags.fleet.options()), &stop, super::dashboard::pages)?;
     signals.stopped()
 }
 
@@ -59,10 +59,10 @@ fn announce(listener: &Listener) {
 }
 
 /// An EGG model generates on the CPU, so it alone is no reason to open the GPUs.
-fn devices(flags: &Serve, listings: &[Listing]) -> Result<Vec<DeviceChoice>> {
+fn devices(flags: &Serve, served_models: &[ServedModel]) -> Result<Vec<DeviceChoice>> {
     let choice = flags.device.device;
     if matches!(choice, DeviceChoice::Cpu | DeviceChoice::Cuda(Some(_)))
-        || !listings.iter().any(|it| is_pretrained(&it.path))
+        || !served_models.iter().any(|it| is_pretrained(&it.path))
     {
         return Ok(vec![choice]);
     }

@@ -5,20 +5,23 @@ use brood_proto::WorkerStatus;
 use crate::failure::Result;
 use crate::options::Status;
 use crate::screen::output;
-use crate::screen::units::{counted, grouped, short};
+use crate::screen::units::{counted, grouped, score, short};
 
 pub fn run(flags: &Status) -> Result<()> {
     let status = brood_proto::status(&flags.server, &flags.dial.credentials(flags.api_key.secret()?)?)?;
-    let loss = |name, loss: Option<f64>| loss.map(|loss| (name, format!("{loss:.4} bits per byte")));
-    let has_run = status.phase != "serving";
-    let models = if status.models.is_empty() { "none".into() } else { status.models.join(", ") };
-    let run = [
-        Some(("run", format!("{}, step {} of {}", status.phase, grouped(status.step), grouped(status.steps)))),
-        Some(("speed", format!("{} tokens/s, update by {}", short(status.tokens_per_second), status.update))),
-        loss("loss", status.train_bits_per_byte),
-        loss("held-out", status.valid_bits_per_byte),
-    ];
-    let fields = run.into_iter().flatten().filter(|_| has_run).chain([("models", models)]);
+    let mut fields = Vec::new();
+    let objective = status.any_objective();
+    if status.phase != "serving" {
+        fields.push(("run", format!("{}, step {} of {}", status.phase, grouped(status.step), grouped(status.steps))));
+        fields.push(("speed", format!("{} tokens/s, update by {}", short(status.tokens_per_second), status.update)));
+        if let Some(train) = objective.train {
+            fields.push((&objective.name, score(train, &objective.unit)));
+        }
+        if let Some(valid) = objective.valid {
+            fields.push(("held-out", score(valid, &objective.unit)));
+        }
+    }
+    fields.push(("models", if status.models.is_empty() { "none".into() } else { status.models.join(", ") }));
     let text = format!("{}\n{}", output::fields(fields), workers(&status.workers));
     output::result(&flags.output, &status, &text)
 }

@@ -32,11 +32,11 @@ fn train(flags: &Worker, options: &Options) -> Result<()> {
 }
 
 fn decode(flags: &Worker, options: &Options, signals: &Signals) -> Result<()> {
-    let listings = flags.served.listings(&flags.device)?;
-    if listings.iter().any(|listing| listing.name == LIVE) {
+    let served_models = flags.served.served_models(&flags.device)?;
+    if served_models.iter().any(|model| model.name == LIVE) {
         return Err(Failure::Usage(format!("{LIVE} names the coordinator's own run; choose another NAME=MODEL")));
     }
-    let models = load_all(&listings, flags.device.device, &flags.device)?;
+    let models = load_all(&served_models, flags.device.device, &flags.device)?;
     brood_worker::decode(Served::Models { models, local: false }, options, flags.drain.timeout(), &signals.stop())?;
     signals.stopped()
 }

@@ -3,7 +3,7 @@
 use brood_models::internal::Workload;
 use clap::Args;
 
-use super::decoding::{DrawFlags, ModelFlags};
+use super::decoding::{DistributionFlags, ModelFlags};
 use super::groups::{DeviceFlags, JsonFlag};
 use super::values;
 
@@ -22,7 +22,7 @@ pub struct BenchDecode {
     #[arg(long, value_name = "N", value_parser = values::workers, default_value_t = 3)]
     pub rounds: u32,
     #[command(flatten)]
-    draw: DrawFlags,
+    draw: DistributionFlags,
     #[command(flatten)]
     pub model: ModelFlags,
     /// Draw the weights, and read only the config. MODEL may then be the path of the config itself

@@ -62,7 +62,7 @@ pub enum Bench {
 
 /// What `train` and `coordinator` share.
 #[derive(Args, Debug)]
-pub struct LeadFlags {
+pub struct CoordinatorFlags {
     #[command(flatten)]
     pub fleet: FleetFlags,
     #[command(flatten)]
@@ -78,7 +78,7 @@ pub struct Train {
     #[command(flatten)]
     pub run: RunFlags,
     #[command(flatten)]
-    pub lead: LeadFlags,
+    pub coordinator: CoordinatorFlags,
     /// Local workers, which take the devices in turn [default: one for each GPU, else one on the CPU]
     #[arg(long, value_name = "N", value_parser = values::workers, help_heading = "Fleet")]
     pub workers: Option<u32>,
@@ -91,7 +91,7 @@ pub struct Coordinator {
     #[command(flatten)]
     pub run: OptionalRun,
     #[command(flatten)]
-    pub lead: LeadFlags,
+    pub coordinator: CoordinatorFlags,
     /// A new run starts once this many workers have joined, and goes on with any number. A resumed run needs one
     #[arg(long, value_name = "N", value_parser = values::workers, default_value_t = 1, help_heading = "Fleet")]
     pub workers: u32,

@@ -114,7 +114,7 @@ impl PromptFlags {
 }
 
 #[derive(Args, Debug)]
-pub(super) struct DrawFlags {
+pub(super) struct DistributionFlags {
     /// Divides the logits; 0 is greedy
     #[arg(long, value_name = "X", default_value_t = Sampling::default().temperature)]
     temperature: f64,
@@ -126,7 +126,7 @@ pub(super) struct DrawFlags {
     top_p: f64,
 }
 
-impl DrawFlags {
+impl DistributionFlags {
     pub(super) fn sampling(&self) -> Sampling {
         let mut sampling = Sampling::default();
         (sampling.temperature, sampling.top_k, sampling.top_p) = (self.temperature, self.top_k, self.top_p);
@@ -141,7 +141,7 @@ pub struct SamplingFlags {
     #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().max_tokens)]
     max_tokens: usize,
     #[command(flatten)]
-    draw: DrawFlags,
+    distribution: DistributionFlags,
     /// Makes the choices repeatable [default: a random one]
     #[arg(long, value_name = "N", value_parser = values::count)]
     seed: Option<u64>,
@@ -158,7 +158,7 @@ pub struct SamplingFlags {
 
 impl SamplingFlags {
     pub fn sampling(&self) -> Sampling {
-        let mut sampling = self.draw.sampling();
+        let mut sampling = self.distribution.sampling();
         (sampling.max_tokens, sampling.seed) = (self.max_tokens, self.seed);
         (sampling.stop, sampling.stop_ids) = (self.stop.clone(), self.stop_ids.clone());
         sampling.ignore_eos = self.ignore_eos;

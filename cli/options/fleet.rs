@@ -157,10 +157,10 @@ fn read_secret(file: Option<&Path>, variable: &str) -> Result<Option<Secret>> {
 
 /// The text of a settings file or a secret, however an editor saved it.
 pub(super) fn read_small_file(path: &Path) -> Result<String> {
-    const MOST: usize = 1 << 20;
+    const MAX_BYTES: usize = 1 << 20;
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(MOST as u64 + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| Failure::file(path, cause))? > MOST {
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| Failure::file(path, cause))? > MAX_BYTES {
         return Err(Failure::file(path, "is larger than 1 MiB, so it is hardly the file that was meant"));
     }
     brood_corpus::clean_text(bytes).map_err(|cause| Failure::file(path, cause))

@@ -47,7 +47,7 @@ pub fn parse(mut arguments: Vec<OsString>, environment: &Environment) -> Result<
     if let Some(arg) = flags(command).find(|arg| arg.get_id() == "config") {
         let from_variable = || Some(from_environment(arg, environment)?.values.pop()?.into());
         if let Some(path) = typed.get_one::<PathBuf>("config").cloned().or_else(from_variable) {
-            // One file may serve a coordinator and its workers, so each passes over the other's settings.
+            // One file may serve a coordinator and its workers, so each skips the other's settings.
             let mut known = flag_names(&root, |command| flags(command).any(|arg| arg.get_id() == "config"));
             known.remove("config");
             layers.add(config::read(&path, &known)?)?;
@@ -101,7 +101,7 @@ fn variable(flag: &str) -> String {
     format!("BROOD_{}", flag.to_uppercase().replace('-', "_"))
 }
 
-/// An empty variable counts as unset. One for several paths parts them with colons, as `PATH` does.
+/// An empty variable counts as unset. One for several paths separates them with colons, as `PATH` does.
 fn from_environment(arg: &Arg, environment: &Environment) -> Option<Setting> {
     let source = variable(name(arg));
     let value = environment.get(OsStr::new(&source)).filter(|value| !value.is_empty())?;

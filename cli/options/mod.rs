@@ -19,4 +19,4 @@ pub use commands::*;
 pub use decoding::*;
 pub use groups::*;
 pub use layers::parse;
-pub use serving::{BenchServe, Listing, Serve};
+pub use serving::{BenchServe, Serve, ServedModel};

@@ -44,7 +44,7 @@ pub struct ServedFlags {
 
 /// A model to serve.
 #[derive(Clone, Debug)]
-pub struct Listing {
+pub struct ServedModel {
     pub name: String,
     pub path: PathBuf,
     pub options: Options,
@@ -65,30 +65,36 @@ impl ServedFlags {
             || [&self.dtype, &self.tokenizer, &self.context, &self.sinks].iter().any(|it| !it.is_empty())
     }
 
-    pub fn listings(&self, device: &DeviceFlags) -> Result<Vec<Listing>> {
+    pub fn served_models(&self, device: &DeviceFlags) -> Result<Vec<ServedModel>> {
         let mut options = device.model_options();
         (options.slots, options.random_weights) = (self.batch as usize, self.random_weights);
-        let (mut listings, mut names) = (Vec::new(), BTreeSet::new());
+        let (mut served_models, mut names) = (Vec::new(), BTreeSet::new());
         for (name, path) in self.models.iter().map(|given| split(given)) {
             let name = name.unwrap_or(path.trim_end_matches('/'));
             check_model_name(name).map_err(|problem| Failure::Usage(format!("{problem}; write NAME=MODEL")))?;
             if !names.insert(name) {
                 return Err(Failure::Usage(format!("two models are named {name:?}; tell them apart with NAME=MODEL")));
             }
-            listings.push(Listing { name: name.into(), path: path.into(), options: options.clone() });
+            served_models.push(ServedModel { name: name.into(), path: path.into(), options: options.clone() });
         }
         let text = |value: &str| Ok(value.to_owned());
-        assign(&mut listings, "dtype", &self.dtype, text, |options| &mut options.dtype)?;
-        assign(&mut listings, "tokenizer", &self.tokenizer, |path| Ok(path.into()), |options| &mut options.tokenizer)?;
-        assign(&mut listings, "context", &self.context, values::size, |options| &mut options.context)?;
-        assign(&mut listings, "sinks", &self.sinks, values::size, |options| &mut options.sinks)?;
-        Ok(listings)
+        assign(&mut served_models, "dtype", &self.dtype, text, |options| &mut options.dtype)?;
+        assign(
+            &mut served_models,
+            "tokenizer",
+            &self.tokenizer,
+            |path| Ok(path.into()),
+            |options| &mut options.tokenizer,
+        )?;
+        assign(&mut served_models, "context", &self.context, values::size, |options| &mut options.context)?;
+        assign(&mut served_models, "sinks", &self.sinks, values::size, |options| &mut options.sinks)?;
+        Ok(served_models)
     }
 }
 
 /// Gives each model the value under its name, or else the bare one. Where the flags stand plays no part.
 fn assign<T: Clone>(
-    listings: &mut [Listing],
+    served_models: &mut [ServedModel],
     flag: &str,
     given: &[String],
     parse: impl Fn(&str) -> std::result::Result<T, String>,
@@ -100,15 +106,16 @@ fn assign<T: Clone>(
         return Err(Failure::Usage(format!("--{flag} is given twice; give each model its own as --{flag} NAME=VALUE")));
     }
     // With nothing but EGG models a bare value goes to them, and they say why it does not apply.
-    let any_pretrained = listings.iter().any(|listing| is_pretrained(&listing.path));
-    let names = listings.iter().map(|listing| listing.name.as_str()).collect::<Vec<_>>().join(", ");
+    let any_pretrained = served_models.iter().any(|model| is_pretrained(&model.path));
+    let names = served_models.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(", ");
     for (name, value) in given {
         let value = parse(value).map_err(|cause| Failure::Usage(format!("invalid --{flag} {value:?}: {cause}")))?;
-        let is_meant = |it: &Listing| name.map_or(!any_pretrained || is_pretrained(&it.path), |name| name == it.name);
-        if let Some(name) = name.filter(|_| !listings.iter().any(is_meant)) {
+        let is_meant =
+            |it: &ServedModel| name.map_or(!any_pretrained || is_pretrained(&it.path), |name| name == it.name);
+        if let Some(name) = name.filter(|_| !served_models.iter().any(is_meant)) {
             return Err(Failure::Usage(format!("--{flag} is for the model {name:?}, but the models are: {names}")));
         }
-        listings.iter_mut().filter(|it| is_meant(it)).for_each(|it| *field(&mut it.options) = Some(value.clone()));
+        served_models.iter_mut().filter(|it| is_meant(it)).for_each(|it| *field(&mut it.options) = Some(value.clone()));
     }
     Ok(())
 }

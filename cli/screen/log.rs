@@ -1,7 +1,6 @@
 //! Standard error: a line for each thing that happens and, on a terminal, a panel below them that is redrawn.
 //! Under `--log-format json` each line is an object instead, and there is no panel.
 
-use std::fmt;
 use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -10,17 +9,16 @@ use std::time::SystemTime;
 use brood_proto::escape;
 use serde::Serialize;
 use serde_json::{Map, Value};
-use tracing::field::Field;
-use tracing::{Event, Level, Metadata, Subscriber, span};
 
 /// What the panel shows; empty if there is none.
 static PANEL: Mutex<String> = Mutex::new(String::new());
-static WORKERS_ARE_LOCAL: AtomicBool = AtomicBool::new(false);
 static JSON: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Severity {
+pub(super) enum Severity {
+    Trace,
+    Debug,
     Info,
     Warning,
     Error,
@@ -36,9 +34,8 @@ struct Entry<'a> {
     fields: Map<String, Value>,
 }
 
-/// Shows the `tracing` events of brood's own crates.
-pub fn install() {
-    let _ = tracing::subscriber::set_global_default(Lines);
+/// Makes a panic one entry of a JSON log.
+pub fn log_panics() {
     let usual = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| if is_json() { error(&panic.to_string()) } else { usual(panic) }));
 }
@@ -49,11 +46,6 @@ pub fn use_json(json: bool) {
 
 pub fn is_json() -> bool {
     JSON.load(Ordering::Relaxed)
-}
-
-/// Leaves out what workers say of their comings and goings, which the coordinator beside them tells already.
-pub fn workers_are_local() {
-    WORKERS_ARE_LOCAL.store(true, Ordering::Relaxed);
 }
 
 pub fn is_terminal() -> bool {
@@ -86,7 +78,7 @@ pub fn error(text: &str) {
     write(Severity::Error, text, Map::new());
 }
 
-fn write(level: Severity, message: &str, fields: Map<String, Value>) {
+pub(super) fn write(level: Severity, message: &str, fields: Map<String, Value>) {
     let plain = |text: &str| format!("{}\n", escape::line(text));
     let lines = match level {
         _ if is_json() => {
@@ -94,6 +86,8 @@ fn write(level: Severity, message: &str, fields: Map<String, Value>) {
             let json = serde_json::to_string(&Entry { time, level, message, fields }).unwrap_or_default();
             format!("{}\n", escape::json(&json))
         }
+        Severity::Trace => plain(&format!("trace: {message}")),
+        Severity::Debug => plain(&format!("debug: {message}")),
         Severity::Info => plain(message),
         Severity::Warning => plain(&format!("warning: {message}")),
         Severity::Error => format!("error: {message}").lines().map(plain).collect(),
@@ -121,38 +115,4 @@ fn draw(lines: &str, new_panel: Option<String>) {
     let shown = if panel.is_empty() { String::new() } else { format!("\n{panel}\r\x1b[{}A", panel.lines().count()) };
     // A log that cannot be written is no reason to stop a run.
     let _ = std::io::stderr().write_all(format!("{erase}{lines}{shown}").as_bytes());
-}
-
-struct Lines;
-
-impl Subscriber for Lines {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && metadata.target().starts_with("brood") && *metadata.level() <= Level::INFO
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        // The fields of an event with a name are facts that its message tells already.
-        let named = event.fields().any(|field| field.name() == "event");
-        let (mut words, mut facts) = (Vec::new(), Map::new());
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
-            "message" => words.push(format!("{value:?}")),
-            name if named => drop(facts.insert(name.into(), format!("{value:?}").into())),
-            name => words.push(format!("{name}={value:?}")),
-        });
-        let from_worker = event.metadata().target().starts_with("brood_worker");
-        match *event.metadata().level() {
-            Level::INFO if from_worker && WORKERS_ARE_LOCAL.load(Ordering::Relaxed) => {}
-            Level::INFO => write(Severity::Info, &words.join(" "), facts),
-            _ => write(Severity::Warning, &words.join(" "), facts),
-        }
-    }
-
-    // No span is enabled.
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
 }

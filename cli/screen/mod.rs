@@ -1,10 +1,10 @@
 //! What the user sees: results on standard output, and progress and logs on standard error.
 
-mod advice;
 pub mod curve;
 pub mod log;
 pub mod meter;
 pub mod output;
 pub mod panel;
 pub mod progress;
+pub mod subscriber;
 pub mod units;

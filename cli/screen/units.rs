@@ -25,6 +25,11 @@ pub fn short(mut number: f64) -> String {
     format!("{number:.decimals$}{prefix}")
 }
 
+/// A value of an objective: `2.5000 bits per byte`, or the bare number if it has no unit.
+pub fn score(value: f64, unit: &str) -> String {
+    format!("{value:.4} {unit}").trim_end().to_owned()
+}
+
 /// The two largest units: `12.3 ms`, `4.2 s` or `2 h 5 min`.
 pub fn time(seconds: f64) -> String {
     let whole = seconds.round() as u64;

@@ -1,7 +1,9 @@
 //! Schedules a brood run and keeps its folder.
 //!
-//! [`Run::open`] locks and reads the folder, and [`coordinate`] trains. Every decision is made by a state machine
-//! without I/O, in `machine`; the other modules carry its inputs and commands.
+//! Read two types first. A [`RunSpec`] is all that the coordinator knows of what it trains: a task's
+//! [`Profile`](brood_es::Profile), and some bytes that it passes on unread. `StateMachine`, in `machine`, makes every
+//! decision and does no I/O; the other modules carry its inputs and commands. [`RunFolder::lock`], then [`Run::create`]
+//! or [`Run::resume`], and then [`coordinate`] train a run.
 //!
 //! This crate is internal to brood: its API may change in any release.
 
@@ -10,18 +12,24 @@ mod driver;
 mod event;
 pub mod folder;
 mod machine;
+pub mod metrics;
 mod options;
 mod recorder;
 mod run;
 mod serve;
 mod service;
 mod status;
+mod summary;
+#[cfg(test)]
+mod toy;
 
 pub use bench::{FleetBench, FleetReport, bench_fleet};
 pub use driver::{Outcome, coordinate};
-pub use event::{Event, Metrics, Summary};
-pub use folder::{Saved, read_saved, read_settings};
+pub use event::{Event, Start};
+pub use folder::{Manifest, RunFolder, Saved, read_saved};
+pub use metrics::{Metrics, MetricsTable};
 pub use options::{FleetOptions, UpdateMode};
-pub use run::{FirstState, InitFrom, Run, RunOptions};
+pub use run::{Calibration, Run, RunOptions, RunSpec, SavedState};
 pub use serve::{ServeOptions, serve};
-pub use status::{Fleet, Pages};
+pub use status::{Fleet, LiveRun, Pages};
+pub use summary::Summary;

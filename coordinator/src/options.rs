@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use brood_es::Profile;
 use brood_proto::Error;
 use serde::Serialize;
 
@@ -79,6 +80,13 @@ impl FleetOptions {
         }
         if self.worker_timeout < Duration::from_millis(100) {
             return Err(Error::Usage("worker-timeout must be at least 0.1 seconds".into()));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_for(&self, profile: &Profile) -> Result<(), Error> {
+        if self.update == UpdateMode::AllReduce && !profile.has_all_reduce {
+            return Err(Error::Usage(format!("the task {} has no all-reduce; use --update broadcast", profile.task)));
         }
         Ok(())
     }

@@ -8,14 +8,14 @@ use brood_gateway::WorkerEvent;
 use brood_proto::Error;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use crate::event::{Event, Summary};
-use crate::folder::{EventLog, Folder, Writer};
+use crate::event::Event;
+use crate::folder::{EventLog, RunFolder, Writer};
 use crate::machine::Record;
-use crate::run::Brief;
+use crate::summary::Summary;
 
-/// The queue holds this many KiB, and an item counts as at least `LEAST_KIB`. When it is full the run waits.
+/// The queue holds this many KiB, and an item counts as at least `MIN_ITEM_KIB`. When it is full the run waits.
 const QUEUE_KIB: usize = 128 << 10;
-const LEAST_KIB: usize = 8;
+const MIN_ITEM_KIB: usize = 8;
 
 /// The recorder looks at its queue this often. Waking it for each step would cost that step a system call.
 const POLL: Duration = Duration::from_millis(10);
@@ -24,7 +24,7 @@ pub(crate) enum Item {
     Record(Record),
     Event(Event),
     /// A decode worker's joining or leaving. The gateway has logged it.
-    OfDecoder(WorkerEvent),
+    DecodeWorkerEvent(WorkerEvent),
     /// The machine has stopped, with this many steps journaled.
     Stopped {
         step: u64,
@@ -33,35 +33,37 @@ pub(crate) enum Item {
 
 pub(crate) struct Queue {
     items: SyncSender<(Item, OwnedSemaphorePermit)>,
-    room: Arc<Semaphore>,
+    capacity: Arc<Semaphore>,
 }
 
 impl Queue {
     pub async fn push(&self, item: Item) {
         let bytes = match &item {
             Item::Record(Record::Entry(entry)) => entry.fitness.len(),
-            // The state's bytes are four times the model's.
-            Item::Record(Record::Snapshot { model, .. }) => 5 * model.len(),
+            Item::Record(Record::Snapshot { snapshot, model, .. }) => {
+                model.len() + snapshot.state.as_ref().map_or(0, |state| state.bytes.len())
+            }
             _ => 0,
         };
-        if let Ok(room) = self.room.clone().acquire_many_owned((bytes >> 10).clamp(LEAST_KIB, QUEUE_KIB) as u32).await {
+        if let Ok(capacity) =
+            self.capacity.clone().acquire_many_owned((bytes >> 10).clamp(MIN_ITEM_KIB, QUEUE_KIB) as u32).await
+        {
             // If the recorder has failed, its result says why.
-            let _ = self.items.send((item, room));
+            let _ = self.items.send((item, capacity));
         }
     }
 
     /// Pushes a small item unless that would have to wait, and says whether it did.
-    pub fn offer(&self, item: Item) -> bool {
-        let room = self.room.clone().try_acquire_many_owned(LEAST_KIB as u32);
-        room.is_ok_and(|room| self.items.try_send((item, room)).is_ok())
+    pub fn try_push(&self, item: Item) -> bool {
+        let capacity = self.capacity.clone().try_acquire_many_owned(MIN_ITEM_KIB as u32);
+        capacity.is_ok_and(|capacity| self.items.try_send((item, capacity)).is_ok())
     }
 }
 
 pub(crate) struct Recorder {
-    pub folder: Folder,
+    pub folder: RunFolder,
     pub writer: Option<Writer>,
     pub event_log: EventLog,
-    pub brief: Brief,
     pub events: SyncSender<Event>,
     /// Fired once the summary is on disk, and dropped if writing fails.
     pub finished: Option<oneshot::Sender<()>>,
@@ -70,8 +72,8 @@ pub(crate) struct Recorder {
 pub(crate) type Items = Receiver<(Item, OwnedSemaphorePermit)>;
 
 pub(crate) fn queue() -> (Queue, Items) {
-    let (items, receiver) = mpsc::sync_channel(QUEUE_KIB / LEAST_KIB);
-    (Queue { items, room: Arc::new(Semaphore::new(QUEUE_KIB)) }, receiver)
+    let (items, receiver) = mpsc::sync_channel(QUEUE_KIB / MIN_ITEM_KIB);
+    (Queue { items, capacity: Arc::new(Semaphore::new(QUEUE_KIB)) }, receiver)
 }
 
 impl Recorder {
@@ -82,50 +84,56 @@ impl Recorder {
         loop {
             let next = items.try_recv();
             if next.is_err() || unflushed_kib > QUEUE_KIB / 16 {
-                self.writer.as_mut().map_or(Ok(()), Writer::flush)?;
+                if let Some(writer) = &mut self.writer {
+                    writer.flush()?;
+                }
                 self.event_log.flush()?;
                 unflushed_kib = 0;
             }
             match next {
-                Ok((Item::Event(event), _)) => self.tell(event),
-                Ok((Item::OfDecoder(event), _)) => self.event_log.add_of_decoder(event),
+                Ok((Item::Event(event), _)) => self.emit(event),
+                Ok((Item::DecodeWorkerEvent(event), _)) => self.event_log.add_decode_worker_event(event),
                 Ok((Item::Stopped { step }, _)) => self.event_log.stop_after(step),
-                Ok((Item::Record(record), room)) => {
-                    unflushed_kib += room.num_permits();
+                Ok((Item::Record(record), capacity)) => {
+                    unflushed_kib += capacity.num_permits();
                     summary = self.write(record)?.or(summary);
                 }
                 Err(TryRecvError::Empty) => std::thread::sleep(POLL),
                 Err(TryRecvError::Disconnected) => break,
             }
         }
-        self.writer.as_mut().map_or(Ok(()), Writer::sync)?;
+        if let Some(writer) = &mut self.writer {
+            writer.sync()?;
+        }
         self.event_log.close()?;
         Ok(summary)
     }
 
     fn write(&mut self, record: Record) -> Result<Option<Summary>, Error> {
         let Some(writer) = &mut self.writer else {
-            if let Record::Start(settings, first) = record {
-                self.writer = Some(self.folder.create(&self.brief.manifest(first.mark.chain, settings), &first)?);
+            if let Record::Start(spec, first) = record {
+                self.writer = Some(self.folder.create(&spec, &first)?);
             }
             return Ok(None);
         };
         match record {
             Record::Start(..) => {}
-            Record::Entry(entry) => writer.add_entry(&entry),
+            Record::Entry(entry) => writer.add_entry(&entry)?,
             Record::Rewind(step) => writer.rewind(step)?,
             Record::Metrics(metrics) => {
                 if writer.add_metrics(&metrics) {
-                    self.tell(Event::Step(metrics));
+                    self.emit(Event::Step(metrics));
                 }
             }
             Record::Snapshot { snapshot, model, keep } => {
                 writer.save(&snapshot, &model, keep)?;
-                self.tell(Event::Saved { step: snapshot.mark.step });
+                self.emit(Event::Saved { step: snapshot.position.step });
             }
             Record::Summary(summary) => {
                 writer.finish(&summary)?;
-                let _ = self.finished.take().map(|finished| finished.send(()));
+                if let Some(finished) = self.finished.take() {
+                    let _ = finished.send(());
+                }
                 let event = Event::Finished(summary.clone());
                 self.event_log.add(&event);
                 let _ = self.events.send(event);
@@ -136,7 +144,7 @@ impl Recorder {
     }
 
     /// A listener that has stopped reading loses events, and holds nothing up.
-    fn tell(&mut self, event: Event) {
+    fn emit(&mut self, event: Event) {
         self.event_log.add(&event);
         let _ = self.events.try_send(event);
     }

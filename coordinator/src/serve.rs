@@ -10,7 +10,7 @@ use crate::service;
 use crate::status::Fleet;
 
 /// Writing answers takes little work, and more threads would only pass the router's lock around.
-const MOST_THREADS: usize = 4;
+const MAX_THREADS: usize = 4;
 
 /// The choices of [`serve`].
 #[derive(Clone, Debug)]
@@ -38,7 +38,7 @@ pub fn serve(
 ) -> Result<(), Error> {
     let ServeOptions { worker_timeout, drain_timeout, awaited } = options.clone();
     FleetOptions { worker_timeout, ..FleetOptions::default() }.check()?;
-    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get() / 4).clamp(1, MOST_THREADS);
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get() / 4).clamp(1, MAX_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
     let runtime = runtime.map_err(cannot_serve)?;
     let served = runtime.block_on(async {

@@ -24,7 +24,7 @@ use crate::status::Fleet;
 const LIVE_WORKERS: usize = 2;
 
 /// What the service hands to the driver.
-pub(crate) enum Arrival {
+pub(crate) enum DriverMessage {
     Session(WorkerId, Hello, Session),
     Input(Input),
     Warning(String),
@@ -44,10 +44,10 @@ pub(crate) struct Session {
 
 /// The service's end of a run.
 pub(crate) struct Training {
-    arrivals: mpsc::Sender<Arrival>,
-    texts: Vec<Corpus>,
+    messages: mpsc::Sender<DriverMessage>,
+    datasets: Vec<Corpus>,
     sessions: AtomicU64,
-    live_seats: Arc<Semaphore>,
+    live_permits: Arc<Semaphore>,
     drain_timeout: Duration,
 }
 
@@ -74,33 +74,34 @@ impl Service {
 }
 
 impl Training {
-    pub fn new(texts: Vec<Corpus>, arrivals: mpsc::Sender<Arrival>, drain_timeout: Duration) -> Self {
-        let live_seats = Semaphore::new(LIVE_WORKERS).into();
-        Self { arrivals, texts, sessions: AtomicU64::new(0), live_seats, drain_timeout }
+    pub fn new(datasets: Vec<Corpus>, messages: mpsc::Sender<DriverMessage>, drain_timeout: Duration) -> Self {
+        let live_permits = Semaphore::new(LIVE_WORKERS).into();
+        Self { messages, datasets, sessions: AtomicU64::new(0), live_permits, drain_timeout }
     }
 
-    async fn hand_over(&self, arrival: Arrival) -> Result<(), Status> {
-        self.arrivals.send(arrival).await.map_err(|_| Status::unavailable("the coordinator is stopping"))
+    async fn send_to_driver(&self, message: DriverMessage) -> Result<(), Status> {
+        self.messages.send(message).await.map_err(|_| Status::unavailable("the coordinator is stopping"))
     }
 
-    async fn greet(&self, reports: &mut Streaming<Report>) -> Result<Hello, Status> {
+    async fn handshake(&self, reports: &mut Streaming<Report>) -> Result<Hello, Status> {
         let Some(report::Kind::Hello(hello)) = first_message(reports).await?.kind else {
             return Err(Status::invalid_argument("a session must open with Hello"));
         };
         if let Err(refusal) = check_protocol(&hello) {
-            self.hand_over(Arrival::Warning(format!("refused a worker: {refusal}"))).await?;
+            self.send_to_driver(DriverMessage::Warning(format!("refused a worker: {refusal}"))).await?;
             return Err(Status::failed_precondition(refusal));
         }
         Ok(hello)
     }
 
-    /// The driver's orders, and the one to serve the run's model as soon as a seat is free. The stream keeps the seat.
+    /// The driver's orders, and the one to serve the run's model once a permit is free. The stream keeps the permit.
     fn with_live(&self, mut orders: mpsc::Receiver<Outgoing>) -> impl Stream<Item = Outgoing> + use<> {
-        let (mut claim, mut seat) = (Box::pin(self.live_seats.clone().acquire_owned()), None);
+        let mut claim = Box::pin(self.live_permits.clone().acquire_owned());
+        let mut permit = None;
         let drain_millis = self.drain_timeout.as_millis().try_into().unwrap_or(u64::MAX);
         stream::poll_fn(move |context| match orders.poll_recv(context) {
-            Poll::Pending if seat.is_none() => claim.as_mut().poll(context).map(|claimed| {
-                seat = Some(claimed);
+            Poll::Pending if permit.is_none() => claim.as_mut().poll(context).map(|claimed| {
+                permit = Some(claimed);
                 Some(Outgoing::Order(order::Kind::ServeLive(drain_millis)))
             }),
             polled => polled,
@@ -108,11 +109,11 @@ impl Training {
     }
 }
 
-async fn forward(id: WorkerId, mut reports: Streaming<Report>, arrivals: mpsc::Sender<Arrival>) {
+async fn forward(id: WorkerId, mut reports: Streaming<Report>, messages: mpsc::Sender<DriverMessage>) {
     let reason = loop {
         match reports.message().await {
             Ok(Some(Report { kind: Some(kind) })) => {
-                if arrivals.send(Arrival::Input(Input::Report(id, kind))).await.is_err() {
+                if messages.send(DriverMessage::Input(Input::Report(id, kind))).await.is_err() {
                     return;
                 }
             }
@@ -120,7 +121,7 @@ async fn forward(id: WorkerId, mut reports: Streaming<Report>, arrivals: mpsc::S
             ended => break disconnect_reason(ended.err()),
         }
     };
-    let _ = arrivals.send(Arrival::Input(Input::Left(id, reason))).await;
+    let _ = messages.send(DriverMessage::Input(Input::Left(id, reason))).await;
 }
 
 #[tonic::async_trait]
@@ -129,39 +130,36 @@ impl Coordinator for Service {
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
 
     async fn join(&self, request: Request<Streaming<Report>>) -> Result<Response<Self::JoinStream>, Status> {
-        let (training, mut reports) = (self.training()?, request.into_inner());
-        let hello = training.greet(&mut reports).await?;
+        let training = self.training()?;
+        let mut reports = request.into_inner();
+        let hello = training.handshake(&mut reports).await?;
         let id = WorkerId(training.sessions.fetch_add(1, Ordering::Relaxed));
-        let ((orders, outgoing), (reading, ended)) = (mpsc::channel(MAX_QUEUED_ORDERS), oneshot::channel());
-        training.hand_over(Arrival::Session(id, hello, Session { orders, _reading: reading })).await?;
-        let forwarding = forward(id, reports, training.arrivals.clone());
+        let (orders, outgoing) = mpsc::channel(MAX_QUEUED_ORDERS);
+        let (reading, ended) = oneshot::channel();
+        training.send_to_driver(DriverMessage::Session(id, hello, Session { orders, _reading: reading })).await?;
+        let forwarding = forward(id, reports, training.messages.clone());
         tokio::spawn(async {
             tokio::select! { () = forwarding => {}, _ = ended => {} }
         });
-        let orders = training.with_live(outgoing).flat_map(|item| {
-            let (order, bytes) = match item {
-                Outgoing::Order(order) => (Some(order), Bytes::new()),
-                Outgoing::Chunks(bytes) => (None, bytes),
-            };
-            stream::iter(wire::chunks(bytes).map(order::Kind::Chunk).chain(order))
+        let orders = training.with_live(outgoing).flat_map(|item| match item {
+            Outgoing::Order(order) => stream::iter([order]).left_stream(),
+            Outgoing::Chunks(bytes) => stream::iter(wire::chunks(bytes).map(order::Kind::Chunk)).right_stream(),
         });
         Ok(Response::new(orders.map(|kind| Ok(kind.into())).boxed()))
     }
 
-    async fn fetch(&self, request: Request<wire::Text>) -> Result<Response<Self::FetchStream>, Status> {
-        let text = self.training()?.texts.iter().find(|text| request.get_ref().hash == text.hash().0[..]);
-        let text = text.ok_or_else(|| Status::not_found("the run has no text of that hash"))?.clone();
-        let length = text.as_ref().len();
+    async fn fetch(&self, request: Request<wire::Dataset>) -> Result<Response<Self::FetchStream>, Status> {
+        let wanted = &request.get_ref().hash;
+        let dataset = self.training()?.datasets.iter().find(|dataset| *wanted == dataset.hash().0[..]);
+        let dataset = dataset.ok_or_else(|| Status::not_found("the run has no data set of that hash"))?.clone();
+        let length = dataset.as_ref().len();
         // Reading a memory map may wait for the disk, which this thread must not.
-        let chunks = stream::iter((0..length).step_by(CHUNK_BYTES)).then(move |at| {
-            let text = text.clone();
-            tokio::task::spawn_blocking(move || {
-                Bytes::copy_from_slice(&text.as_ref()[at..length.min(at + CHUNK_BYTES)])
-            })
+        let reads = stream::iter((0..length).step_by(CHUNK_BYTES)).then(move |start| {
+            let dataset = dataset.clone();
+            let end = length.min(start + CHUNK_BYTES);
+            tokio::task::spawn_blocking(move || Chunk { bytes: Bytes::copy_from_slice(&dataset.as_ref()[start..end]) })
         });
-        let chunks =
-            chunks.map(|read| read.map(|bytes| Chunk { bytes }).map_err(|_| Status::internal("cannot read the text")));
-        Ok(Response::new(chunks.boxed()))
+        Ok(Response::new(reads.map(|read| read.map_err(|_| Status::internal("cannot read the data set"))).boxed()))
     }
 
     async fn get_status(&self, _: Request<StatusRequest>) -> Result<Response<wire::Status>, Status> {

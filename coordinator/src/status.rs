@@ -1,12 +1,13 @@
 //! What a running coordinator shows of itself, to gRPC clients and to pages.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use brood_gateway::{Gateway, Routes};
 use brood_proto::Status;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::service::Arrival;
+use crate::metrics::MetricsTable;
+use crate::service::DriverMessage;
 
 /// Makes the HTTP routes that show a fleet, such as the dashboard's.
 pub type Pages = fn(Fleet) -> Routes;
@@ -15,12 +16,21 @@ pub type Pages = fn(Fleet) -> Routes;
 #[derive(Clone)]
 pub struct Fleet {
     gateway: Gateway,
-    /// The run's folder and the way to its state machine, if there is a run.
-    run: Option<(PathBuf, mpsc::Sender<Arrival>)>,
+    run: Option<LiveRun>,
+}
+
+/// The run of a running coordinator.
+#[derive(Clone)]
+pub struct LiveRun {
+    /// Its folder.
+    pub dir: PathBuf,
+    /// The metrics that it reports. They are known before it starts, and so before its folder can say.
+    pub metrics: MetricsTable,
+    pub(crate) driver: mpsc::Sender<DriverMessage>,
 }
 
 impl Fleet {
-    pub(crate) fn new(gateway: Gateway, run: Option<(PathBuf, mpsc::Sender<Arrival>)>) -> Self {
+    pub(crate) fn new(gateway: Gateway, run: Option<LiveRun>) -> Self {
         Self { gateway, run }
     }
 
@@ -29,16 +39,16 @@ impl Fleet {
         &self.gateway
     }
 
-    /// The folder of the run, if there is one.
-    pub fn run_dir(&self) -> Option<&Path> {
-        self.run.as_ref().map(|(dir, _)| dir.as_path())
+    /// `None` if the coordinator only serves.
+    pub fn run(&self) -> Option<&LiveRun> {
+        self.run.as_ref()
     }
 
     /// The run and its training workers, or `None` once the coordinator is stopping.
     pub async fn run_status(&self) -> Option<Status> {
-        let Some((_, driver)) = &self.run else { return Some(Status { phase: "serving".into(), ..Status::default() }) };
+        let Some(run) = &self.run else { return Some(Status { phase: "serving".into(), ..Status::default() }) };
         let (ask, answer) = oneshot::channel();
-        driver.send(Arrival::Status(ask)).await.ok()?;
+        run.driver.send(DriverMessage::Status(ask)).await.ok()?;
         answer.await.ok()
     }
 }

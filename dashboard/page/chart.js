@@ -25,8 +25,8 @@ import { paint, swatch } from "./theme.js";
  */
 
 const FONT = "11px Inter, system-ui, sans-serif";
-const MOST_DOTS = 100;
-const MOST_READ_OUT = 12;
+const MAX_DOTS = 100;
+const MAX_READOUT_ROWS = 12;
 const DAY = 86400;
 const TIME_TICKS = [0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200];
 const WHOLE_TICKS = Array.from({ length: 20 }, (_, power) => [1, 2, 5].map((lead) => lead * 10 ** power)).flat();
@@ -76,7 +76,7 @@ function logarithmicTicks(from, to) {
  * @returns {uPlot.Series[]}
  */
 function seriesOf({ colour, look, band, x }) {
-  const [solid, dotted] = [paint(colour), look === "dots" && x.length <= MOST_DOTS];
+  const [solid, dotted] = [paint(colour), look === "dots" && x.length <= MAX_DOTS];
   const edge = { stroke: "transparent", spanGaps: true, points: { show: false } };
   const own = {
     stroke: look === "faint" ? paint(colour, 0.4) : solid,
@@ -214,7 +214,7 @@ export class Chart {
     const reaching = lines.filter((line) => line.look === "dots" || x <= line.x[line.x.length - 1]);
     const y = plot.posToVal(plot.cursor.top ?? 0, "y");
     const distance = (/** @type {Line} */ line) => Math.abs(line.y[nearest(line.x, x)] - y);
-    const closest = reaching.toSorted((one, other) => distance(one) - distance(other)).slice(0, MOST_READ_OUT);
+    const closest = reaching.toSorted((one, other) => distance(one) - distance(other)).slice(0, MAX_READOUT_ROWS);
     const rows = reaching.filter((line) => closest.includes(line)).map(row);
     this.#readout.replaceChildren(make("div.hint", AXES[axis].value(x)), ...rows);
     const [width, room] = [this.#readout.offsetWidth, plot.over.clientWidth];

@@ -1,8 +1,8 @@
-// The charts of loss and speed. The server sends about as many points as there is room for, however long the run.
+// The charts of the objective and of speed. The server sends about as many points as there is room for, however long the run.
 
 import { Chart, nearest } from "./chart.js";
 import { byId, onPress, press } from "./dom.js";
-import { grouped, loss, short, tick } from "./format.js";
+import { comparable, grouped, objectiveName, score, short, tick } from "./format.js";
 import { get } from "./server.js";
 import { paint, seriesColour } from "./theme.js";
 
@@ -12,10 +12,10 @@ import { paint, seriesColour } from "./theme.js";
  */
 
 const PIXELS_PER_POINT = 2;
-/** Speed is noisier than loss and its chart smaller, so its points are merged further. */
+/** Speed is noisier than the objective and its chart smaller, so its points are merged further. */
 const PIXELS_PER_SPEED = 3;
 
-/** The first steps' loss would flatten all the rest, so it may run off the top for this share of the chart's width. */
+/** The first steps would flatten all the rest, so they may run off the chart for this share of its width. */
 const STEEP_START = 0.03;
 
 /** @type {[number, number]} The range of a chart with nothing in it. */
@@ -29,7 +29,7 @@ const view = {
 
 /** @type {Map<number, {query: string, revision: string, points: Points}>} By run. */
 const fetched = new Map();
-/** @type {{loss: Chart, speed: Chart}} */
+/** @type {{objective: Chart, speed: Chart}} */
 let charts;
 
 /** @param {() => void} onChange Called when the user wants to see something else. */
@@ -47,40 +47,44 @@ export function startCurves(onChange) {
     if (!zoom || zoom[1] - zoom[0] >= Math.max(view.axis === "seconds" ? 0.01 : 2, zoom[1] * 1e-9)) change({ zoom });
   };
   charts = {
-    loss: new Chart(byId("loss-chart"), { tick, value: loss }, onZoom),
+    objective: new Chart(byId("objective-chart"), { tick, value: score }, onZoom),
     speed: new Chart(byId("speed-chart"), { tick, value: (speed) => `${short(speed)}/s` }, onZoom),
   };
 }
 
 /**
  * @param {Run[]} runs
- * @param {Set<number>} hidden
- * @param {Logged[]} events Those to mark on the chart of speed.
+ * @param {import("./runs.js").Choice} choice
+ * @param {LoggedEvent[]} events Those to mark on the chart of speed.
  */
-export async function showCurves(runs, hidden, events) {
+export async function showCurves(runs, { detailed, hidden }, events) {
+  // One chart has one objective. A run that has not started has none yet, so it gives way to one that has.
+  const leading = [runs[detailed], ...runs].find((run) => run.objective) ?? runs[detailed];
   const { axis, logarithmic, zoom } = view;
-  const points = Math.ceil(byId("loss-chart").clientWidth / PIXELS_PER_POINT) * (logarithmic ? 4 : 1);
+  const points = Math.ceil(byId("objective-chart").clientWidth / PIXELS_PER_POINT) * (logarithmic ? 4 : 1);
   const query = `axis=${axis}&points=${points}${zoom ? `&from=${zoom[0].toFixed(4)}&to=${zoom[1].toFixed(4)}` : ""}`;
-  const wanted = [...runs.entries()].filter(([index]) => !hidden.has(index));
+  const wanted = [...runs.entries()].filter(([index, run]) => !hidden.has(index) && comparable(run, leading));
   const curves = await Promise.all(wanted.map(([index, run]) => fetchCurve(index, run, query)));
   const overlaid = runs.length > 1;
 
   press(byId("axis"), axis);
   byId("logarithmic").ariaPressed = String(logarithmic);
   byId("unzoom").hidden = !zoom;
-  byId("loss").classList.toggle("overlaid", overlaid);
+  byId("objective").classList.toggle("overlaid", overlaid);
   const merged = overlaid ? 1 : (curves[0]?.points.steps_per_point ?? 1);
-  byId("loss-hint").textContent =
-    `bits per byte${merged > 1 ? `; mean and range of every ${grouped(merged)} steps` : ""}`;
+  const name = objectiveName(leading);
+  const hints = [leading.objective?.unit, merged > 1 && `mean and range of every ${grouped(merged)} steps`];
+  byId("objective-name").textContent = name[0].toUpperCase() + name.slice(1);
+  byId("objective-hint").textContent = hints.filter(Boolean).join("; ");
 
   const xs = curves.flatMap(({ points }) => [points.x[0], points.x[points.x.length - 1]]).filter((x) => x > 0);
   /** @type {[number, number]} */
   const xRange = zoom ?? (logarithmic ? [Math.min(...xs), Math.max(...xs) * 1.01] : [0, Math.max(...xs) * 1.005]);
   const frame = { axis, logarithmic: logarithmic && xs.length > 0, xRange: xs.length > 0 ? xRange : EMPTY };
-  const losses = curves.flatMap((curve) => lossLines(curve, overlaid));
+  const results = curves.flatMap((curve) => objectiveLines(curve, overlaid));
   const skipped =
     zoom || logarithmic ? 0 : STEEP_START * Math.min(...curves.map(({ points }) => points.x.at(-1) ?? Infinity));
-  charts.loss.draw({ ...frame, lines: losses, yRange: rangeOf(losses, skipped), marks: [] });
+  charts.objective.draw({ ...frame, lines: results, yRange: rangeOf(results, skipped), marks: [] });
   const speeds = curves.map((curve) => speedLine(curve, overlaid));
   const marks = overlaid || curves.length === 0 ? [] : marksOf(events, curves[0].points);
   charts.speed.draw({ ...frame, lines: speeds, yRange: [0, rangeOf(speeds, 0)[1]], marks });
@@ -108,7 +112,7 @@ async function fetchCurve(index, run, query) {
  * @param {boolean} overlaid
  * @returns {Line[]}
  */
-function lossLines({ index, name, points }, overlaid) {
+function objectiveLines({ index, name, points }, overlaid) {
   const [showsTrain, showsValid] = [byId("show-train").checked, byId("show-valid").checked];
   /** @type {Line} */
   const train = { label: "Training", colour: seriesColour(0), x: points.x, y: points.train, look: "plain" };
@@ -140,7 +144,7 @@ function speedLine({ index, name, points }, overlaid) {
   for (let first = 0; first < points.x.length; first += group) {
     const speeds = points.tokens_per_second.slice(first, first + group);
     line.x.push(points.x[first + speeds.length - 1]);
-    line.y.push(speeds.length / speeds.reduce((slowness, speed) => slowness + 1 / speed, 0));
+    line.y.push(speeds.length / speeds.reduce((seconds, speed) => seconds + 1 / speed, 0));
   }
   return overlaid ? { ...line, label: name, look: "plain" } : { ...line, label: "Tokens", look: "area" };
 }
@@ -162,7 +166,7 @@ function rangeOf(lines, from) {
 }
 
 /**
- * @param {Logged[]} events
+ * @param {LoggedEvent[]} events
  * @param {Points} points
  */
 function marksOf(events, { x, step }) {

@@ -4,10 +4,10 @@ import { byId, fill, make } from "./dom.js";
 import { clock, counted, grouped } from "./format.js";
 
 /**
- * @param {Logged} logged
+ * @param {LoggedEvent} logged
  * @returns {[string, string]} Its tone and its words.
  */
-function tell(logged) {
+function describe(logged) {
   switch (logged.event) {
     case "started":
       return ["", `${logged.step ? "Resumed" : "Started"} with ${counted(logged.workers, "worker")}`];
@@ -18,23 +18,23 @@ function tell(logged) {
     case "notice":
       return ["", logged.message];
     case "warning":
-      return ["wary", logged.message];
+      return ["warning", logged.message];
     case "stopped":
-      return ["wary", "Stopped and saved"];
+      return ["warning", "Stopped and saved"];
     case "finished":
       return ["good", "Finished"];
   }
 }
 
-/** @param {Logged} logged */
+/** @param {LoggedEvent} logged */
 function item(logged) {
-  const [[tone, words], date] = [tell(logged), new Date(1000 * logged.time)];
+  const [[tone, words], date] = [describe(logged), new Date(1000 * logged.time)];
   const step = logged.step === undefined ? "" : `step ${grouped(logged.step)} · `;
   const when = Object.assign(make("time", step + clock(date)), { title: date.toLocaleString() });
   return make(`li.${tone}`, make("i.swatch"), make("span", words), when);
 }
 
-/** @param {Logged[]} unordered */
+/** @param {LoggedEvent[]} unordered */
 export function showEvents(unordered) {
   const events = unordered.toSorted((one, other) => one.time - other.time);
   fill(byId("events-list"), events, () =>

@@ -11,8 +11,19 @@ export const grouped = (number) => Math.round(number).toLocaleString("en-US");
  */
 export const counted = (number, thing) => `${grouped(number)} ${thing}${number === 1 ? "" : "s"}`;
 
-/** @param {number | null} bits */
-export const loss = (bits) => (bits === null ? MISSING : bits.toFixed(4));
+/** @param {number | null} value Of an objective. */
+export const score = (value) => (value === null ? MISSING : value.toFixed(4));
+
+/** @param {Run} run */
+export const objectiveName = (run) => run.objective?.name ?? "result";
+
+/**
+ * Whether two runs are judged by the same number, and so can share a chart or a ranking.
+ * @param {Run} one
+ * @param {Run} other
+ */
+export const comparable = (one, other) =>
+  one.objective?.name === other.objective?.name && one.objective?.unit === other.objective?.unit;
 
 /**
  * @param {number} fewest

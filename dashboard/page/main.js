@@ -17,8 +17,8 @@ const REFRESH_MS = 1000;
 /** @type {import("./runs.js").Choice} */
 const choice = { detailed: 0, hidden: new Set() };
 
-/** The story that is shown, and what it was fetched for. */
-let told = { run: -1, revision: "", events: /** @type {Logged[]} */ ([]) };
+/** The timeline that is shown, and what it was fetched for. */
+let shown = { run: -1, revision: "", events: /** @type {LoggedEvent[]} */ ([]) };
 
 /** Ends the present pause. Called during a refresh, it makes the next one follow at once. */
 let wake = () => {};
@@ -30,13 +30,13 @@ function showNotice(lines) {
 }
 
 /** @param {Run} run */
-async function showStory(run) {
+async function showTimeline(run) {
   const index = choice.detailed;
-  if (told.run === index && told.revision === run.story_revision) return;
-  /** @type {Story} */
-  const story = await get(`dashboard/runs/${index}/story`);
-  showSamples(story, told.run !== index);
-  told = { run: index, revision: run.story_revision, events: story.events };
+  if (shown.run === index && shown.revision === run.timeline_revision) return;
+  /** @type {Timeline} */
+  const timeline = await get(`dashboard/runs/${index}/story`);
+  showSamples(timeline, shown.run !== index);
+  shown = { run: index, revision: run.timeline_revision, events: timeline.events };
 }
 
 /** @returns {Promise<boolean>} Whether the server has more to read. */
@@ -46,7 +46,7 @@ async function refresh() {
   const { fleet, runs } = state;
   if (choice.detailed >= runs.length) choice.detailed = 0;
   const run = runs.at(choice.detailed);
-  for (const id of ["loss", "speed", "samples"]) byId(id).hidden = !run;
+  for (const id of ["objective", "speed", "samples"]) byId(id).hidden = !run;
   byId("side").hidden = false;
   document.body.classList.toggle("runless", !run);
   showOverview(state, run);
@@ -60,10 +60,10 @@ async function refresh() {
     ...runs.filter((each) => each.problem).map((each) => `${each.name}: ${each.problem}.`),
   ]);
   if (run) {
-    await showStory(run);
-    await showCurves(runs, choice.hidden, told.events);
+    await showTimeline(run);
+    await showCurves(runs, choice, shown.events);
   }
-  showEvents([...(run ? told.events : []), ...(fleet?.events ?? [])]);
+  showEvents([...(run ? shown.events : []), ...(fleet?.events ?? [])]);
   await showPrompt(fleet);
   return unread.length > 0;
 }
@@ -76,7 +76,7 @@ for (;;) {
   const woken = new Promise((resolve) => (wake = () => resolve(null)));
   const more = await refresh().catch((error) => {
     showPhase("offline");
-    const advice = told.run < 0 ? [] : ["If the run has ended, “brood dashboard DIR” shows all of it."];
+    const advice = shown.run < 0 ? [] : ["If the run has ended, “brood dashboard DIR” shows all of it."];
     showNotice([`No news from the server (${error.message}); trying again.`, ...advice]);
   });
   // A tab that nobody sees only keeps its title current.

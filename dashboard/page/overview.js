@@ -1,15 +1,15 @@
 // Where the run stands: the header, the row of figures and the settings.
 
 import { byId, fill, make } from "./dom.js";
-import { MISSING, clock, counted, grouped, loss, short, time } from "./format.js";
+import { MISSING, clock, counted, grouped, objectiveName, score, short, time } from "./format.js";
 
 /** @type {Record<string, string>} */
 const TONES = {
   training: "good",
   serving: "good",
   finished: "good",
-  waiting: "wary",
-  measuring: "wary",
+  waiting: "warning",
+  measuring: "warning",
   offline: "bad",
 };
 
@@ -66,8 +66,8 @@ function figuresOf(run, phase, done) {
       grouped(run.step),
       run.steps ? `of ${grouped(run.steps)}, ${Math.floor(100 * done)}% done` : "not started",
     ],
-    ["Held-out loss", loss(run.valid_bits_per_byte), "bits per byte"],
-    ["Training loss", loss(run.train_bits_per_byte), "bits per byte"],
+    [`Held-out ${objectiveName(run)}`, score(run.valid), run.objective?.unit ?? ""],
+    [`Training ${objectiveName(run)}`, score(run.train), run.objective?.unit ?? ""],
     ["Speed", speed, "tokens a second"],
     ["Tokens", short(run.tokens), `in ${time(run.seconds)}`],
     ["Time left", phase === "finished" ? "Done" : time(left), ends],

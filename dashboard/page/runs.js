@@ -1,7 +1,7 @@
 // Several runs side by side: their results, and the settings that they differ in.
 
 import { byId, fill, make, table } from "./dom.js";
-import { MISSING, grouped, loss, short, time } from "./format.js";
+import { MISSING, comparable, grouped, score, short, time } from "./format.js";
 import { phaseClass } from "./overview.js";
 import { seriesColour } from "./theme.js";
 
@@ -24,14 +24,13 @@ export function showRuns(runs, choice, onChange) {
   const differing = [...names].filter(
     (name) => name !== "steps" && new Set(settings.map((each) => each.get(name))).size > 1,
   );
-  const best = Math.min(...runs.map((run) => run.valid_bits_per_byte ?? Infinity));
   const headings = ["Run", "State", ">Held-out", ">Training", ">Steps", ">Tokens", ">Time", ">Tokens/s"];
   const row = (/** @type {Run} */ run, /** @type {number} */ index) => [
     make("td", nameOf(run, index, choice, onChange)),
     make("td", Object.assign(make("span", run.phase), { className: phaseClass(run.phase) })),
-    make(run.valid_bits_per_byte === best ? "td.number.best" : "td.number", loss(run.valid_bits_per_byte)),
+    make(isBest(run, runs) ? "td.number.best" : "td.number", score(run.valid)),
     ...[
-      loss(run.train_bits_per_byte),
+      score(run.train),
       grouped(run.step),
       short(run.tokens),
       time(run.seconds),
@@ -42,6 +41,16 @@ export function showRuns(runs, choice, onChange) {
   fill(byId("runs-table"), [runs, choice.detailed], () => [
     table([...headings, ...differing.map((name) => `>${name}`)], runs.map(row)),
   ]);
+}
+
+/**
+ * Whether no run with the same objective has a better held-out score.
+ * @param {Run} run
+ * @param {Run[]} runs
+ */
+function isBest(run, runs) {
+  const scores = runs.filter((other) => comparable(run, other)).flatMap((other) => other.valid ?? []);
+  return run.valid === (run.objective?.direction === "maximize" ? Math.max(...scores) : Math.min(...scores));
 }
 
 /**

@@ -15,11 +15,11 @@ slider.oninput = () => {
 };
 
 /**
- * @param {Story} story
+ * @param {Timeline} timeline
  * @param {boolean} anotherRun
  */
-export function showSamples(story, anotherRun) {
-  samples = story.samples;
+export function showSamples(timeline, anotherRun) {
+  samples = timeline.samples;
   if (anotherRun) held = null;
   draw();
 }

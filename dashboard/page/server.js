@@ -3,7 +3,7 @@
 import { byId } from "./dom.js";
 import { recall, remember } from "./remembered.js";
 
-const PATIENCE_MS = 30_000;
+const TIMEOUT_MS = 30_000;
 
 /** @type {Promise<void> | null} Shared by all requests that are waiting for the key. */
 let asking = null;
@@ -43,7 +43,7 @@ async function request(path, post) {
       ...(key && { authorization: `Bearer ${key}` }),
       ...(post && { "content-type": "application/json" }),
     };
-    const how = post ? { method: "POST", ...post } : { signal: AbortSignal.timeout(PATIENCE_MS) };
+    const how = post ? { method: "POST", ...post } : { signal: AbortSignal.timeout(TIMEOUT_MS) };
     const response = await fetch(path, { headers, ...how });
     byId("forget-key").hidden = !key || response.status === 401;
     if (response.ok) return response;

@@ -21,7 +21,7 @@ interface Fleet {
   models: string[];
   usage: [string, Usage][];
   /** The joins and losses of decode workers. */
-  events: Logged[];
+  events: LoggedEvent[];
 }
 
 interface Usage {
@@ -34,6 +34,13 @@ interface Usage {
   tokens: number;
 }
 
+/** What a run is judged by. */
+interface Objective {
+  name: string;
+  unit: string;
+  direction: "minimize" | "maximize";
+}
+
 interface Run {
   name: string;
   phase: string;
@@ -42,15 +49,17 @@ interface Run {
   steps: number;
   tokens: number;
   seconds: number;
-  train_bits_per_byte: number | null;
-  valid_bits_per_byte: number | null;
+  /** Null until the run has started. */
+  objective: Objective | null;
+  train: number | null;
+  valid: number | null;
   tokens_per_second: number | null;
   seconds_left: number | null;
   weights_hash: string | null;
   workers: FleetWorker[];
   read: number;
   curves_revision: string;
-  story_revision: string;
+  timeline_revision: string;
   problem: string | null;
 }
 
@@ -74,7 +83,7 @@ interface Points {
 }
 
 /** A line of `events.jsonl`, or without a step, news of a decode worker. */
-type Logged = { time: number; step?: number; role?: "train" | "decode" } & (
+type LoggedEvent = { time: number; step?: number; role?: "train" | "decode" } & (
   | { event: "started"; workers: number }
   | { event: "joined"; worker: string; device: string }
   | { event: "left"; worker: string; reason: string }
@@ -89,7 +98,7 @@ interface Sample {
   truth: string;
 }
 
-interface Story {
-  events: Logged[];
+interface Timeline {
+  events: LoggedEvent[];
   samples: Sample[];
 }

@@ -3,7 +3,7 @@
 import { byId, fill, make, table } from "./dom.js";
 import { MISSING, counted, grouped, short } from "./format.js";
 
-/** @type {Record<string, string>} Any other health is a reason to be wary. */
+/** @type {Record<string, string>} Any other health gets a warning. */
 const TONES = { healthy: "good", silent: "bad", "too slow": "bad" };
 
 /**
@@ -41,7 +41,7 @@ function row({ name, device, health, share, tokens_per_second, models = [], sequ
   const busy = sequences > 0 ? `, ${counted(sequences, "sequence")}` : "";
   return [
     Object.assign(make("td.name", name), { title: name }),
-    make("td", make(`span.pill.${TONES[health] ?? "wary"}`, health)),
+    make("td", make(`span.pill.${TONES[health] ?? "warning"}`, health)),
     trains ? make("td", make("span.beside", bar, `${(100 * share).toFixed(1)}%`)) : make("td.faint", MISSING),
     trains ? make("td.number", short(tokens_per_second)) : make("td.number.faint", MISSING),
     make("td.faint", device),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brood_coordinator::Fleet;
+use brood_coordinator::{Fleet, MetricsTable};
 use brood_gateway::Gateway;
 use brood_proto::{Status, WorkerStatus};
 use tokio::sync::Mutex;
@@ -26,6 +26,10 @@ pub(super) struct CachedFleet {
 impl CachedFleet {
     pub fn new(fleet: Fleet) -> Self {
         Self { fleet, latest: Mutex::default() }
+    }
+
+    pub fn metrics_table(&self) -> Option<&MetricsTable> {
+        self.fleet.run().map(|run| &run.metrics)
     }
 
     pub fn gateway(&self) -> &Gateway {

@@ -3,39 +3,42 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use brood_coordinator::folder::read_settings;
+use brood_coordinator::Manifest;
 use brood_gateway::Routes;
 use brood_proto::Error;
 
-use crate::routes;
 use crate::run::WatchedRun;
+use crate::{ProfileOf, routes};
 
 /// More curves than this cannot be told apart.
-const MOST_RUNS: usize = 64;
+const MAX_RUNS: usize = 64;
 
 /// Run folders to show side by side.
-pub struct RunFolders(Vec<PathBuf>);
+pub struct RunFolders {
+    dirs: Vec<PathBuf>,
+    profile_of: ProfileOf,
+}
 
 impl RunFolders {
     /// Each of `paths` is a run folder, or a folder of them.
-    pub fn find(paths: &[PathBuf]) -> Result<Self, Error> {
+    pub fn find(paths: &[PathBuf], profile_of: ProfileOf) -> Result<Self, Error> {
         let mut dirs: Vec<PathBuf> = Vec::new();
         for path in paths {
-            for dir in runs_in(path)? {
+            for dir in runs_in(path, profile_of)? {
                 if !dirs.iter().any(|known| whole(known) == whole(&dir)) {
                     dirs.push(dir);
                 }
-                if dirs.len() > MOST_RUNS {
-                    return Err(Error::Usage(format!("there are over {MOST_RUNS} runs to show; name fewer")));
+                if dirs.len() > MAX_RUNS {
+                    return Err(Error::Usage(format!("there are over {MAX_RUNS} runs to show; name fewer")));
                 }
             }
         }
-        Ok(Self(dirs))
+        Ok(Self { dirs, profile_of })
     }
 
     /// How many there are.
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.dirs.len()
     }
 
     /// The dashboard of these runs. It takes no lock and changes nothing in them.
@@ -45,17 +48,22 @@ impl RunFolders {
 
     /// A run goes by its folder's name, or by its path if another has that name too.
     fn watch(&self) -> Vec<WatchedRun> {
-        let names: Vec<String> = self.0.iter().map(|dir| name_of(dir)).collect();
+        let names: Vec<String> = self.dirs.iter().map(|dir| name_of(dir)).collect();
         let is_shared = |name: &String| names.iter().filter(|&other| other == name).count() > 1;
-        let follow = |(dir, name): (&PathBuf, &String)| {
-            WatchedRun::new(if is_shared(name) { dir.display().to_string() } else { name.clone() }, dir)
+        let watch = |(dir, name): (&PathBuf, &String)| {
+            WatchedRun::new(
+                if is_shared(name) { dir.display().to_string() } else { name.clone() },
+                dir,
+                self.profile_of,
+            )
         };
-        self.0.iter().zip(&names).map(follow).collect()
+        self.dirs.iter().zip(&names).map(watch).collect()
     }
 }
 
-fn runs_in(path: &Path) -> Result<Vec<PathBuf>, Error> {
-    if read_settings(path)?.is_some() {
+fn runs_in(path: &Path, profile_of: ProfileOf) -> Result<Vec<PathBuf>, Error> {
+    if let Some(manifest) = Manifest::read(path)? {
+        profile_of(&manifest)?;
         return Ok(vec![path.to_owned()]);
     }
     let refuse = |cause: String| Error::Usage(format!("{}: {cause}; give the --out folder of a run", path.display()));

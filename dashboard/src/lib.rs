@@ -15,18 +15,23 @@ mod run;
 mod tail;
 mod timeline;
 
-use brood_coordinator::Fleet;
+use brood_coordinator::{Fleet, Manifest};
+use brood_es::Profile;
 use brood_gateway::Routes;
+use brood_proto::Error;
 
 use self::fleet::CachedFleet;
 pub use self::folders::RunFolders;
 use self::run::WatchedRun;
 
 /// The most workers that are listed, on the page or in `/metrics`.
-const MOST_WORKERS: usize = 1024;
+const MAX_WORKERS: usize = 1024;
+
+/// Gives a stored run's profile. The caller knows the tasks, so that this crate need not.
+pub type ProfileOf = fn(&Manifest) -> Result<Profile, Error>;
 
 /// The pages of a running coordinator, with its run if it has one.
-pub fn pages(fleet: Fleet) -> Routes {
-    let run = fleet.run_dir().map(|dir| WatchedRun::new(folders::name_of(dir), dir));
+pub fn pages(fleet: Fleet, profile_of: ProfileOf) -> Routes {
+    let run = fleet.run().map(|run| WatchedRun::new(folders::name_of(&run.dir), &run.dir, profile_of));
     routes::routes(Some(CachedFleet::new(fleet)), run.into_iter().collect())
 }

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
-use brood_coordinator::Metrics;
+use brood_coordinator::metrics::{MetricsTable, Series};
+use brood_es::JsonObject;
 use brood_gateway::Usage;
 use brood_proto::{Status, WorkerStatus};
+use serde_json::Value;
 
-use super::MOST_WORKERS;
+use super::MAX_WORKERS;
 use super::fleet::FleetStatus;
 use super::timeline::Timeline;
 
@@ -27,9 +29,24 @@ fn labels(pairs: &[(&str, &str)]) -> String {
     format!("{{{}}}", pairs.join(","))
 }
 
+/// The `latest` line of the file, with what the running coordinator knows better: its step is ahead of the file's, its
+/// speed is smoothed, and it remembers the last held-out score.
+fn present_values(table: &MetricsTable, status: &Status, mut latest: JsonObject) -> JsonObject {
+    let objective = status.any_objective();
+    latest.insert("step".into(), status.step.into());
+    latest.insert("tokens_per_second".into(), status.tokens_per_second.into());
+    latest.entry("tokens".into()).or_insert(0.into());
+    latest.insert(table.objective().valid_key(), objective.valid.into());
+    if let Some(train) = objective.train {
+        latest.insert(table.objective().train_key(), train.into());
+    }
+    latest
+}
+
 impl Page {
     pub fn new() -> Self {
-        let (mut page, version) = (Self(String::new()), labels(&[("version", env!("CARGO_PKG_VERSION"))]));
+        let mut page = Self(String::new());
+        let version = labels(&[("version", env!("CARGO_PKG_VERSION"))]);
         page.family("build_info", "The release of brood.", [(version, 1.0)]);
         page
     }
@@ -47,35 +64,41 @@ impl Page {
         }
     }
 
-    pub fn run(&mut self, status: &Status, latest: Option<&Metrics>, story: &Timeline) {
-        let phases = PHASES.map(|phase| (labels(&[("phase", phase)]), f64::from(phase == status.phase)));
-        self.family("run_phase", "1 for the phase that the run is in.", phases);
-        let tokens_left = latest.map(|it| status.steps.saturating_sub(status.step) * (it.tokens / it.step.max(1)));
-        let seconds_left = tokens_left.map(|tokens| tokens as f64 / status.tokens_per_second);
-        let train = status.train_bits_per_byte.or(latest.map(|latest| latest.train_bits_per_byte));
-        let plain = [
-            ("run_step", "The steps done.", Some(status.step as f64)),
-            ("run_planned_steps", "The steps of the whole run.", Some(status.steps as f64)),
-            ("run_tokens_total", "The tokens trained on.", Some(latest.map_or(0.0, |latest| latest.tokens as f64))),
-            ("run_tokens_per_second", "The speed of the latest steps.", Some(status.tokens_per_second)),
-            ("run_remaining_seconds", "The time left at that speed.", seconds_left),
-            ("run_train_loss", "The population's mean loss in the latest step, in bits per byte.", train),
-            ("run_valid_loss", "The latest held-out loss, in bits per byte.", status.valid_bits_per_byte),
-            ("run_worker_joins_total", "The times that a worker joined the run.", Some(story.joins as f64)),
-            ("run_worker_losses_total", "The times that a worker was lost to the run.", Some(story.losses as f64)),
-        ];
-        for (name, help, value) in plain {
-            self.family(name, help, value.map(|value| (String::new(), value)));
-        }
-        let parts = latest.into_iter().flat_map(|step| {
-            [("forward", step.forward_seconds), ("update", step.update_seconds), ("wait", step.wait_seconds)]
-        });
-        let parts = parts.map(|(part, seconds)| (labels(&[("part", part)]), seconds));
-        self.family("run_step_seconds", "Where the latest step's time went.", parts);
+    fn single(&mut self, name: &str, help: &str, value: f64) {
+        self.family(name, help, [(String::new(), value)]);
     }
 
-    pub fn headcount(&mut self, roster: &FleetStatus) {
-        let roles = [("train", &roster.status.workers, TRAINER_HEALTHS), ("decode", &roster.decoders, DECODER_HEALTHS)];
+    /// `latest` is the newest line of `metrics.jsonl`, or empty if there is none.
+    pub fn run(&mut self, table: &MetricsTable, status: &Status, latest: JsonObject, timeline: &Timeline) {
+        let phases = PHASES.map(|phase| (labels(&[("phase", phase)]), f64::from(phase == status.phase)));
+        self.family("run_phase", "1 for the phase that the run is in.", phases);
+        self.single("run_planned_steps", "The steps of the whole run.", status.steps as f64);
+        let count = |key| latest.get(key).and_then(Value::as_u64);
+        if let (Some(tokens), Some(step)) = (count("tokens"), count("step")) {
+            let tokens_left = status.steps.saturating_sub(status.step) * (tokens / step.max(1));
+            let seconds_left = tokens_left as f64 / status.tokens_per_second;
+            self.single("run_remaining_seconds", "The time left at that speed.", seconds_left);
+        }
+        self.single("run_worker_joins_total", "The times that a worker joined the run.", timeline.joins as f64);
+        self.single("run_worker_losses_total", "The times that a worker was lost to the run.", timeline.losses as f64);
+        self.columns(table, &present_values(table, status, latest));
+    }
+
+    /// The table's series that have a value in `row`.
+    fn columns(&mut self, table: &MetricsTable, row: &JsonObject) {
+        let cells =
+            table.columns().iter().filter_map(|it| Some((it.prometheus.as_ref()?, row.get(&it.key)?.as_f64()?)));
+        let mut cells: Vec<(&Series, f64)> = cells.collect();
+        cells.sort_by_key(|(series, _)| (&series.name, series.label));
+        for family in cells.chunk_by(|(one, _), (other, _)| one.name == other.name) {
+            let label = |series: &Series| series.label.map(|label| labels(&[label])).unwrap_or_default();
+            let (first, _) = family[0];
+            self.family(&first.name, &first.help, family.iter().map(|&(series, value)| (label(series), value)));
+        }
+    }
+
+    pub fn worker_counts(&mut self, fleet: &FleetStatus) {
+        let roles = [("train", &fleet.status.workers, TRAINER_HEALTHS), ("decode", &fleet.decoders, DECODER_HEALTHS)];
         let mut counts = BTreeMap::new();
         for (role, workers, healths) in roles {
             counts.extend(healths.iter().map(|&health| ((role, health), 0.0)));
@@ -92,7 +115,7 @@ impl Page {
             let numbered = (seen.len() + 1..).map(|number| format!("{name} ({number})"));
             [name.to_owned()].into_iter().chain(numbered).find(|name| seen.insert(name.clone())).unwrap_or_default()
         };
-        let training = workers.iter().take(MOST_WORKERS);
+        let training = workers.iter().take(MAX_WORKERS);
         let named: Vec<(String, &WorkerStatus)> =
             training.map(|it| (labels(&[("worker", &unique(&it.name)), ("device", &it.device)]), it)).collect();
         let each = |value: fn(&WorkerStatus) -> f64| named.iter().map(move |(labels, it)| (labels.clone(), value(it)));

@@ -10,7 +10,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use brood_coordinator::folder::{Kind, read_latest, unix_time};
+use brood_coordinator::folder::{EventKind, read_latest, unix_time};
 use brood_gateway::{Gateway, Routes};
 use brood_proto::Error;
 use serde::Serialize;
@@ -20,7 +20,7 @@ use tokio::sync::Mutex;
 use super::curves::Window;
 use super::fleet::{CachedFleet, FleetStatus};
 use super::run::{Overview, WatchedRun};
-use super::{MOST_WORKERS, assets, prometheus};
+use super::{MAX_WORKERS, assets, prometheus};
 
 /// A request reads new lines for this long. The page shows a long run's first steps while it asks for more.
 const READING_TIME: Duration = Duration::from_millis(300);
@@ -35,15 +35,15 @@ struct Watched {
 
 type Shared = State<Arc<Watched>>;
 
-struct Failed(StatusCode, String);
+struct HttpError(StatusCode, String);
 
-impl From<Error> for Failed {
+impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
         Self(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
     }
 }
 
-impl IntoResponse for Failed {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         (self.0, answer(JSON, json!({ "error": { "message": self.1 } }).to_string())).into_response()
     }
@@ -53,7 +53,7 @@ pub(super) fn routes(fleet: Option<CachedFleet>, runs: Vec<WatchedRun>) -> Route
     let router = Router::new()
         .route("/dashboard/state", get(state))
         .route("/dashboard/runs/{run}/curves", get(curves))
-        .route("/dashboard/runs/{run}/story", get(story));
+        .route("/dashboard/runs/{run}/story", get(timeline));
     let router = if fleet.is_some() { router.route("/metrics", get(metrics)) } else { router };
     let clients = router.with_state(Arc::new(Watched { fleet, runs: Arc::new(Mutex::new(runs)) }));
     Routes { public: assets::routes(), clients, ..Routes::default() }
@@ -64,52 +64,52 @@ fn answer(kind: &'static str, body: String) -> Response {
     (kind, [(header::CACHE_CONTROL, "no-store")], body).into_response()
 }
 
-fn json_answer(value: &impl Serialize) -> Result<Response, Failed> {
+fn json_answer(value: &impl Serialize) -> Result<Response, HttpError> {
     Ok(answer(JSON, serde_json::to_string(value).expect("every key is text")))
 }
 
-fn stopping() -> Failed {
-    Failed(StatusCode::SERVICE_UNAVAILABLE, "the coordinator is stopping".into())
+fn stopping() -> HttpError {
+    HttpError(StatusCode::SERVICE_UNAVAILABLE, "the coordinator is stopping".into())
 }
 
-fn pick(runs: &mut [WatchedRun], index: usize) -> Result<&mut WatchedRun, Failed> {
-    runs.get_mut(index).ok_or_else(|| Failed(StatusCode::NOT_FOUND, format!("there is no run {index}")))
+fn run_at(runs: &mut [WatchedRun], index: usize) -> Result<&mut WatchedRun, HttpError> {
+    runs.get_mut(index).ok_or_else(|| HttpError(StatusCode::NOT_FOUND, format!("there is no run {index}")))
 }
 
 impl Watched {
     /// Runs `job` off this thread, and tells it when to stop reading.
     async fn read(
         &self,
-        job: impl FnOnce(&mut [WatchedRun], Instant) -> Result<Response, Failed> + Send + 'static,
-    ) -> Result<Response, Failed> {
+        job: impl FnOnce(&mut [WatchedRun], Instant) -> Result<Response, HttpError> + Send + 'static,
+    ) -> Result<Response, HttpError> {
         let mut runs = self.runs.clone().lock_owned().await;
         tokio::task::spawn_blocking(move || job(&mut runs, Instant::now() + READING_TIME))
             .await
             .map_err(|_| stopping())?
     }
 
-    async fn fleet(&self) -> Result<Option<(Arc<FleetStatus>, Gateway)>, Failed> {
+    async fn fleet(&self) -> Result<Option<(Arc<FleetStatus>, Gateway)>, HttpError> {
         let Some(fleet) = &self.fleet else { return Ok(None) };
         Ok(Some((fleet.status().await.ok_or_else(stopping)?, fleet.gateway().clone())))
     }
 }
 
-async fn state(State(watched): Shared) -> Result<Response, Failed> {
+async fn state(State(watched): Shared) -> Result<Response, HttpError> {
     let fleet = watched.fleet().await?;
     let job = move |runs: &mut [WatchedRun], deadline| {
         let runs: Vec<Overview> = runs.iter_mut().map(|run| run.overview(deadline)).collect();
-        json_answer(&json!({ "fleet": fleet.map(|(roster, gateway)| describe(&roster, &gateway)), "runs": runs }))
+        json_answer(&json!({ "fleet": fleet.map(|(fleet, gateway)| describe(&fleet, &gateway)), "runs": runs }))
     };
     watched.read(job).await
 }
 
 fn describe(FleetStatus { status, decoders }: &FleetStatus, gateway: &Gateway) -> Value {
     let timed = |(time, event)| {
-        let mut event = json!(Kind::from(event));
+        let mut event = json!(EventKind::from(event));
         event["time"] = unix_time(time).into();
         event
     };
-    let listed = [&status.workers, decoders].map(|workers| workers.iter().take(MOST_WORKERS));
+    let listed = [&status.workers, decoders].map(|workers| workers.iter().take(MAX_WORKERS));
     json!({
         "phase": status.phase,
         "update": status.update,
@@ -121,23 +121,24 @@ fn describe(FleetStatus { status, decoders }: &FleetStatus, gateway: &Gateway) -
     })
 }
 
-async fn curves(State(watched): Shared, Path(run): Path<usize>, window: Query<Window>) -> Result<Response, Failed> {
-    watched.read(move |runs, _| json_answer(&pick(runs, run)?.points(window.0)?)).await
+async fn curves(State(watched): Shared, Path(run): Path<usize>, window: Query<Window>) -> Result<Response, HttpError> {
+    watched.read(move |runs, _| json_answer(&run_at(runs, run)?.points(window.0)?)).await
 }
 
-async fn story(State(watched): Shared, Path(run): Path<usize>) -> Result<Response, Failed> {
-    watched.read(move |runs, deadline| json_answer(pick(runs, run)?.story(deadline)?)).await
+async fn timeline(State(watched): Shared, Path(run): Path<usize>) -> Result<Response, HttpError> {
+    watched.read(move |runs, deadline| json_answer(run_at(runs, run)?.timeline(deadline)?)).await
 }
 
-async fn metrics(State(watched): Shared) -> Result<Response, Failed> {
-    let (roster, gateway) = watched.fleet().await?.ok_or_else(stopping)?;
+async fn metrics(State(watched): Shared) -> Result<Response, HttpError> {
+    let (fleet, gateway) = watched.fleet().await?.ok_or_else(stopping)?;
+    let table = watched.fleet.as_ref().and_then(CachedFleet::metrics_table).cloned();
     let job = move |runs: &mut [WatchedRun], deadline| {
         let mut page = prometheus::Page::new();
-        if let Some(run) = runs.first_mut() {
-            page.run(&roster.status, read_latest(run.dir())?.as_ref(), run.story(deadline)?);
+        if let (Some(run), Some(table)) = (runs.first_mut(), &table) {
+            page.run(table, &fleet.status, read_latest(run.dir())?.unwrap_or_default(), run.timeline(deadline)?);
         }
-        page.headcount(&roster);
-        page.trainers(&roster.status.workers);
+        page.worker_counts(&fleet);
+        page.trainers(&fleet.status.workers);
         page.models(&gateway.usage());
         Ok(answer(prometheus::CONTENT_TYPE, page.finish()))
     };

@@ -3,23 +3,26 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brood_coordinator::folder::{self, EVENTS_FILE, Kind, METRICS_FILE};
-use brood_egg::{Rule, Settings};
+use brood_coordinator::Manifest;
+use brood_coordinator::folder::{self, EVENTS_FILE, EventKind, METRICS_FILE};
+use brood_es::{Direction, Objective, Profile};
 use brood_proto::{Error, WorkerStatus};
 use serde::Serialize;
 
-use super::curves::{self, Curves, Points, Window};
+use super::ProfileOf;
+use super::curves::{self, Curves, LineParser, Points, Window};
 use super::tail::Tail;
 use super::timeline::Timeline;
 
 /// An unfinished run whose metrics have not grown for this long is taken for stopped.
-const STALE: Duration = Duration::from_secs(60);
+const STALE_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) struct WatchedRun {
     name: String,
     dir: PathBuf,
+    profile_of: ProfileOf,
     curves: Tail<Curves>,
-    story: Tail<Timeline>,
+    timeline: Tail<Timeline>,
 }
 
 /// Where a run stands.
@@ -34,8 +37,10 @@ pub(super) struct Overview {
     steps: u64,
     tokens: u64,
     seconds: f64,
-    train_bits_per_byte: Option<f64>,
-    valid_bits_per_byte: Option<f64>,
+    /// Unknown until the run has started.
+    objective: Option<ObjectiveLabel>,
+    train: Option<f64>,
+    valid: Option<f64>,
     tokens_per_second: Option<f64>,
     seconds_left: Option<f64>,
     weights_hash: Option<String>,
@@ -44,110 +49,116 @@ pub(super) struct Overview {
     /// The share of the metrics that is read so far.
     pub read: f64,
     curves_revision: String,
-    story_revision: String,
+    timeline_revision: String,
     problem: Option<String>,
 }
 
+/// What the page calls a run's `train` and `valid`, and how it ranks them.
+#[derive(Debug, Serialize)]
+struct ObjectiveLabel {
+    name: &'static str,
+    unit: &'static str,
+    direction: Direction,
+}
+
 impl WatchedRun {
-    pub fn new(name: String, dir: &Path) -> Self {
-        let (curves, story) = (Tail::new(dir.join(METRICS_FILE)), Tail::new(dir.join(EVENTS_FILE)));
-        Self { name, dir: dir.to_owned(), curves, story }
+    pub fn new(name: String, dir: &Path, profile_of: ProfileOf) -> Self {
+        let curves = Tail::new(dir.join(METRICS_FILE), Curves::new(LineParser::default()));
+        let timeline = Tail::new(dir.join(EVENTS_FILE), Timeline::default());
+        Self { name, dir: dir.to_owned(), profile_of, curves, timeline }
     }
 
     /// Reads what is new until `deadline`. A folder that cannot be read is shown with its problem, beside the others.
     pub fn overview(&mut self, deadline: Instant) -> Overview {
-        let blank = Overview { name: self.name.clone(), phase: "waiting", read: 1.0, ..Overview::default() };
-        match self.catch_up(deadline).and_then(|read| self.describe(read)) {
-            Ok(overview) => Overview { name: blank.name, ..overview },
-            Err(error) => Overview { problem: Some(error.to_string()), ..blank },
-        }
+        self.read_overview(deadline)
+            .unwrap_or_else(|error| Overview { problem: Some(error.to_string()), ..self.waiting() })
     }
 
     pub fn points(&self, window: Window) -> Result<Points, Error> {
         curves::points(&self.curves, window)
     }
 
-    pub fn story(&mut self, deadline: Instant) -> Result<&Timeline, Error> {
-        self.story.catch_up(deadline)?;
-        Ok(&self.story.lines)
+    pub fn timeline(&mut self, deadline: Instant) -> Result<&Timeline, Error> {
+        self.timeline.catch_up(deadline)?;
+        Ok(&self.timeline.lines)
     }
 
     pub fn dir(&self) -> &Path {
         &self.dir
     }
 
-    fn catch_up(&mut self, deadline: Instant) -> Result<f64, Error> {
-        Ok(self.story.catch_up(deadline)?.min(self.curves.catch_up(deadline)?))
+    fn waiting(&self) -> Overview {
+        Overview { name: self.name.clone(), phase: "waiting", read: 1.0, ..Overview::default() }
     }
 
-    fn describe(&self, read: f64) -> Result<Overview, Error> {
-        let (settings, curves) = (folder::read_settings(&self.dir)?, &self.curves.lines);
-        let (step, speed) = (curves.latest.map_or(0, |line| line.step), curves.recent_speed());
-        let tokens_left =
-            settings.as_ref().map(|it| it.steps.saturating_sub(step) as f64 * it.tokens_per_step() as f64);
-        let overview = Overview {
-            name: String::new(),
-            phase: if settings.is_none() { "waiting" } else { self.unfinished_phase() },
-            settings: settings.as_ref().map(list).unwrap_or_default(),
-            step,
-            steps: settings.map_or(0, |settings| settings.steps),
-            tokens: curves.latest.map_or(0, |line| line.tokens),
-            seconds: curves.latest.map_or(0.0, |line| line.seconds),
-            train_bits_per_byte: curves.latest.map(|line| line.train_bits_per_byte),
-            valid_bits_per_byte: curves.latest_score,
-            tokens_per_second: speed,
-            seconds_left: tokens_left.zip(speed).map(|(tokens, speed)| tokens / speed),
-            weights_hash: None,
-            workers: Vec::new(),
+    fn read_overview(&mut self, deadline: Instant) -> Result<Overview, Error> {
+        let manifest = Manifest::read(&self.dir)?;
+        let profile = manifest.as_ref().map(self.profile_of).transpose()?;
+        let mut read = self.timeline.catch_up(deadline)?;
+        // Only the run's task knows the keys of its metrics, and another run may have taken the folder since.
+        let parser = profile.as_ref().map(|profile| LineParser::new(&profile.objective)).unwrap_or_default();
+        if parser != self.curves.lines.parser {
+            self.curves = Tail::new(self.dir.join(METRICS_FILE), Curves::new(parser));
+        }
+        if profile.is_some() {
+            read = read.min(self.curves.catch_up(deadline)?);
+        }
+        let files = Overview {
             read,
             curves_revision: self.curves.revision(),
-            story_revision: self.story.revision(),
+            timeline_revision: self.timeline.revision(),
             problem: self.damage(),
+            ..self.waiting()
         };
-        let Some(summary) = folder::read_summary(&self.dir)? else { return Ok(overview) };
+        match profile {
+            Some(profile) => self.add_progress(files, profile),
+            None => Ok(files),
+        }
+    }
+
+    fn add_progress(&self, overview: Overview, profile: Profile) -> Result<Overview, Error> {
+        let curves = &self.curves.lines;
+        let step = curves.latest.map_or(0, |line| line.step);
+        let speed = curves.recent_speed();
+        let tokens_left = profile.steps.saturating_sub(step) as f64 * profile.tokens_per_step() as f64;
+        let Objective { name, unit, direction, .. } = profile.objective;
+        let overview = Overview {
+            phase: self.unfinished_phase(),
+            settings: profile.shown_settings,
+            step,
+            steps: profile.steps,
+            tokens: curves.latest.map_or(0, |line| line.tokens),
+            seconds: curves.latest.map_or(0.0, |line| line.seconds),
+            objective: Some(ObjectiveLabel { name, unit, direction }),
+            train: curves.latest.map(|line| line.train),
+            valid: curves.latest_valid,
+            tokens_per_second: speed,
+            seconds_left: speed.map(|speed| tokens_left / speed),
+            ..overview
+        };
+        let Some(summary) = folder::read_summary(&self.dir, &profile.objective)? else { return Ok(overview) };
         Ok(Overview {
             phase: "finished",
             seconds: summary.seconds,
-            valid_bits_per_byte: Some(summary.valid_bits_per_byte),
+            valid: Some(summary.valid),
             tokens_per_second: Some(summary.tokens_per_second),
             seconds_left: None,
             weights_hash: Some(summary.weights_hash),
-            workers: summary.workers.into_iter().take(super::MOST_WORKERS).collect(),
+            workers: summary.workers.into_iter().take(super::MAX_WORKERS).collect(),
             ..overview
         })
     }
 
     fn unfinished_phase(&self) -> &'static str {
         let written = self.dir.join(METRICS_FILE).metadata().and_then(|file| file.modified());
-        let fresh = written.is_ok_and(|time| time.elapsed().unwrap_or_default() < STALE);
-        let stopped = self.story.lines.events.back().is_some_and(|last| last.kind == Kind::Stopped);
+        let fresh = written.is_ok_and(|time| time.elapsed().unwrap_or_default() < STALE_AFTER);
+        let stopped = self.timeline.lines.events.back().is_some_and(|last| last.kind == EventKind::Stopped);
         if fresh && !stopped { "training" } else { "stopped" }
     }
 
     fn damage(&self) -> Option<String> {
-        let files = [(METRICS_FILE, self.curves.damaged), (EVENTS_FILE, self.story.damaged)];
+        let files = [(METRICS_FILE, self.curves.damaged), (EVENTS_FILE, self.timeline.damaged)];
         let (file, lines) = files.into_iter().find(|&(_, lines)| lines > 0)?;
         Some(format!("{file} is damaged: {lines} of its lines are left out"))
     }
-}
-
-/// Named as their flags are.
-fn list(settings: &Settings) -> Vec<(&'static str, String)> {
-    let Settings { shape, population, seq_len, steps, recipe, rule, rate, noise_scale, weight_decay, seed, .. } =
-        *settings;
-    let mut list = vec![
-        ("parameters", shape.parameters().to_string()),
-        ("layers", shape.layers().to_string()),
-        ("hidden", shape.hidden().to_string()),
-        ("population", population.to_string()),
-        ("seq-len", seq_len.to_string()),
-        ("steps", steps.to_string()),
-        ("recipe", recipe.to_string()),
-        ("rule", rule.to_string()),
-    ];
-    if rule == Rule::Accumulate {
-        list.extend([("rate", rate.to_string()), ("weight-decay", weight_decay.to_string())]);
-    }
-    list.extend([("noise-scale", noise_scale.to_string()), ("seed", seed.to_string())]);
-    list
 }

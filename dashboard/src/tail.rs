@@ -11,7 +11,7 @@ use brood_coordinator::folder::{cannot_read, read_lines};
 use brood_proto::Error;
 
 /// What is made of a file's lines.
-pub(crate) trait Lines: Default {
+pub(crate) trait LineSink: Clone {
     /// Takes the line that starts at byte `at`, and returns whether it made sense.
     fn add(&mut self, line: &[u8], at: u64) -> bool;
 }
@@ -22,21 +22,27 @@ pub(crate) struct Tail<L> {
     end: u64,
     /// The line before. While it is still in its place, the file has not been cut.
     last: Vec<u8>,
+    /// What `lines` is before it has taken any.
+    empty: L,
     pub lines: L,
     /// The lines that made no sense.
     pub damaged: u64,
 }
 
-impl<L: Lines> Tail<L> {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, end: 0, last: Vec::new(), lines: L::default(), damaged: 0 }
+impl<L: LineSink> Tail<L> {
+    pub fn new(path: PathBuf, empty: L) -> Self {
+        Self { path, end: 0, last: Vec::new(), lines: empty.clone(), empty, damaged: 0 }
+    }
+
+    fn start_over(&mut self) {
+        *self = Self::new(self.path.clone(), self.empty.clone());
     }
 
     /// Reads new lines until `deadline`, but at least some. Returns the share of the file that is read by now.
     pub fn catch_up(&mut self, deadline: Instant) -> Result<f64, Error> {
         match File::open(&self.path).and_then(|file| self.read_on(file, deadline)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                *self = Self::new(self.path.clone());
+                self.start_over();
                 Ok(1.0)
             }
             share => share.map_err(cannot_read(&self.path)),
@@ -61,9 +67,10 @@ impl<L: Lines> Tail<L> {
     fn read_on(&mut self, file: File, deadline: Instant) -> io::Result<f64> {
         let mut there = vec![0; self.last.len()];
         if file.read_exact_at(&mut there, self.end - self.last.len() as u64).is_err() || there != self.last {
-            *self = Self::new(self.path.clone());
+            self.start_over();
         }
-        let (length, mut count) = (file.metadata()?.len(), 0u32);
+        let length = file.metadata()?.len();
+        let mut count = 0u32;
         let flow = read_lines(file, self.end..length, |line, at| {
             self.damaged += u64::from(!self.lines.add(line, at));
             self.end = at + line.len() as u64;
@@ -82,7 +89,7 @@ mod tests {
 
     use super::*;
 
-    impl Lines for Vec<u32> {
+    impl LineSink for Vec<u32> {
         fn add(&mut self, line: &[u8], _: u64) -> bool {
             String::from_utf8_lossy(line).trim().parse().map(|number| self.push(number)).is_ok()
         }
@@ -92,7 +99,7 @@ mod tests {
     fn it_follows_a_file_that_grows_is_cut_and_goes() {
         let dir = tempfile::tempdir().unwrap();
         let (path, later) = (dir.path().join("numbers"), Instant::now() + Duration::from_secs(600));
-        let mut tail = Tail::<Vec<u32>>::new(path.clone());
+        let mut tail = Tail::<Vec<u32>>::new(path.clone(), Vec::new());
         let stages: [(&str, &[u32], u64); 5] = [
             ("1\n2\n3", &[1, 2], 0),
             ("1\n2\n34\nx\n5\n", &[1, 2, 34, 5], 1),
@@ -113,7 +120,7 @@ mod tests {
     fn a_long_file_is_read_in_turns() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "7\n".repeat(2560)).unwrap();
-        let mut tail = Tail::<Vec<u32>>::new(file.path().into());
+        let mut tail = Tail::<Vec<u32>>::new(file.path().into(), Vec::new());
         assert_eq!([(); 3].map(|()| tail.catch_up(Instant::now()).unwrap()), [0.4, 0.8, 1.0]);
         assert_eq!(tail.lines.len(), 2560);
     }

@@ -7,6 +7,7 @@ pub mod loss;
 pub mod member;
 pub mod noise;
 mod prior;
+mod profile;
 mod recipe;
 mod request;
 mod role;
@@ -17,6 +18,7 @@ mod state;
 mod update;
 
 pub use prior::Prior;
+pub use profile::TASK;
 pub use recipe::Recipe;
 pub use request::{Context, Origin, Preset, Request};
 pub use role::{ByRole, Role};

@@ -7,6 +7,9 @@ use crate::shape::VOCABULARY;
 /// Losses count in 1/4096 bit.
 pub const UNITS_PER_BIT: u32 = 4096;
 
+/// No byte costs as much as this, so the sum over a window fits i32.
+pub const MAX_BYTE_LOSS: u32 = 1 << 17;
+
 /// Held-out text is scored in windows that predict this many bytes, each from a zero state.
 pub const SCORE_WINDOW: usize = 1024;
 
@@ -42,7 +45,7 @@ pub fn log_sum(sum: u32) -> u32 {
     (whole - 16) * UNITS_PER_BIT + ((log + 2048) >> 12)
 }
 
-/// The cost of `byte`, in loss units: below 2¹⁷, so a window's sum fits i32.
+/// The cost of `byte`, in loss units.
 pub fn byte_loss(logits: &[i8; VOCABULARY], byte: u8) -> u32 {
     let top = logits.iter().fold(i8::MIN, |top, &logit| top.max(logit));
     let sum = logits.iter().map(|&logit| EXP2[usize::from(top.abs_diff(logit))]).sum();
@@ -53,6 +56,11 @@ pub fn byte_loss(logits: &[i8; VOCABULARY], byte: u8) -> u32 {
 pub fn score_windows(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     let starts = (0..text.len().saturating_sub(1)).step_by(SCORE_WINDOW);
     starts.map(move |start| &text[start..text.len().min(start + SCORE_WINDOW + 1)])
+}
+
+/// The number of [`score_windows`] in a text of `len` bytes.
+pub fn score_window_count(len: u64) -> u64 {
+    len.saturating_sub(1).div_ceil(SCORE_WINDOW as u64)
 }
 
 /// A summed `loss` over `bytes` predictions, for people to read.
@@ -84,6 +92,7 @@ mod tests {
         for len in [0, 1, 2, 1024, 1025, 1026, 2049, 3000] {
             let predicted: usize = score_windows(&vec![0; len]).map(|window| window.len() - 1).sum();
             assert_eq!(predicted, len.saturating_sub(1));
+            assert_eq!(score_windows(&vec![0; len]).count() as u64, score_window_count(len as u64));
         }
     }
 }

@@ -104,7 +104,11 @@ impl Settings {
 
     /// The seed of a step, counted from 0.
     pub fn step_seed(&self, step: u64) -> StepSeed {
-        StepSeed::of_step(split_mix(self.seed, 2) ^ self.origin.unwrap_or(0), step)
+        StepSeed::of_step(self.seed_stream(), step)
+    }
+
+    pub(crate) fn seed_stream(&self) -> u64 {
+        split_mix(self.seed, 2) ^ self.origin.unwrap_or(0)
     }
 
     /// The work of some pairs in a step.

@@ -26,15 +26,15 @@ impl Fitness {
     /// The largest magnitude. Times a noise value it still fits int8.
     pub const MAX: i8 = 4;
 
-    /// Shapes all of a step's advantages, as [`Shaper`] does.
+    /// Shapes all of a step's advantages at once.
     pub fn shape(shaping: Shaping, advantages: &[i32]) -> Self {
-        let total = Sizes::of(advantages.iter().copied()).total;
+        let total = Magnitudes::of(advantages.iter().copied()).total;
         let mut shaper = Shaper::new(shaping, advantages.len(), total);
         shaper.extend(advantages.iter().copied());
         shaper.finish()
     }
 
-    /// There must be an even number of pairs so far.
+    /// Packs `values` onto the end, which must lie on a whole byte: an even number of pairs so far.
     fn append(&mut self, values: &[i8]) {
         let (twos, rest) = values.as_chunks::<2>();
         let halves = twos.iter().map(|two| u16::from_le_bytes(two.map(|value| value as u8)) & 0x0f0f);
@@ -45,7 +45,7 @@ impl Fitness {
 
     /// Takes back what [`Self::packed`] gave for `len` pairs, or `None` if those bytes cannot have come from it.
     pub fn from_packed(packed: Vec<u8>, len: usize) -> Option<Self> {
-        let largest = packed.iter().flat_map(|&byte| unpack(byte)).fold(0, |most, value| most.max(value.abs()));
+        let largest = packed.iter().flat_map(|&byte| unpack(byte)).fold(0, |largest, value| largest.max(value.abs()));
         let padded = len.is_multiple_of(2) || packed.last().is_some_and(|last| last >> 4 == 0);
         (packed.len() == len.div_ceil(2) && padded && largest <= Self::MAX).then_some(Self { packed, len })
     }
@@ -92,40 +92,41 @@ impl Fitness {
 
 /// Shapes a step's advantages a shard at a time, with no copy of them all.
 #[derive(Debug)]
-pub struct Shaper {
+pub(crate) struct Shaper {
     /// The least absolute advantage for a fitness of 1, 2, 3 and 4.
     thresholds: [u32; 4],
     fitness: Fitness,
     /// Shaped and not yet packed. Between shards, at most one.
-    loose: Vec<i8>,
+    unpacked: Vec<i8>,
 }
 
 impl Shaper {
     /// For a step of so many `pairs`, whose absolute advantages add up to `total`.
     pub fn new(shaping: Shaping, pairs: usize, total: u64) -> Self {
         // |fitness| ≥ k exactly when 3·pairs·|advantage| ≥ (2k − 1)·total, which needs no division per pair.
-        let least = |odd: u64| (odd * total.max(1)).div_ceil(3 * pairs.max(1) as u64).try_into().unwrap_or(u32::MAX);
+        let threshold_for =
+            |odd: u64| (odd * total.max(1)).div_ceil(3 * pairs.max(1) as u64).try_into().unwrap_or(u32::MAX);
         let thresholds = match shaping {
             Shaping::Sign => [1, u32::MAX, u32::MAX, u32::MAX],
-            Shaping::MeanMagnitude => [1, 3, 5, 7].map(least),
+            Shaping::MeanMagnitude => [1, 3, 5, 7].map(threshold_for),
         };
         Self {
             thresholds,
             fitness: Fitness { packed: Vec::with_capacity(pairs.div_ceil(2)), len: 0 },
-            loose: Vec::new(),
+            unpacked: Vec::new(),
         }
     }
 
     /// Takes the next pairs' advantages.
     pub fn extend(&mut self, advantages: impl ExactSizeIterator<Item = i32>) {
-        shape_onto(&mut self.loose, self.thresholds, advantages);
-        let even = self.loose.len() & !1;
-        self.fitness.append(self.loose.drain(..even).as_slice());
+        shape_onto(&mut self.unpacked, self.thresholds, advantages);
+        let even = self.unpacked.len() & !1;
+        self.fitness.append(self.unpacked.drain(..even).as_slice());
     }
 
     /// The fitness of all the pairs given.
     pub fn finish(mut self) -> Fitness {
-        self.fitness.append(&self.loose);
+        self.fitness.append(&self.unpacked);
         self.fitness
     }
 }
@@ -137,32 +138,34 @@ fn shape_onto<I: ExactSizeIterator<Item = i32>>(values: &mut Vec<i8>, thresholds
     values.resize(start + advantages.len(), 0);
     for (value, advantage) in values[start..].iter_mut().zip(advantages) {
         let [one, two, three, four] = thresholds;
-        let (size, sign) = (advantage.unsigned_abs(), advantage >> 31);
-        let reached = |threshold| i32::from(size >= threshold);
+        let magnitude = advantage.unsigned_abs();
+        // 0 or −1, so that the XOR and the subtraction below negate without a branch.
+        let sign = advantage >> 31;
+        let reached = |threshold| i32::from(magnitude >= threshold);
         *value = (((reached(one) + reached(two) + reached(three) + reached(four)) ^ sign) - sign) as i8;
     }
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn measure<I: Iterator<Item = i32>>(advantages: I) -> Sizes {
-    let mut sizes = Sizes::default();
+fn measure<I: Iterator<Item = i32>>(advantages: I) -> Magnitudes {
+    let mut magnitudes = Magnitudes::default();
     for advantage in advantages {
-        sizes.total = sizes.total.wrapping_add(advantage.unsigned_abs().into());
-        sizes.largest = sizes.largest.max(advantage.unsigned_abs());
+        magnitudes.total = magnitudes.total.wrapping_add(advantage.unsigned_abs().into());
+        magnitudes.largest = magnitudes.largest.max(advantage.unsigned_abs());
     }
-    sizes
+    magnitudes
 }
 
 /// The absolute values of some advantages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sizes {
+pub(crate) struct Magnitudes {
     /// Their sum.
     pub total: u64,
     /// Their maximum.
     pub largest: u32,
 }
 
-impl Sizes {
+impl Magnitudes {
     /// Takes both in one pass.
     pub fn of(advantages: impl Iterator<Item = i32>) -> Self {
         measure(advantages)

@@ -15,8 +15,8 @@ use crate::wire::coordinator_client::CoordinatorClient;
 use crate::wire::{FRAME_BYTES, MAX_ORDER_BYTES, Status, StatusRequest, WINDOW_BYTES};
 
 /// How long a coordinator may take to accept a connection or to answer a ping.
-const PATIENCE: Duration = Duration::from_secs(6);
-const PING_EVERY: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(6);
+const PING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What a worker or a client proves, and what it trusts.
 #[derive(Clone, Debug, Default)]
@@ -58,7 +58,7 @@ impl Credentials {
         let address = server.address()?;
         let endpoint = self.endpoint(&address)?;
         let unreachable = |cause: String| Error::Failure(format!("cannot reach {address}: {cause}"));
-        let channel = tokio::time::timeout(PATIENCE, endpoint.connect())
+        let channel = tokio::time::timeout(TIMEOUT, endpoint.connect())
             .await
             .map_err(|_| unreachable("no answer".into()))?
             .map_err(|error| match describe(&error) {
@@ -82,8 +82,8 @@ impl Credentials {
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES)
             .max_frame_size(FRAME_BYTES)
-            .http2_keep_alive_interval(PING_EVERY)
-            .keep_alive_timeout(PATIENCE);
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(TIMEOUT);
         let Some(path) = &self.tls_ca else { return Ok(endpoint) };
         let unusable = |cause: String| Error::Usage(format!("cannot use --tls-ca {}: {cause}", path.display()));
         let pem = std::fs::read_to_string(path).map_err(|error| unusable(error.to_string()))?;
@@ -111,7 +111,7 @@ pub(crate) fn client_runtime() -> Result<tokio::runtime::Runtime, Error> {
 pub fn status(server: &Server, credentials: &Credentials) -> Result<Status, Error> {
     client_runtime()?.block_on(async {
         let mut client = credentials.connect(server).await?;
-        match tokio::time::timeout(PATIENCE, client.get_status(StatusRequest {})).await {
+        match tokio::time::timeout(TIMEOUT, client.get_status(StatusRequest {})).await {
             Ok(Ok(response)) => Ok(response.into_inner()),
             Ok(Err(error)) if error.code() == Code::Unauthenticated => Err(Error::Usage(describe(&error))),
             Ok(Err(error)) => Err(Error::Failure(format!(

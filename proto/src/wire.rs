@@ -10,12 +10,12 @@ use prost::Message;
 pub use prost::bytes::Bytes;
 
 /// A coordinator and its workers must have the same.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 /// The most workers in a fleet.
 pub const MAX_WORKERS: usize = 16_384;
 
-/// The size of the pieces in which snapshots and corpora travel.
+/// The size of the pieces in which snapshots and data sets travel.
 pub const CHUNK_BYTES: usize = 1 << 20;
 
 /// The most pairs in a shard, so that its advantages fit a report.
@@ -65,14 +65,40 @@ pub fn check_model_name(name: &str) -> Result<(), String> {
 }
 
 impl GenerateRequest {
-    /// For each prompt.
+    /// The choices that it asks for, for each prompt.
     pub fn choices_each(&self) -> u32 {
         self.n.unwrap_or(1)
     }
 
-    /// Over all prompts.
+    /// The choices that it asks for, over all prompts.
     pub fn choices(&self) -> usize {
         self.prompts.len().saturating_mul(self.choices_each() as usize)
+    }
+}
+
+impl Status {
+    /// Programs read a loss in this unit from fields of its own.
+    const BITS_PER_BYTE: &str = "bits per byte";
+
+    /// Stores the run's objective in the fields that are meant for it.
+    pub fn set_objective(&mut self, objective: ObjectiveStatus) {
+        if objective.unit == Self::BITS_PER_BYTE {
+            self.train_bits_per_byte = objective.train;
+            self.valid_bits_per_byte = objective.valid;
+        } else {
+            self.objective = Some(objective);
+        }
+    }
+
+    /// The run's objective, from whichever fields hold it.
+    pub fn any_objective(&self) -> ObjectiveStatus {
+        self.objective.clone().unwrap_or_else(|| ObjectiveStatus {
+            name: "loss".into(),
+            unit: Self::BITS_PER_BYTE.into(),
+            maximize: false,
+            train: self.train_bits_per_byte,
+            valid: self.valid_bits_per_byte,
+        })
     }
 }
 
@@ -86,7 +112,9 @@ impl FinishReason {
 impl Progress {
     /// At least one message, each of which fits a report.
     pub fn split(entries: Vec<ProgressEntry>) -> Vec<Self> {
-        let (mut messages, mut last, mut bytes) = (Vec::new(), Self::default(), 0);
+        let mut messages = Vec::new();
+        let mut last = Self::default();
+        let mut bytes = 0;
         for entry in entries {
             if bytes > CHUNK_BYTES / 2 {
                 messages.push(std::mem::take(&mut last));

@@ -9,7 +9,8 @@ use brood_egg::{Evaluation, Shard, State, Update};
 use brood_es::{Applied, StepSeed};
 use brood_kernels::{Device, DeviceChoice, DeviceOptions, Group, Result, Text, Trainer, Votes};
 use brood_proto::{Credentials, Error, Server, Stop};
-use brood_worker::{Backend, EggTask, Exit, Options, Task, Texts};
+use brood_worker::egg::EggTask;
+use brood_worker::{Backend, Exit, Options, Task, TaskSpec};
 
 use crate::fleet::Fleet;
 
@@ -104,14 +105,15 @@ impl Backend for Wrapped<Device> {
         self.0.name()
     }
 
-    fn granule(&self) -> u32 {
-        if let Flaw::Granule(pairs) = self.1.get() { pairs } else { 1 }
+    fn is_gpu(&self) -> bool {
+        matches!(self.1.get(), Flaw::Granule(_))
     }
 
-    fn task(&self, settings: &str, texts: Texts) -> Result<Box<dyn Task>> {
+    fn task(&self, spec: TaskSpec<'_>) -> Result<Box<dyn Task>> {
+        let granule = if let Flaw::Granule(pairs) = self.1.get() { pairs } else { 1 };
         self.1.wait_out(Flaw::Compiles);
         let trainer = |state: &State| Ok(Box::new(Wrapped(self.0.trainer(state)?, self.1.clone())) as Box<dyn Trainer>);
-        Ok(Box::new(EggTask::new(settings, texts, trainer)?))
+        Ok(Box::new(EggTask::new(spec, granule, trainer)?))
     }
 
     fn group_id(&self) -> Result<Vec<u8>> {

@@ -5,7 +5,9 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use brood_proto::wire::{Chunk, Done, Hello, MAX_REPORT_BYTES, PROTOCOL, Ready, Report, order, report, work};
+use brood_proto::wire::{
+    Chunk, Done, EvaluateResult, Hello, MAX_REPORT_BYTES, PROTOCOL, Ready, Report, done, order, report, work,
+};
 use brood_proto::{Credentials, Server};
 use futures_util::{StreamExt, stream};
 
@@ -134,11 +136,19 @@ fn a_malformed_message_drops_that_peer_and_not_the_run() {
         let farewell = misbehave(&fleet, hello("\x1b[2Jrude", instance), Some(first), |_| Done::default());
         assert!(farewell.contains(reason), "{farewell}");
     }
-    let answers: [fn(usize) -> Done; 4] = [
-        |pairs| Done { values: vec![0; 4 * pairs - 1].into(), ..Done::default() },
-        |pairs| Done { values: vec![0x80; 4 * pairs].into(), ..Done::default() },
-        |pairs| Done { values: vec![0; 4 * pairs].into(), sum: u64::MAX, ..Done::default() },
-        |_| Done { skipped: Some("no".into()), ..Done::default() },
+    fn evaluation(advantages: Vec<u8>, objective_sum: f64) -> Done {
+        let result = done::Result::Evaluation(EvaluateResult { advantages: advantages.into(), objective_sum });
+        Done { result: Some(result), ..Done::default() }
+    }
+    let answers: [fn(usize) -> Done; 8] = [
+        |pairs| evaluation(vec![0; 4 * pairs - 1], 0.0),
+        |pairs| evaluation(vec![0x80; 4 * pairs], 0.0),
+        |pairs| evaluation(vec![0; 4 * pairs], 1e19),
+        |pairs| evaluation(vec![0; 4 * pairs], -1.0),
+        |pairs| evaluation(vec![0; 4 * pairs], f64::NAN),
+        |_| Done::default(),
+        |_| Done { result: Some(done::Result::VotesChecksum(0)), ..Done::default() },
+        |_| Done { result: Some(done::Result::Skipped("no".into())), ..Done::default() },
     ];
     for (instance, answer) in (10..).zip(answers) {
         let farewell = misbehave(&fleet, hello("rude", instance), None, answer);
@@ -146,6 +156,6 @@ fn a_malformed_message_drops_that_peer_and_not_the_run() {
     }
     TcpStream::connect(fleet.address()).unwrap().write_all(&[0xff; 100]).unwrap();
     let ended = fleet.finish(coordinator, [fleet.worker("a")]);
-    assert_eq!(ended.stderr.matches("malformed message").count(), 9, "{}", ended.stderr);
+    assert_eq!(ended.stderr.matches("malformed message").count(), 13, "{}", ended.stderr);
     assert!(!ended.stderr.contains('\x1b'));
 }

@@ -45,6 +45,7 @@ impl Desk {
         for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"BROOD_")) {
             command.env_remove(name);
         }
+        command.env_remove("RUST_LOG");
         command.envs([("BROOD_DEVICE", "cpu"), ("BROOD_LISTEN", "127.0.0.1:0"), ("BROOD_CACHE_DIR", "cache")]);
         command.envs([("HF_HUB_OFFLINE", "1"), ("HF_HUB_CACHE", "hub"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]);
         command.args(arguments.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());

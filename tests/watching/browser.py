@@ -7,7 +7,7 @@ import sys
 
 from playwright.sync_api import Locator, Page, Route, expect, sync_playwright
 
-PATIENCE_MS = 120_000
+TIMEOUT_MS = 120_000
 MARKUP = "<img src=x onerror=alert(1)>"
 # Whether a chart appears whose logarithmic axis starts at each of these times. A run's own start differs every time.
 DRAW_LOGARITHMIC = """async (starts) => {
@@ -32,11 +32,11 @@ def figure(page: Page, name: str) -> Locator:
 
 
 def readout_at(page: Page, share: float) -> Locator:
-    """Points at the chart of loss, `share` of the way along."""
-    plot = page.locator("#loss .u-over")
+    """Points at the chart of the objective, `share` of the way along."""
+    plot = page.locator("#objective .u-over")
     width = plot.evaluate("plot => plot.clientWidth")
     plot.hover(position={"x": 1 + share * (width - 2), "y": 150})
-    return page.locator("#loss .readout")
+    return page.locator("#objective .readout")
 
 
 def give_key(page: Page, key: str) -> None:
@@ -114,8 +114,27 @@ def live(page: Page, key: str, worker: str) -> None:
     expect(page.locator("#notice")).to_be_hidden()
 
 
+def rank_as_rewards(page: Page) -> None:
+    """Relabels the runs' objective on its way to the page, which must then call it so and prefer the higher."""
+
+    def relabel(route: Route) -> None:
+        state = route.fetch().json()
+        for run in state["runs"]:
+            run["objective"] = {"name": "reward", "unit": "", "direction": "maximize"}
+        route.fulfill(json=state)
+
+    scores = page.locator("#runs td:nth-child(3)").all_inner_texts()
+    page.route("**/dashboard/state", relabel)
+    expect(page.locator("#objective-name")).to_have_text("Reward")
+    expect(page.locator("#runs .best")).to_have_text([max(scores, key=float)])
+    page.unroute_all(behavior="wait")
+
+
 def overlaid(page: Page, loss: str, weights: str) -> None:
     expect(page.locator("#runs tbody tr")).to_contain_text(["<b>one", loss])
+    expect(page.locator("#objective .head")).to_contain_text("Lossbits per byte")
+    scores = page.locator("#runs td:nth-child(3)").all_inner_texts()
+    expect(page.locator("#runs .best")).to_have_text([min(scores, key=float)])
     expect(page.locator("#runs th").last).to_have_text("seed")
     expect(page.locator("#ask")).to_be_hidden()
     expect(readout_at(page, 1)).to_contain_text(re.compile(rf"step 40.*<b>one, held-out.*two, held-out{loss}"))
@@ -132,6 +151,8 @@ def overlaid(page: Page, loss: str, weights: str) -> None:
     expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
     expect(readout_at(page, 1)).to_contain_text("81.9k tokens")
 
+    rank_as_rewards(page)
+
     page.get_by_label("Chart <b>one").uncheck()
     page.get_by_role("button", name="Time").click()
     page.get_by_role("button", name="Log").click()
@@ -147,11 +168,11 @@ def overlaid(page: Page, loss: str, weights: str) -> None:
 
 
 def main(scene: str, url: str, *facts: str) -> None:
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), timeout=PATIENCE_MS)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), timeout=TIMEOUT_MS)
         page = browser.new_page(viewport={"width": 1280, "height": 1200}, color_scheme="light")
-        page.set_default_timeout(PATIENCE_MS)
+        page.set_default_timeout(TIMEOUT_MS)
         faults = []
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("dialog", lambda dialog: (faults.append("a script in the data ran"), dialog.dismiss()))
@@ -163,7 +184,7 @@ def main(scene: str, url: str, *facts: str) -> None:
             {"live": live, "overlaid": overlaid}[scene](page, *facts)
             assert page.locator("main img, main script, td b").count() == 0
             page.set_viewport_size({"width": 360, "height": 800})
-            for chart in ["#loss .uplot", "#speed .uplot"]:
+            for chart in ["#objective .uplot", "#speed .uplot"]:
                 expect(page.locator(f"{chart} .u-wrap")).to_have_css("width", re.compile(r"^3[0-5]\dpx"))
             assert page.evaluate("document.documentElement.scrollWidth") <= 360, "a phone must scroll sideways"
         finally:

@@ -1,8 +1,8 @@
-//! `--log-format json`.
+//! `--log-format json` and `RUST_LOG`.
 
 use serde_json::Value;
 
-use crate::harness::{Desk, QUICK};
+use crate::harness::{Desk, Process, QUICK};
 use crate::server::{ODD_NAME, start_worker};
 
 /// Every line must be an object with a time, a level and a message.
@@ -52,4 +52,29 @@ fn every_kind_of_error_is_one_entry() {
     let log = entries(&String::from_utf8(log).unwrap());
     assert_eq!(log.iter().map(|entry| &entry["level"]).collect::<Vec<_>>(), ["warning", "error"]);
     desk.run("dashboard lost --log-format xml").exits(2).says("expected text or json");
+}
+
+#[test]
+fn rust_log_adds_debug_grpc_and_tls_logs_and_shows_no_secret() {
+    const TOKEN: &str = "token-of-the-workers";
+    let desk = Desk::new();
+    let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    desk.write("cert.pem", made.cert.pem());
+    desk.write("key.pem", made.signing_key.serialize_pem());
+    let start = |arguments: &str, rust_log: &str| {
+        Process::start(desk.command(arguments).envs([("RUST_LOG", rust_log), ("BROOD_TOKEN", TOKEN)]))
+    };
+    let run = format!("coordinator {QUICK} --out run --steps 2 --tls-cert cert.pem --tls-key key.pem");
+    let coordinator = start(&run, "rustls=debug");
+    let worker = start("worker --coordinator run/address --tls-ca cert.pem --log-format json", "trace");
+
+    let coordinator = coordinator.wait();
+    coordinator.exits(0).says("debug: rustls::").says("joined, on CPU");
+    assert!(!coordinator.stderr.contains("h2::"), "{}", coordinator.stderr);
+    let worker = worker.wait().exits(0).stderr.clone();
+    assert!(worker.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()) && !worker.contains(TOKEN));
+    for source in [r#""debug","message":"brood_worker::"#, r#""debug","message":"h2::"#, r#""message":"tonic::"#] {
+        assert!(worker.contains(source), "no {source}");
+    }
+    start("dashboard lost", "tonic=loud").wait().exits(2).says("warning: RUST_LOG is ignored");
 }

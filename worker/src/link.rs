@@ -14,15 +14,15 @@ use tonic::{Code, Response, Status, Streaming};
 
 use crate::reactor::Reactor;
 
-const REPORTS: usize = 16;
-const JOIN_TIME: Duration = Duration::from_secs(10);
+const MAX_QUEUED_REPORTS: usize = 16;
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The state of the largest model that the format allows.
 const MAX_SNAPSHOT_BYTES: u64 = 9 << 30;
 
 /// Why a session is over.
 #[derive(Clone, Debug)]
-pub(crate) enum End {
+pub(crate) enum SessionEnd {
     Finished,
     Stopped,
     /// Another session may work.
@@ -30,13 +30,13 @@ pub(crate) enum End {
     Fatal(Error),
 }
 
-impl End {
+impl SessionEnd {
     pub fn malformed(fault: &str) -> Self {
         Self::Fatal(Error::Failure(format!("the coordinator sent a malformed message: {fault}")))
     }
 }
 
-impl From<Status> for End {
+impl From<Status> for SessionEnd {
     fn from(status: Status) -> Self {
         let refused = format!("refused by the coordinator: {}", escape::line(status.message()));
         match status.code() {
@@ -46,10 +46,10 @@ impl From<Status> for End {
     }
 }
 
-pub(crate) async fn dial(server: &Server, credentials: &Credentials) -> Result<Connection, End> {
+pub(crate) async fn dial(server: &Server, credentials: &Credentials) -> Result<Connection, SessionEnd> {
     credentials.dial(server).await.map_err(|error| match error {
-        Error::Failure(cause) => End::Lost(cause),
-        usage => End::Fatal(usage),
+        Error::Failure(cause) => SessionEnd::Lost(cause),
+        usage => SessionEnd::Fatal(usage),
     })
 }
 
@@ -57,23 +57,23 @@ pub(crate) async fn dial(server: &Server, credentials: &Credentials) -> Result<C
 pub(crate) async fn joined<T>(
     joining: impl Future<Output = Result<Response<T>, Status>>,
     credentials: &Credentials,
-) -> Result<T, End> {
-    let answer = tokio::time::timeout(JOIN_TIME, joining).await.map_err(|_| End::Lost("no answer".into()))?;
+) -> Result<T, SessionEnd> {
+    let answer = tokio::time::timeout(JOIN_TIMEOUT, joining).await.map_err(|_| SessionEnd::Lost("no answer".into()))?;
     answer.map(Response::into_inner).map_err(|status| match status.into() {
-        End::Lost(cause) if credentials.tls_ca.is_none() => {
-            End::Lost(format!("{cause} (if the coordinator uses TLS, pass --tls-ca)"))
+        SessionEnd::Lost(cause) if credentials.tls_ca.is_none() => {
+            SessionEnd::Lost(format!("{cause} (if the coordinator uses TLS, pass --tls-ca)"))
         }
         end => end,
     })
 }
 
 /// An order for the device's thread, and the chunks that came before it.
-pub(crate) type Delivery = (order::Kind, Vec<u8>);
+pub(crate) type ReceivedOrder = (order::Kind, Vec<u8>);
 
 /// What the stream has said that must not wait behind queued orders.
 #[derive(Default)]
 struct Signals {
-    end: OnceLock<End>,
+    end: OnceLock<SessionEnd>,
     aborted_group: AtomicU64,
     live_drain: OnceLock<Duration>,
 }
@@ -82,7 +82,7 @@ pub(crate) struct Link<'a> {
     reactor: &'a Reactor,
     stop: &'a Stop,
     client: Client,
-    orders: mpsc::Receiver<Delivery>,
+    orders: mpsc::Receiver<ReceivedOrder>,
     reports: mpsc::Sender<Report>,
     signals: Arc<Signals>,
     /// Aborted with the link.
@@ -96,39 +96,40 @@ impl<'a> Link<'a> {
         server: &Server,
         credentials: &Credentials,
         hello: Hello,
-    ) -> Result<Self, End> {
+    ) -> Result<Self, SessionEnd> {
         let opening = async {
             let mut client =
                 CoordinatorClient::new(dial(server, credentials).await?).max_decoding_message_size(MAX_ORDER_BYTES);
-            let (reports, mut outgoing) = mpsc::channel(REPORTS);
+            let (reports, mut outgoing) = mpsc::channel(MAX_QUEUED_REPORTS);
             let hello = stream::iter([report::Kind::Hello(hello).into()]);
             let joining = client.join(hello.chain(stream::poll_fn(move |context| outgoing.poll_recv(context))));
             let incoming = joined(joining, credentials).await?;
-            let ((deliveries, orders), signals) = (mpsc::channel(MAX_QUEUED_ORDERS), Arc::<Signals>::default());
-            let reader = Reader { deliveries, reports: reports.clone(), signals: signals.clone() };
+            let (received_orders, orders) = mpsc::channel(MAX_QUEUED_ORDERS);
+            let signals = Arc::<Signals>::default();
+            let reader = Reader { received_orders, reports: reports.clone(), signals: signals.clone() };
             let mut tasks = JoinSet::new();
             tasks.spawn(reader.run(incoming));
             Ok(Self { reactor, stop, client, orders, reports, signals, tasks })
         };
-        reactor.wait(stop.run_until_cancelled(opening)).unwrap_or(Err(End::Stopped))
+        reactor.wait(stop.run_until_cancelled(opening)).unwrap_or(Err(SessionEnd::Stopped))
     }
 
-    fn ended(&self) -> Option<End> {
-        if self.stop.is_cancelled() { Some(End::Stopped) } else { self.signals.end.get().cloned() }
+    fn ended(&self) -> Option<SessionEnd> {
+        if self.stop.is_cancelled() { Some(SessionEnd::Stopped) } else { self.signals.end.get().cloned() }
     }
 
     /// The next order. For `spin` it polls the socket instead of sleeping, which spares a short step the wake-up.
-    pub fn receive(&mut self, spin: Duration) -> Result<Delivery, End> {
+    pub fn receive(&mut self, spin: Duration) -> Result<ReceivedOrder, SessionEnd> {
         let (orders, began) = (&mut self.orders, Instant::now());
-        let delivery = self.reactor.wait(self.stop.run_until_cancelled(async {
+        let received = self.reactor.wait(self.stop.run_until_cancelled(async {
             while orders.is_empty() && began.elapsed() < spin {
                 yield_now().await;
             }
             orders.recv().await
         }));
-        match (self.ended(), delivery.flatten()) {
-            (None, Some(delivery)) => Ok(delivery),
-            (end, _) => Err(end.unwrap_or(End::Stopped)),
+        match (self.ended(), received.flatten()) {
+            (None, Some(received)) => Ok(received),
+            (end, _) => Err(end.unwrap_or(SessionEnd::Stopped)),
         }
     }
 
@@ -152,7 +153,7 @@ impl<'a> Link<'a> {
     }
 
     /// Whether to stop waiting for the other ranks of `group`.
-    pub fn gives_up(&self, group: u64) -> bool {
+    pub fn should_abort(&self, group: u64) -> bool {
         self.ended().is_some() || group <= self.signals.aborted_group.load(Relaxed)
     }
 
@@ -161,20 +162,27 @@ impl<'a> Link<'a> {
         self.signals.live_drain.get().copied()
     }
 
-    pub fn fetch(&mut self, text: &wire::Text, mut write: impl FnMut(&[u8]) -> Result<(), End>) -> Result<(), End> {
+    pub fn fetch(
+        &mut self,
+        dataset: &wire::Dataset,
+        mut write: impl FnMut(&[u8]) -> Result<(), SessionEnd>,
+    ) -> Result<(), SessionEnd> {
         let (reactor, stop) = (self.reactor, self.stop);
-        let opened = reactor.wait(stop.run_until_cancelled(self.client.fetch(text.clone()))).ok_or(End::Stopped)?;
+        let opened =
+            reactor.wait(stop.run_until_cancelled(self.client.fetch(dataset.clone()))).ok_or(SessionEnd::Stopped)?;
         let lost = |status: Status| self.ended().unwrap_or(status.into());
         let mut chunks = opened.map_err(lost)?.into_inner();
         let mut length = 0;
         while let Some(chunk) =
-            reactor.wait(stop.run_until_cancelled(chunks.message())).ok_or(End::Stopped)?.map_err(lost)?
+            reactor.wait(stop.run_until_cancelled(chunks.message())).ok_or(SessionEnd::Stopped)?.map_err(lost)?
         {
             write(&chunk.bytes)?;
             length += chunk.bytes.len() as u64;
-            self.ended().map_or(Ok(()), Err)?;
+            if let Some(end) = self.ended() {
+                return Err(end);
+            }
         }
-        if length < text.length { Err(End::Lost("the text was cut short".into())) } else { Ok(()) }
+        if length < dataset.length { Err(SessionEnd::Lost("the text was cut short".into())) } else { Ok(()) }
     }
 
     /// Tells the coordinator why this worker is leaving, and gives that a moment to arrive.
@@ -188,7 +196,7 @@ impl<'a> Link<'a> {
 
 /// Reads the stream, and sends heartbeats while it lasts.
 struct Reader {
-    deliveries: mpsc::Sender<Delivery>,
+    received_orders: mpsc::Sender<ReceivedOrder>,
     reports: mpsc::Sender<Report>,
     signals: Arc<Signals>,
 }
@@ -199,37 +207,42 @@ impl Reader {
         let _ = self.signals.end.set(end);
     }
 
-    async fn read(&self, mut incoming: Streaming<Order>) -> Result<std::convert::Infallible, End> {
-        let (mut chunks, mut heart) = (Vec::new(), JoinSet::new());
+    async fn read(&self, mut incoming: Streaming<Order>) -> Result<std::convert::Infallible, SessionEnd> {
+        let (mut chunks, mut heartbeats) = (Vec::new(), JoinSet::new());
         loop {
-            let order = incoming.message().await?.ok_or_else(|| End::Lost("it ended the session".into()))?;
-            match order.kind.ok_or_else(|| End::malformed("an order of no known kind"))? {
-                order::Kind::Finish(_) => return Err(End::Finished),
+            let order = incoming.message().await?.ok_or_else(|| SessionEnd::Lost("it ended the session".into()))?;
+            match order.kind.ok_or_else(|| SessionEnd::malformed("an order of no known kind"))? {
+                order::Kind::Finish(_) => return Err(SessionEnd::Finished),
                 order::Kind::Dismiss(reason) => {
                     let reason = escape::line(&reason);
-                    return Err(End::Fatal(Error::Failure(format!("sent away by the coordinator: {reason}"))));
+                    return Err(SessionEnd::Fatal(Error::Failure(format!("sent away by the coordinator: {reason}"))));
                 }
                 order::Kind::AbortGroup(group) => drop(self.signals.aborted_group.fetch_max(group, Relaxed)),
                 order::Kind::ServeLive(millis) => _ = self.signals.live_drain.set(Duration::from_millis(millis)),
                 order::Kind::Chunk(_) if chunks.len() as u64 > MAX_SNAPSHOT_BYTES => {
-                    return Err(End::malformed("an oversized snapshot"));
+                    return Err(SessionEnd::malformed("an oversized snapshot"));
                 }
                 order::Kind::Chunk(chunk) => chunks.extend_from_slice(&chunk.bytes),
                 order => {
-                    if let (order::Kind::Run(run), true) = (&order, heart.is_empty()) {
-                        heart.spawn(beat(
+                    if let order::Kind::Run(run) = &order
+                        && heartbeats.is_empty()
+                    {
+                        heartbeats.spawn(send_heartbeats(
                             self.reports.clone(),
                             Duration::from_millis(run.heartbeat_millis.max(10).into()),
                         ));
                     }
-                    self.deliveries.send((order, std::mem::take(&mut chunks))).await.map_err(|_| End::Stopped)?;
+                    self.received_orders
+                        .send((order, std::mem::take(&mut chunks)))
+                        .await
+                        .map_err(|_| SessionEnd::Stopped)?;
                 }
             }
         }
     }
 }
 
-async fn beat(reports: mpsc::Sender<Report>, every: Duration) {
+async fn send_heartbeats(reports: mpsc::Sender<Report>, every: Duration) {
     while reports.send(report::Kind::Heartbeat(Empty {}).into()).await.is_ok() {
         tokio::time::sleep(every).await;
     }

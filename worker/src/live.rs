@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use brood_proto::Stop;
 
-use crate::decode::{Served, Shelf, decode};
-use crate::link::End;
+use crate::decode::{Served, WeightStore, decode};
+use crate::link::SessionEnd;
 use crate::session::Options;
-use crate::task::Task;
+use crate::tasks::Task;
 
 /// Copying takes the device's thread one part in this many of its time, at most.
 const BUDGET: u32 = 500;
-const LEAST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_PAUSE: Duration = Duration::from_millis(100);
 
 /// The first copies only wait for the least pause. One that was interrupted would set a long pause by itself.
 const TIMED_COPIES: u64 = 3;
@@ -23,8 +23,8 @@ const TIMED_COPIES: u64 = 3;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Dropping it drains the decoding thread, without waiting for that.
-pub(crate) struct Live {
-    shelf: Shelf,
+pub(crate) struct LiveServer {
+    store: WeightStore,
     step: u64,
     copied: Instant,
     /// Of the quickest copy, since a slower one was only interrupted.
@@ -35,17 +35,20 @@ pub(crate) struct Live {
     ended: mpsc::Receiver<()>,
 }
 
-fn unusable(error: impl ToString) -> End {
-    End::Fatal(brood_proto::Error::Failure(format!("cannot serve the run's model: {}", error.to_string())))
+fn unusable(error: impl ToString) -> SessionEnd {
+    SessionEnd::Fatal(brood_proto::Error::Failure(format!("cannot serve the run's model: {}", error.to_string())))
 }
 
-impl Live {
-    /// A `modest` thread decodes only with what the others leave of a core.
-    pub fn start(task: &mut dyn Task, step: u64, options: &Options, modest: bool) -> Result<Self, End> {
+impl LiveServer {
+    /// Starts serving the weights of `step`. A `low_priority` thread decodes only with what the others leave of a core.
+    pub fn start(task: &mut dyn Task, step: u64, options: &Options, low_priority: bool) -> Result<Self, SessionEnd> {
         let began = Instant::now();
-        let shelf = Shelf::new(step, task.copy_model()?).map_err(unusable)?;
-        let (cost, stop, (alive, ended)) = (began.elapsed(), Stop::new(), mpsc::sync_channel(0));
-        let (served, options, stopped) = (Served::Run { shelf: shelf.clone(), modest }, options.clone(), stop.clone());
+        let store = WeightStore::new(step, task.copy_model()?).map_err(unusable)?;
+        let cost = began.elapsed();
+        let stop = Stop::new();
+        let (alive, ended) = mpsc::sync_channel(0);
+        let served = Served::Run { store: store.clone(), low_priority };
+        let (options, stopped) = (options.clone(), stop.clone());
         let serve = move || {
             if let Err(error) = decode(served, &options, DRAIN_TIMEOUT, &stopped) {
                 tracing::warn!("the run's model is no longer served from this worker: {error}");
@@ -53,17 +56,19 @@ impl Live {
             drop(alive);
         };
         std::thread::Builder::new().name("live".into()).spawn(serve).map_err(unusable)?;
-        Ok(Self { shelf, step, copied: Instant::now(), cost, copies: 1, stop, ended })
+        Ok(Self { store, step, copied: Instant::now(), cost, copies: 1, stop, ended })
     }
 
     /// Copies the weights of `step`, if they are new and a copy is due.
-    pub fn refresh(&mut self, task: &mut dyn Task, step: u64) -> Result<(), End> {
-        let pause = if self.copies < TIMED_COPIES { LEAST_PAUSE } else { LEAST_PAUSE.max(BUDGET * self.cost) };
+    pub fn refresh(&mut self, task: &mut dyn Task, step: u64) -> Result<(), SessionEnd> {
+        let pause = if self.copies < TIMED_COPIES { MIN_PAUSE } else { MIN_PAUSE.max(BUDGET * self.cost) };
         if step != self.step && self.copied.elapsed() >= pause {
             self.copies += 1;
             let began = Instant::now();
-            self.shelf.replace(step, task.copy_model()?).map_err(unusable)?;
-            (self.step, self.copied, self.cost) = (step, Instant::now(), self.cost.min(began.elapsed()));
+            self.store.replace(step, task.copy_model()?).map_err(unusable)?;
+            self.step = step;
+            self.copied = Instant::now();
+            self.cost = self.cost.min(began.elapsed());
         }
         Ok(())
     }
@@ -75,7 +80,7 @@ impl Live {
     }
 }
 
-impl Drop for Live {
+impl Drop for LiveServer {
     fn drop(&mut self) {
         self.stop.cancel();
     }

@@ -13,7 +13,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Notify;
 
 /// The second thread steps in when the first has been away for one to two of these.
-const WATCH: Duration = Duration::from_millis(10);
+const WATCH_INTERVAL: Duration = Duration::from_millis(10);
 
 struct Shared {
     runtime: Runtime,
@@ -32,10 +32,10 @@ impl Reactor {
         std::thread::Builder::new().name("link".into()).spawn(move || {
             let mut seen = 0;
             while let Some(shared) = weak.upgrade() {
-                shared.stand_in(seen);
+                shared.take_over(seen);
                 seen = shared.turns.load(SeqCst);
                 drop(shared);
-                std::thread::sleep(WATCH);
+                std::thread::sleep(WATCH_INTERVAL);
             }
         })?;
         Ok(Self(shared))
@@ -57,7 +57,7 @@ impl Shared {
     }
 
     /// If the device thread has been away since turn `seen`, runs the tasks until it is back.
-    fn stand_in(&self, seen: u64) {
+    fn take_over(&self, seen: u64) {
         let back = self.came_back.notified();
         if seen.is_multiple_of(2) && self.turns.load(SeqCst) == seen {
             self.runtime.block_on(back);
@@ -81,7 +81,7 @@ mod tests {
         for _ in 0..3 {
             let (ring, rung) = std::sync::mpsc::sync_channel(1);
             let alarm = async move {
-                tokio::time::sleep(5 * WATCH).await;
+                tokio::time::sleep(5 * WATCH_INTERVAL).await;
                 ring.send(())
             };
             reactor.wait(async { drop(tokio::spawn(alarm)) });

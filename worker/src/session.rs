@@ -9,17 +9,17 @@ use brood_corpus::Cache;
 use brood_proto::wire::{Hello, PROTOCOL};
 use brood_proto::{Credentials, Error, Server, Stop, random_u64};
 
-use crate::link::{End, Link};
-use crate::live::Live;
+use crate::link::{Link, SessionEnd};
+use crate::live::LiveServer;
 use crate::orders::Worker;
 use crate::reactor::Reactor;
-use crate::task::Backend;
+use crate::tasks::Backend;
 
 /// The default of [`Options::give_up_after`]. A scheduler may take minutes to restart a coordinator.
 pub const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 /// How long a GPU's thread polls for its next order before it sleeps. A CPU's cores have better things to do.
 const SPIN: Duration = Duration::from_micros(500);
@@ -31,7 +31,7 @@ pub struct Options {
     pub server: Server,
     /// The token, and whom to trust.
     pub credentials: Credentials,
-    /// Where the node's workers keep text that they have fetched.
+    /// Where the node's workers keep data that they have fetched.
     pub cache_dir: PathBuf,
     /// In logs and in the status. By default the host, the process and a count.
     pub name: Option<String>,
@@ -76,18 +76,18 @@ impl Backoff {
         Self { lost_at: Instant::now(), next: FIRST_BACKOFF }
     }
 
-    /// The next pause, unless it is time to give up. A `speaker` logs the first.
-    pub fn pause(&mut self, options: &Options, speaker: Option<&str>, cause: &str) -> Result<Duration, Error> {
+    /// The next pause, unless it is time to give up. Given a name to `log_as`, it logs the first failure under that.
+    pub fn pause(&mut self, options: &Options, log_as: Option<&str>, cause: &str) -> Result<Duration, Error> {
         let (server, limit) = (&options.server, options.give_up_after.as_secs_f64());
         if self.lost_at.elapsed() > options.give_up_after {
             return Err(Error::Failure(format!("gave up on the coordinator at {server} after {limit} s: {cause}")));
         }
-        if let Some(name) = speaker.filter(|_| self.next == FIRST_BACKOFF) {
+        if let Some(name) = log_as.filter(|_| self.next == FIRST_BACKOFF) {
             tracing::warn!("{name} has no coordinator at {server}, and keeps trying for {limit} s: {cause}");
         }
         // Jitter keeps a fleet from dialling all at once.
         let pause = self.next.mul_f64(0.5 + (random_u64() % 512) as f64 / 1024.0);
-        self.next = LONGEST_BACKOFF.min(2 * self.next);
+        self.next = MAX_BACKOFF.min(2 * self.next);
         Ok(pause)
     }
 }
@@ -96,9 +96,10 @@ impl Backoff {
 pub fn run(backend: impl Backend, options: &Options, stop: &Stop) -> Result<Exit, Error> {
     let reactor = Reactor::new().map_err(|error| Error::Failure(format!("cannot start a worker: {error}")))?;
     let hello = options.hello(backend.name());
-    let (name, server) = (&hello.name, &options.server);
+    let name = &hello.name;
+    let server = &options.server;
     let options = &Options { name: Some(name.clone()), ..options.clone() };
-    let mut worker = Worker { backend, cache: Cache::new(&options.cache_dir), post: None };
+    let mut worker = Worker { backend, cache: Cache::new(&options.cache_dir), current: None };
     let mut backoff = Backoff::new();
     loop {
         let end = match Link::open(&reactor, stop, server, &options.credentials, hello.clone()) {
@@ -111,23 +112,23 @@ pub fn run(backend: impl Backend, options: &Options, stop: &Stop) -> Result<Exit
             Err(end) => end,
         };
         let cause = match end {
-            End::Lost(cause) if !server.has_finished() => cause,
-            End::Finished | End::Lost(_) => return Ok(Exit::Finished),
-            End::Stopped => return Ok(Exit::Stopped),
-            End::Fatal(error) => return Err(error),
+            SessionEnd::Lost(cause) if !server.has_finished() => cause,
+            SessionEnd::Finished | SessionEnd::Lost(_) => return Ok(Exit::Finished),
+            SessionEnd::Stopped => return Ok(Exit::Stopped),
+            SessionEnd::Fatal(error) => return Err(error),
         };
         let pause = backoff.pause(options, Some(name), &cause)?;
         reactor.wait(stop.run_until_cancelled(async { tokio::time::sleep(pause).await }));
     }
 }
 
-fn serve(worker: &mut Worker<impl Backend>, mut link: Link, options: &Options) -> End {
+fn serve(worker: &mut Worker<impl Backend>, mut link: Link, options: &Options) -> SessionEnd {
     let mut live = None;
-    let Err(end) = follow(worker, &mut link, &mut live, options);
+    let Err(end) = execute_orders(worker, &mut link, &mut live, options);
     worker.leave_group();
     match (&end, live) {
-        (End::Fatal(error), _) => link.leave(error.to_string()),
-        (End::Finished, Some(live)) => {
+        (SessionEnd::Fatal(error), _) => link.leave(error.to_string()),
+        (SessionEnd::Finished, Some(live)) => {
             let drain_timeout = link.live_drain().unwrap_or_default();
             drop(link);
             live.finish(drain_timeout);
@@ -137,21 +138,24 @@ fn serve(worker: &mut Worker<impl Backend>, mut link: Link, options: &Options) -
     end
 }
 
-fn follow(
+fn execute_orders(
     worker: &mut Worker<impl Backend>,
     link: &mut Link,
-    live: &mut Option<Live>,
+    live: &mut Option<LiveServer>,
     options: &Options,
-) -> Result<Infallible, End> {
-    let is_gpu = worker.backend.granule() > 1;
+) -> Result<Infallible, SessionEnd> {
+    let is_gpu = worker.backend.is_gpu();
     loop {
-        let delivery = link.receive(if is_gpu { SPIN } else { Duration::ZERO })?;
-        worker.obey(delivery, link)?;
-        match (worker.trained().filter(|_| link.live_drain().is_some()), &mut *live) {
-            (Some((task, step)), Some(live)) => live.refresh(task, step)?,
-            // A GPU's thread may have only one core, and must not wait for it.
-            (Some((task, step)), None) => *live = Some(Live::start(task, step, options, is_gpu)?),
-            (None, _) => {}
+        let received = link.receive(if is_gpu { SPIN } else { Duration::ZERO })?;
+        worker.execute(received, link)?;
+        if link.live_drain().is_some()
+            && let Some((task, step)) = worker.caught_up_task()
+        {
+            match live {
+                Some(live) => live.refresh(task, step)?,
+                // A GPU's thread may have only one core, and must not wait for it.
+                None => *live = Some(LiveServer::start(task, step, options, is_gpu)?),
+            }
         }
     }
 }

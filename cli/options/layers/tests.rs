@@ -50,9 +50,9 @@ fn a_higher_layer_beats_the_flags_that_it_excludes() {
 fn required_flags_lists_and_switches_come_from_any_layer() {
     let file = "data = ['x', '-y']\nout = 'run'\njson = true\ncoordinator = 'a-setting:1'\ntls-key = 'key'";
     let found = train("--tls-cert cert", &[], file).unwrap();
-    assert_eq!((found.run.text.data, found.lead.output.json), (vec!["x".into(), "-y".into()], true));
+    assert_eq!((found.run.text.data, found.coordinator.output.json), (vec!["x".into(), "-y".into()], true));
     let found = train("--tls-cert cert", &[("BROOD_DATA", "p:q"), ("BROOD_JSON", "0")], file).unwrap();
-    assert_eq!((found.run.text.data, found.lead.output.json), (vec!["p".into(), "q".into()], false));
+    assert_eq!((found.run.text.data, found.coordinator.output.json), (vec!["p".into(), "q".into()], false));
     assert!(matches!(train("--data a", &[], ""), Err(Failure::Flags(_))));
 }
 

@@ -1,14 +1,13 @@
 //! Times the real coordinator, with its gRPC and its run folder, against workers that compute nothing.
 
-mod stand_in;
+mod mock_worker;
 
 use std::cell::Cell;
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 use std::{fmt, fs};
 
-use brood_corpus::Cache;
-use brood_egg::Request;
+use brood_es::{JsonObject, Profile};
 use brood_gateway::{ListenOptions, Listener, Routes};
 use brood_proto::{Credentials, Error, Server, Stop};
 use futures_util::future::try_join_all;
@@ -16,15 +15,18 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 use crate::driver::MACHINE_THREAD;
-use crate::{FleetOptions, Run, RunOptions, UpdateMode, coordinate};
+use crate::{FleetOptions, Manifest, Run, RunFolder, RunOptions, RunSpec, UpdateMode, coordinate};
 
 /// Steps that are not timed: they take the first snapshot, form the group and grow the buffers.
 const WARM_UP: u64 = 5;
 
+/// Gives the profile of a run with this population and these steps. The task must have snapshots.
+type ProfileOf = fn(u64, u64) -> Result<Profile, Error>;
+
 /// What [`bench_fleet`] runs.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct FleetBench {
-    /// Stand-in workers, each with a connection of its own.
+    /// Mock workers, each with a connection of its own.
     pub workers: u32,
     /// Members in a step.
     pub population: u64,
@@ -42,9 +44,9 @@ pub struct FleetReport {
     pub bench: FleetBench,
     /// Says that no device took part.
     pub device: &'static str,
-    /// The wall time of a step, with the stand-ins' own share of the wire.
+    /// The wall time of a step, with the mock workers' own share of the wire.
     pub step_seconds: f64,
-    /// The most that this coordinator could serve, with the default window.
+    /// The most that this coordinator could serve, at the task's tokens for a pair.
     pub tokens_per_second: f64,
     /// The coordinator's processor time in a step, over all its threads.
     pub coordinator_seconds: f64,
@@ -55,20 +57,20 @@ pub struct FleetReport {
     /// The part of the coordinator's time that is on the state machine's thread, where the system says. In a fleet
     /// of 64 or more the rest is on other threads.
     pub machine_seconds: Option<f64>,
-    /// The most memory that the process has had, with the stand-ins', where the system says.
+    /// The most memory that the process has had, with the mock workers', where the system says.
     pub peak_memory_bytes: Option<u64>,
 }
 
-/// The clocks at one moment, read on the stand-ins' thread.
+/// The clocks at one moment, read on the mock workers' thread.
 #[derive(Clone, Copy)]
-struct Reading {
+struct Clocks {
     wall: Instant,
     /// The processor time of every other thread.
     coordinator: f64,
     machine: Option<f64>,
 }
 
-impl Reading {
+impl Clocks {
     fn now() -> Self {
         let [process, own] = [ClockId::ProcessCPUTime, ClockId::ThreadCPUTime].map(clock_gettime);
         let coordinator = (process.tv_sec - own.tv_sec) as f64 + (process.tv_nsec - own.tv_nsec) as f64 / 1e9;
@@ -93,14 +95,14 @@ struct Timing {
 }
 
 /// Runs `bench`, and then the same fleet with almost no pairs, to tell the cost of a pair from that of a worker.
-pub fn bench_fleet(bench: &FleetBench) -> Result<FleetReport, Error> {
+pub fn bench_fleet(bench: &FleetBench, profile_of: ProfileOf) -> Result<FleetReport, Error> {
     let few = 4 * u64::from(bench.workers);
     if bench.population <= few || bench.steps == 0 {
         return Err(Error::Usage(format!("{} workers need a population over {few}, and a step", bench.workers)));
     }
-    let whole = time(bench)?;
+    let whole = time(bench, profile_of)?;
     let peak_memory_bytes = peak_memory();
-    let bare = time(&FleetBench { population: few, ..*bench })?;
+    let bare = time(&FleetBench { population: few, ..*bench }, profile_of)?;
     Ok(FleetReport {
         bench: *bench,
         device: "stand-in workers",
@@ -118,45 +120,47 @@ fn failure(error: impl fmt::Display) -> Error {
     Error::Failure(format!("cannot run the benchmark: {error}"))
 }
 
-fn time(bench: &FleetBench) -> Result<Timing, Error> {
+fn time(bench: &FleetBench, profile_of: ProfileOf) -> Result<Timing, Error> {
     let scratch = tempfile::tempdir().map_err(failure)?;
-    let steps = Some(bench.steps.saturating_add(WARM_UP + 1));
-    let run = Run::open(RunOptions {
-        out: scratch.path().join("run"),
-        request: Request { population: Some(bench.population), steps, ..Request::default() },
-        workers: bench.workers,
-        corpus: Cache::new(scratch.path()).store(&[b' '; 1 << 16]).map_err(failure)?,
-        valid: None,
-        init_from: None,
-        eval_every: Some(NonZeroU64::MAX),
-        keep_every: None,
-    })?;
-    let tokens = run.settings().tokens_per_step();
+    let profile = profile_of(bench.population, bench.steps.saturating_add(WARM_UP + 1))?;
+    let tokens = profile.tokens_per_step();
+    let spec = RunSpec {
+        manifest: Manifest::new(0, profile.task, None, &profile.settings),
+        profile,
+        datasets: Vec::new(),
+        held_out_items: 1,
+        first_state: None,
+        summary_facts: JsonObject::new(),
+    };
+    let run_options = RunOptions { workers: bench.workers, eval_every: Some(NonZeroU64::MAX), keep_every: None };
+    let run = Run::create(RunFolder::lock(scratch.path())?, spec, run_options, None)?;
     let listener = Listener::bind(ListenOptions { listen: Some("127.0.0.1:0".into()), ..ListenOptions::default() })?;
-    // Stand-ins send no heartbeats.
+    // Mock workers send no heartbeats.
     let options =
         FleetOptions { update: bench.update, worker_timeout: Duration::from_secs(600), ..FleetOptions::default() };
-    let (local, stop) = (listener.local(), Stop::new());
+    let local = listener.local();
+    let stop = Stop::new();
     let [first, last] = std::thread::scope(|scope| {
-        let fleet = scope.spawn(|| stand_ins(bench, &local).inspect_err(|_| stop.cancel()));
+        let fleet = scope.spawn(|| run_mock_workers(bench, &local).inspect_err(|_| stop.cancel()));
         let outcome = coordinate(run, listener, |_| Routes::default(), &options, &stop, drop);
         outcome.and(fleet.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })?;
     let steps = bench.steps as f64;
-    let (wall, coordinator) = ((last.wall - first.wall).as_secs_f64(), last.coordinator - first.coordinator);
+    let wall = (last.wall - first.wall).as_secs_f64();
+    let coordinator = last.coordinator - first.coordinator;
     let machine = last.machine.zip(first.machine).map(|(last, first)| (last - first) / steps);
     Ok(Timing { tokens, wall: wall / steps, coordinator: coordinator / steps, machine })
 }
 
 /// Runs the whole fleet on this thread. Returns the clocks when the timed steps began and ended.
-fn stand_ins(bench: &FleetBench, local: &(Server, Credentials)) -> Result<[Reading; 2], Error> {
-    let script = stand_in::Script::new(bench.population / 2, bench.workers);
+fn run_mock_workers(bench: &FleetBench, local: &(Server, Credentials)) -> Result<[Clocks; 2], Error> {
+    let canned = mock_worker::CannedAnswers::new(bench.population / 2, bench.workers);
     let readings = [WARM_UP, WARM_UP + bench.steps].map(|step| (step, Cell::new(None)));
     let on_step = |step| {
         let due = readings.iter().filter(|(at, reading)| *at == step && reading.get().is_none());
-        due.for_each(|(_, reading)| reading.set(Some(Reading::now())));
+        due.for_each(|(_, reading)| reading.set(Some(Clocks::now())));
     };
-    let fleet = (0..bench.workers).map(|number| stand_in::stand_in(local, number, &script, on_step));
+    let fleet = (0..bench.workers).map(|number| mock_worker::mock_worker(local, number, &canned, on_step));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failure)?;
     runtime.block_on(try_join_all(fleet))?;
     match readings.map(|(_, reading)| reading.get()) {
@@ -186,7 +190,9 @@ impl fmt::Display for FleetReport {
         if let Some(seconds) = self.machine_seconds {
             write!(f, "\n             {:.2} ms of it on the state machine's thread", seconds * 1e3)?;
         }
-        self.peak_memory_bytes
-            .map_or(Ok(()), |bytes| write!(f, "\nmemory       {} MB at most, with the stand-ins", bytes / 1_000_000))
+        if let Some(bytes) = self.peak_memory_bytes {
+            write!(f, "\nmemory       {} MB at most, with the stand-ins", bytes / 1_000_000)?;
+        }
+        Ok(())
     }
 }

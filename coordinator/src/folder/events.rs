@@ -16,21 +16,21 @@ pub const FILE: &str = "events.jsonl";
 
 /// One line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Logged {
+pub struct LoggedEvent {
     /// In seconds since 1970.
     pub time: f64,
     /// The steps that were done by then.
     pub step: u64,
     /// What happened.
     #[serde(flatten)]
-    pub kind: Kind,
+    pub kind: EventKind,
 }
 
 /// The kinds of event that are kept, with the keys of their lines.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 #[allow(missing_docs)]
-pub enum Kind {
+pub enum EventKind {
     Started {
         workers: usize,
     },
@@ -71,7 +71,7 @@ pub enum Role {
     Decode,
 }
 
-impl From<WorkerEvent> for Kind {
+impl From<WorkerEvent> for EventKind {
     fn from(event: WorkerEvent) -> Self {
         match event {
             WorkerEvent::Joined { name, device } => Self::Joined { worker: name, device, role: Role::Decode },
@@ -80,19 +80,19 @@ impl From<WorkerEvent> for Kind {
     }
 }
 
-impl Kind {
+impl EventKind {
     /// `None` for what is not worth keeping.
     fn of(event: Event) -> Option<Self> {
         let role = Role::Train;
         Some(match event {
-            Event::Started { devices, .. } => Self::Started { workers: devices.len() },
+            Event::Started(start) => Self::Started { workers: start.devices.len() },
             Event::Joined { name, device } => Self::Joined { worker: name, device, role },
             Event::Left { name, reason } => Self::Left { worker: name, reason, role },
             Event::Sample { prompt, text, truth, .. } => Self::Sample { prompt, text, truth },
             Event::Notice(message) => Self::Notice { message },
             Event::Warning(message) => Self::Warning { message },
             Event::Finished(_) => Self::Finished,
-            Event::Waiting { .. } | Event::Measuring | Event::Step(_) | Event::Saved { .. } => return None,
+            Event::Waiting { .. } | Event::Calibrating | Event::Step(_) | Event::Saved { .. } => return None,
         })
     }
 }
@@ -121,17 +121,23 @@ impl EventLog {
     pub fn add(&mut self, event: &Event) {
         match event {
             Event::Step(metrics) => self.step = metrics.step,
-            Event::Started { step, .. } => (self.step, self.training) = (*step, true),
-            Event::Finished(summary) => (self.step, self.training) = (summary.steps, false),
+            Event::Started(start) => {
+                self.step = start.step;
+                self.training = true;
+            }
+            Event::Finished(summary) => {
+                self.step = summary.steps;
+                self.training = false;
+            }
             _ => {}
         }
         let step = if let Event::Sample { step, .. } = event { *step } else { self.step };
-        if let Some(kind) = Kind::of(event.clone()) {
+        if let Some(kind) = EventKind::of(event.clone()) {
             self.write(step, kind);
         }
     }
 
-    pub fn add_of_decoder(&mut self, event: WorkerEvent) {
+    pub fn add_decode_worker_event(&mut self, event: WorkerEvent) {
         self.write(self.step, event.into());
     }
 
@@ -146,13 +152,13 @@ impl EventLog {
 
     pub fn close(mut self) -> Result<(), Error> {
         if self.training {
-            self.write(self.step, Kind::Stopped);
+            self.write(self.step, EventKind::Stopped);
         }
         self.flush()
     }
 
-    fn write(&mut self, step: u64, kind: Kind) {
-        let line = Logged { time: unix_time(SystemTime::now()), step, kind };
+    fn write(&mut self, step: u64, kind: EventKind) {
+        let line = LoggedEvent { time: unix_time(SystemTime::now()), step, kind };
         serde_json::to_writer(&mut self.log.pending, &line).expect("an event is text and plain numbers");
         self.log.pending.push(b'\n');
     }

@@ -28,26 +28,28 @@ pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, Error> {
 
 /// Writes by temporary file, fsync and rename. The folder's lock makes one temporary name enough.
 pub(super) fn replace(path: &Path, parts: &[&[u8]]) -> Result<(), Error> {
-    let draft = path.with_file_name(".draft");
-    let written = File::create(&draft).and_then(|mut file| {
+    let temporary = path.with_file_name(".draft");
+    let written = File::create(&temporary).and_then(|mut file| {
         parts.iter().try_for_each(|part| file.write_all(part))?;
         file.sync_all()?;
-        fs::rename(&draft, path)
+        fs::rename(&temporary, path)
     });
     if written.is_err() {
-        let _ = fs::remove_file(&draft);
+        let _ = fs::remove_file(&temporary);
     }
     written.map_err(cannot_write(path))?;
     // Some network file systems cannot sync a folder. Their renames are durable as they are.
-    let _ = path.parent().map(|folder| File::open(folder).and_then(|folder| folder.sync_all()));
+    if let Some(folder) = path.parent() {
+        let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    }
     Ok(())
 }
 
 /// Files named by a prefix and a step.
 #[derive(Clone, Copy)]
-pub(super) struct Series(pub &'static str);
+pub(super) struct NumberedFiles(pub &'static str);
 
-impl Series {
+impl NumberedFiles {
     pub fn path(self, dir: &Path, step: u64) -> PathBuf {
         dir.join(format!("{}-{step:08}", self.0))
     }
@@ -62,8 +64,8 @@ impl Series {
     }
 
     pub fn retain(self, dir: &Path, keep: impl Fn(u64) -> bool) -> Result<(), Error> {
-        let mut doomed = self.steps(dir)?.into_iter().filter(|&step| !keep(step)).map(|step| self.path(dir, step));
-        doomed.try_for_each(|path| fs::remove_file(&path).map_err(cannot_write(&path)))
+        let mut unwanted = self.steps(dir)?.into_iter().filter(|&step| !keep(step)).map(|step| self.path(dir, step));
+        unwanted.try_for_each(|path| fs::remove_file(&path).map_err(cannot_write(&path)))
     }
 }
 

@@ -10,10 +10,10 @@ use brood_proto::Error;
 use brood_proto::wire::Bytes;
 use prost::Message;
 
-use super::files::{self, Log, Series};
-use crate::machine::{Cost, Entry, History, Mark};
+use super::files::{self, Log, NumberedFiles};
+use crate::machine::{Cost, Entry, History, Position};
 
-pub(super) const JOURNALS: Series = Series("journal");
+pub(super) const JOURNALS: NumberedFiles = NumberedFiles("journal");
 
 const MAGIC: &[u8; 16] = b"brood journal 1\n";
 
@@ -27,9 +27,9 @@ struct Body {
     #[prost(fixed64, tag = "3")]
     digest: u64,
     #[prost(uint32, tag = "4")]
-    witnesses: u32,
-    #[prost(uint64, tag = "5")]
-    loss: u64,
+    confirmations: u32,
+    #[prost(oneof = "ObjectiveSum", tags = "5, 10")]
+    objective_sum: Option<ObjectiveSum>,
     #[prost(uint32, tag = "6")]
     pairs: u32,
     #[prost(bytes = "bytes", tag = "7")]
@@ -41,16 +41,38 @@ struct Body {
     seconds: Vec<f64>,
 }
 
+/// The first release stored only the first form, and left out a sum of 0.
+#[derive(Clone, Copy, prost::Oneof)]
+enum ObjectiveSum {
+    #[prost(uint64, tag = "5")]
+    Unsigned(u64),
+    #[prost(double, tag = "10")]
+    Any(f64),
+}
+
+impl ObjectiveSum {
+    fn new(sum: f64) -> Self {
+        if sum as u64 as f64 == sum { Self::Unsigned(sum as u64) } else { Self::Any(sum) }
+    }
+
+    fn get(self) -> f64 {
+        match self {
+            Self::Unsigned(sum) => sum as f64,
+            Self::Any(sum) => sum,
+        }
+    }
+}
+
 /// Where the readable journal ends: in the file of a step, at a length.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct End {
+pub(super) struct JournalEnd {
     file: u64,
     length: usize,
     /// Whether anything unreadable follows.
     pub torn: bool,
 }
 
-impl End {
+impl JournalEnd {
     /// Of a journal that starts at `step` and has no file yet.
     pub fn empty(step: u64) -> Self {
         Self { file: step, length: 0, torn: false }
@@ -68,9 +90,18 @@ impl End {
 }
 
 pub(super) fn append(log: &mut Log, entry: &Entry) {
-    let Entry { from: Mark { step, chain }, digest, witnesses, loss, pairs, cost, .. } = *entry;
-    let (fitness, seconds) = (entry.fitness.clone(), vec![cost.total, cost.step, cost.forward, cost.update]);
-    let body = Body { step, chain, digest, witnesses, loss, pairs, fitness, workers: cost.workers, seconds };
+    let cost = entry.cost;
+    let body = Body {
+        step: entry.from.step,
+        chain: entry.from.chain,
+        digest: entry.digest,
+        confirmations: entry.confirmations,
+        objective_sum: Some(ObjectiveSum::new(entry.objective_sum)),
+        pairs: entry.pairs,
+        fitness: entry.fitness.clone(),
+        workers: cost.workers,
+        seconds: vec![cost.total, cost.step, cost.forward, cost.update],
+    };
     let body = body.encode_to_vec();
     log.pending.extend((body.len() as u32).to_le_bytes());
     log.pending.extend(&blake3::hash(&body).as_bytes()[..8]);
@@ -78,10 +109,10 @@ pub(super) fn append(log: &mut Log, entry: &Entry) {
 }
 
 /// Extends `history` from the journal, but not past state `limit`.
-pub(super) fn read(dir: &Path, history: &mut History, limit: u64) -> Result<End, Error> {
-    let mut end = End::empty(history.head().step);
+pub(super) fn read(dir: &Path, history: &mut History, limit: u64) -> Result<JournalEnd, Error> {
+    let mut end = JournalEnd::empty(history.head().step);
     while let Some(bytes) = files::read(&JOURNALS.path(dir, history.head().step))? {
-        end = End::empty(history.head().step);
+        end = JournalEnd::empty(history.head().step);
         if let Some(mut rest) = bytes.strip_prefix(MAGIC) {
             while history.head().step < limit
                 && let Some((entry, after)) = parse(rest, history.head())
@@ -99,15 +130,18 @@ pub(super) fn read(dir: &Path, history: &mut History, limit: u64) -> Result<End,
     Ok(end)
 }
 
-fn parse(bytes: &[u8], from: Mark) -> Option<(Entry, &[u8])> {
+fn parse(bytes: &[u8], from: Position) -> Option<(Entry, &[u8])> {
     let (length, rest) = bytes.split_first_chunk()?;
     let (hash, rest) = rest.split_first_chunk::<8>()?;
     let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-    let body = Some(body).filter(|body| blake3::hash(body).as_bytes().starts_with(hash))?;
+    if !blake3::hash(body).as_bytes().starts_with(hash) {
+        return None;
+    }
     let body = Body::decode(body).ok().filter(|body| (body.step, body.chain) == (from.step, from.chain))?;
     let fitness = Fitness::from_packed(body.fitness.to_vec(), body.pairs as usize)?;
     let &[total, step, forward, update] = body.seconds.first_chunk()?;
     let cost = Cost { total, step, forward, update, workers: body.workers };
-    let Body { digest, witnesses, loss, .. } = body;
-    Some((Entry { digest, witnesses, loss, cost, ..Entry::new(from, &fitness) }, rest))
+    let Body { digest, confirmations, .. } = body;
+    let objective_sum = body.objective_sum.map_or(0.0, ObjectiveSum::get);
+    Some((Entry { digest, confirmations, objective_sum, cost, ..Entry::new(from, &fitness) }, rest))
 }

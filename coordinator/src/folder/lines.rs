@@ -6,7 +6,7 @@ use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
 /// Longer than any line that is written. What runs on for longer is damage, and is read in pieces of this size.
-const LONGEST_LINE: u64 = 1 << 18;
+const MAX_LINE_BYTES: u64 = 1 << 18;
 
 /// Hands over each whole line within `bytes`, with where it starts.
 pub fn read_lines(
@@ -19,8 +19,8 @@ pub fn read_lines(
     let mut line = Vec::new();
     loop {
         line.clear();
-        let length = (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64;
-        if !line.ends_with(b"\n") && length < LONGEST_LINE {
+        let length = (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
+        if !line.ends_with(b"\n") && length < MAX_LINE_BYTES {
             return Ok(ControlFlow::Continue(()));
         }
         if each(&line, at).is_break() {

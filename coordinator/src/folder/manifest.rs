@@ -1,10 +1,9 @@
-//! `run.json`: what a run was asked for, and what that resolved to.
+//! `run.json`: which task a run is of, what was asked for, and what that resolved to.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use brood_corpus::Hash;
-use brood_egg::{Request, Settings};
 use brood_proto::Error;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::files;
@@ -12,19 +11,20 @@ use super::files;
 const FILE: &str = "run.json";
 
 /// Of the whole run folder.
-pub(crate) const VERSION: u32 = 1;
+const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Manifest {
-    pub version: u32,
-    /// A hash of the settings, the corpus and the first weights.
+/// A run's `run.json`. Besides these fields it has the task's own, which the coordinator does not read.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    /// A hash of the settings, the data and the first weights.
     pub id: u64,
-    pub settings: Settings,
-    pub request: Request,
-    pub corpus_hash: Hash,
-    /// Whether part of the corpus is held out of training.
-    pub held_out: bool,
+    /// The name of the task.
+    pub task: String,
+    /// The model that the first state came from, as the user named it. Only a snapshot can give such a state again.
     pub init_from: Option<String>,
+    json: Vec<u8>,
+    /// Where it was read from, for errors.
+    path: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -32,20 +32,58 @@ struct Versioned {
     version: u32,
 }
 
+#[derive(Serialize, Deserialize)]
+struct Stored<D> {
+    version: u32,
+    id: u64,
+    #[serde(default = "task_of_unnamed_runs")]
+    task: String,
+    #[serde(flatten)]
+    details: D,
+    init_from: Option<String>,
+}
+
+/// The first release had one task, and stored no name.
+fn task_of_unnamed_runs() -> String {
+    "egg".into()
+}
+
+fn damaged(path: &Path) -> impl Fn(serde_json::Error) -> Error {
+    move |error| Error::Usage(format!("{}: {error}; restore it, or choose a new --out", path.display()))
+}
+
 impl Manifest {
+    /// Of a new run. The fields of `details` become keys of the file.
+    pub fn new(id: u64, task: &str, init_from: Option<String>, details: &impl Serialize) -> Self {
+        let stored = Stored { version: VERSION, id, task: task.into(), details, init_from };
+        let mut json = serde_json::to_vec_pretty(&stored).expect("a task's details are a struct");
+        json.push(b'\n');
+        Self { id, task: stored.task, init_from: stored.init_from, json, path: FILE.into() }
+    }
+
+    /// The manifest of the run in `dir`, or `None` if no run has started there.
     pub fn read(dir: &Path) -> Result<Option<Self>, Error> {
         let path = dir.join(FILE);
-        let Some(bytes) = files::read(&path)? else { return Ok(None) };
-        let unusable = |cause: String| Error::Usage(format!("{}: {cause}", path.display()));
-        let damaged = |error: serde_json::Error| unusable(format!("{error}; restore it, or choose a new --out"));
-        match serde_json::from_slice(&bytes).map_err(damaged)? {
-            Versioned { version: VERSION } => serde_json::from_slice(&bytes).map(Some).map_err(damaged),
-            Versioned { version } => Err(unusable(format!("format version {version} needs a newer brood"))),
+        let Some(json) = files::read(&path)? else { return Ok(None) };
+        let Versioned { version } = serde_json::from_slice(&json).map_err(damaged(&path))?;
+        if version != VERSION {
+            return Err(Error::Usage(format!("{}: format version {version} needs a newer brood", path.display())));
         }
+        let Stored::<()> { id, task, init_from, .. } = serde_json::from_slice(&json).map_err(damaged(&path))?;
+        Ok(Some(Self { id, task, init_from, json, path }))
+    }
+
+    /// The task's own fields.
+    pub fn details<D: DeserializeOwned>(&self) -> Result<D, Error> {
+        serde_json::from_slice(&self.json).map_err(damaged(&self.path))
+    }
+
+    /// Where it was read from.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub(super) fn write(&self, dir: &Path) -> Result<(), Error> {
-        let json = serde_json::to_vec_pretty(self).expect("a manifest has no maps or odd floats");
-        files::replace(&dir.join(FILE), &[&json, b"\n"])
+        files::replace(&dir.join(FILE), &[&self.json])
     }
 }

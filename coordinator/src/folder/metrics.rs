@@ -8,7 +8,7 @@ use brood_proto::Error;
 use serde::Deserialize;
 
 use super::files::{Log, cannot_read};
-use crate::event::Metrics;
+use crate::metrics::{Metrics, MetricsTable};
 
 /// Its name in a run folder.
 pub const FILE: &str = "metrics.jsonl";
@@ -36,11 +36,11 @@ impl MetricsLog {
     }
 
     /// Adds a line, and returns whether its step was new.
-    pub fn append(&mut self, metrics: &Metrics) -> bool {
+    pub fn append(&mut self, table: &MetricsTable, metrics: &Metrics) -> bool {
         let new = metrics.step > self.last;
         if new {
             self.last = metrics.step;
-            serde_json::to_writer(&mut self.log.pending, metrics).expect("metrics are plain numbers");
+            serde_json::to_writer(&mut self.log.pending, &table.row(metrics)).expect("metrics are plain numbers");
             self.log.pending.push(b'\n');
         }
         new

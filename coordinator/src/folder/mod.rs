@@ -19,29 +19,30 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brood_egg::Settings;
-use brood_es::Fitness;
+use brood_es::{Fitness, JsonObject, Objective, Profile};
 use brood_proto::Error;
 
 pub(crate) use self::events::EventLog;
-pub use self::events::{FILE as EVENTS_FILE, Kind, Logged, Role, unix_time};
+pub use self::events::{EventKind, FILE as EVENTS_FILE, LoggedEvent, Role, unix_time};
 pub use self::files::cannot_read;
 use self::files::{Log, cannot_write};
-use self::journal::{End, JOURNALS};
+use self::journal::{JOURNALS, JournalEnd};
 pub use self::lines::read_lines;
-pub(crate) use self::manifest::{Manifest, VERSION};
+pub use self::manifest::Manifest;
 pub use self::metrics::FILE as METRICS_FILE;
 use self::metrics::MetricsLog;
 use self::snapshot::SNAPSHOTS;
 use self::tensorboard::EventFile;
-use crate::event::{Metrics, Summary};
-use crate::machine::{Entry, History, Mark, Snapshot};
+use crate::machine::{Entry, History, Position, Snapshot};
+use crate::metrics::{Metrics, MetricsTable};
+use crate::run::RunSpec;
+use crate::summary::Summary;
 
 const MODEL: &str = "model.safetensors";
 const SUMMARY: &str = "summary.json";
 
 /// A run folder that this process has locked.
-pub(crate) struct Folder {
+pub struct RunFolder {
     dir: PathBuf,
     /// The kernel lets go of it when the process ends, however it ends.
     _lock: File,
@@ -51,8 +52,10 @@ pub(crate) struct Folder {
 pub(crate) struct Writer {
     dir: PathBuf,
     run: u64,
+    table: MetricsTable,
+    has_snapshots: bool,
     /// The state of the newest good snapshot.
-    base: Mark,
+    base: Position,
     /// The step of the one before, which is kept in case that one gets damaged.
     spare: u64,
     journal: Log,
@@ -60,7 +63,8 @@ pub(crate) struct Writer {
     tensorboard: EventFile,
 }
 
-impl Folder {
+impl RunFolder {
+    /// Makes the folder if it is not there, and takes its lock.
     pub fn lock(dir: &Path) -> Result<Self, Error> {
         let open = |()| File::options().create(true).append(true).open(dir.join("lock"));
         let unusable = |error| Error::Usage(format!("cannot use {} as a run folder: {error}", dir.display()));
@@ -82,12 +86,18 @@ impl Folder {
         Err(Error::Usage(format!("another coordinator is using {}; stop it, or choose a new --out", dir.display())))
     }
 
+    /// The manifest of the run in it, or `None` if none has started.
+    pub fn manifest(&self) -> Result<Option<Manifest>, Error> {
+        Manifest::read(&self.dir)
+    }
+
+    /// Its path, as it was given.
     pub fn dir(&self) -> &Path {
         &self.dir
     }
 
     /// Refuses a folder without a manifest if a new run would overwrite someone's results.
-    pub fn check_unused(&self) -> Result<(), Error> {
+    pub(crate) fn check_unused(&self) -> Result<(), Error> {
         let Some(name) = [MODEL, SUMMARY, metrics::FILE].into_iter().find(|name| self.dir.join(name).exists()) else {
             return Ok(());
         };
@@ -96,46 +106,54 @@ impl Folder {
     }
 
     /// The summary of a finished run. If it or the model is lost, the run's end is taken again.
-    pub fn summary(&self) -> Result<Option<Summary>, Error> {
-        Ok(read_summary(&self.dir)?.filter(|_| self.dir.join(MODEL).exists()))
+    pub(crate) fn summary(&self, profile: &Profile) -> Result<Option<Summary>, Error> {
+        let model_is_lost = profile.has_snapshots && !self.dir.join(MODEL).exists();
+        Ok(read_summary(&self.dir, &profile.objective)?.filter(|_| !model_is_lost))
     }
 
     /// Opens `events.jsonl`, for a run that has taken `step` steps.
-    pub fn event_log(&self, step: u64) -> Result<EventLog, Error> {
+    pub(crate) fn event_log(&self, step: u64) -> Result<EventLog, Error> {
         EventLog::open(&self.dir, step)
     }
 
-    pub fn write_address(&self, address: &str) -> Result<(), Error> {
+    pub(crate) fn write_address(&self, address: &str) -> Result<(), Error> {
         files::replace(&self.dir.join("address"), &[address.as_bytes(), b"\n"])
     }
 
     /// Stores a new run.
-    pub fn create(&self, manifest: &Manifest, first: &Snapshot) -> Result<Writer, Error> {
-        snapshot::write(&self.dir, manifest.id, first)?;
-        manifest.write(&self.dir)?;
-        Writer::open(&self.dir, manifest.id, first.mark, End::empty(0), 0)
+    pub(crate) fn create(&self, spec: &RunSpec, first: &Snapshot) -> Result<Writer, Error> {
+        snapshot::write(&self.dir, spec.manifest.id, first)?;
+        spec.manifest.write(&self.dir)?;
+        Writer::open(&self.dir, spec, first.position, JournalEnd::empty(0), 0)
     }
 
     /// Reads what a run has saved, and adds to `warnings` what of it was damaged.
-    pub fn resume(&self, manifest: &Manifest, warnings: &mut Vec<String>) -> Result<(History, Writer), Error> {
+    pub(crate) fn resume(&self, spec: &RunSpec, warnings: &mut Vec<String>) -> Result<(History, Writer), Error> {
         // If a power cut took metrics but not the journal, those steps are taken again to leave no gap.
         let (last_line, _) = metrics::last_line(&self.dir, u64::MAX)?;
-        let (history, end) = read_history(&self.dir, manifest, last_line.saturating_add(1), warnings)?;
-        let writer = Writer::open(&self.dir, manifest.id, history.base().mark, end, history.head().step)?;
+        let (history, end) = read_history(&self.dir, &spec.manifest, last_line.saturating_add(1), warnings)?;
+        let writer = Writer::open(&self.dir, spec, history.base().position, end, history.head().step)?;
         Ok((history, writer))
     }
 }
 
-fn read_history(dir: &Path, run: &Manifest, limit: u64, warnings: &mut Vec<String>) -> Result<(History, End), Error> {
-    let mut read = |step| {
-        let found = snapshot::read(dir, run.id, step);
-        let path = SNAPSHOTS.path(dir, step);
-        warnings.extend(found.is_none().then(|| format!("{} is damaged; using an older state", path.display())));
-        found
-    };
-    let newest = SNAPSHOTS.steps(dir)?.into_iter().rev().find_map(&mut read);
-    let from_start = run.settings.origin.is_none() && JOURNALS.steps(dir)?.first().is_none_or(|&step| step == 0);
-    let first = from_start.then(|| Snapshot { mark: Mark { step: 0, chain: run.id }, ..Snapshot::default() });
+fn read_history(
+    dir: &Path,
+    run: &Manifest,
+    limit: u64,
+    warnings: &mut Vec<String>,
+) -> Result<(History, JournalEnd), Error> {
+    let mut newest = None;
+    for step in SNAPSHOTS.steps(dir)?.into_iter().rev() {
+        newest = snapshot::read(dir, run.id, step);
+        if newest.is_some() {
+            break;
+        }
+        warnings.push(format!("{} is damaged; using an older state", SNAPSHOTS.path(dir, step).display()));
+    }
+    // The task can make its own first state again, which is of use while the journal still starts there.
+    let from_start = run.init_from.is_none() && JOURNALS.steps(dir)?.first().is_none_or(|&step| step == 0);
+    let first = from_start.then(|| Snapshot { position: Position { step: 0, chain: run.id }, ..Snapshot::default() });
     let mut history = History::new(newest.or(first).ok_or_else(|| {
         Error::Failure(format!(
             "{} has no undamaged snapshot; restore one, or go on with --init-from {} and a new --out",
@@ -152,24 +170,36 @@ fn read_history(dir: &Path, run: &Manifest, limit: u64, warnings: &mut Vec<Strin
 }
 
 impl Writer {
-    fn open(dir: &Path, run: u64, base: Mark, end: End, head: u64) -> Result<Self, Error> {
+    fn open(dir: &Path, spec: &RunSpec, base: Position, end: JournalEnd, head: u64) -> Result<Self, Error> {
         let spare = SNAPSHOTS.steps(dir)?.into_iter().rfind(|&step| step < base.step).unwrap_or(0);
         let metrics = MetricsLog::open(dir, head)?;
         let tensorboard = EventFile::open(dir, metrics.last)?;
-        Ok(Self { dir: dir.to_owned(), run, base, spare, journal: end.open(dir)?, metrics, tensorboard })
+        Ok(Self {
+            dir: dir.to_owned(),
+            run: spec.manifest.id,
+            table: MetricsTable::new(&spec.profile),
+            has_snapshots: spec.profile.has_snapshots,
+            base,
+            spare,
+            journal: end.open(dir)?,
+            metrics,
+            tensorboard,
+        })
     }
 
     /// Returns whether the step was new.
     pub fn add_metrics(&mut self, metrics: &Metrics) -> bool {
-        let new = self.metrics.append(metrics);
+        let new = self.metrics.append(&self.table, metrics);
         if new {
-            self.tensorboard.append(metrics);
+            self.tensorboard.append(&self.table, metrics);
         }
         new
     }
 
-    pub fn add_entry(&mut self, entry: &Entry) {
+    /// A snapshot syncs the journal that leads to it. Without snapshots nothing else would, so each entry does.
+    pub fn add_entry(&mut self, entry: &Entry) -> Result<(), Error> {
         journal::append(&mut self.journal, entry);
+        if self.has_snapshots { Ok(()) } else { self.sync() }
     }
 
     /// Hands what was added to the operating system, where it outlives this process.
@@ -187,7 +217,7 @@ impl Writer {
 
     /// Stores a snapshot of the head and its model, and prunes.
     pub fn save(&mut self, snapshot: &Snapshot, model: &[u8], keep: bool) -> Result<(), Error> {
-        let step = snapshot.mark.step;
+        let step = snapshot.position.step;
         self.sync()?;
         if keep {
             let kept = self.dir.join("kept");
@@ -196,9 +226,10 @@ impl Writer {
         }
         files::replace(&self.dir.join(MODEL), &[model])?;
         snapshot::write(&self.dir, self.run, snapshot)?;
-        self.journal = End::empty(step).open(&self.dir)?;
+        self.journal = JournalEnd::empty(step).open(&self.dir)?;
         if step > self.base.step {
-            (self.spare, self.base) = (self.base.step, snapshot.mark);
+            self.spare = self.base.step;
+            self.base = snapshot.position;
         }
         SNAPSHOTS.retain(&self.dir, |old| old == step || old == self.spare)?;
         JOURNALS.retain(&self.dir, |old| old >= self.spare)
@@ -207,7 +238,7 @@ impl Writer {
     /// Forgets the entry that starts from state `step`, the metrics of that step, and all after them.
     pub fn rewind(&mut self, step: u64) -> Result<(), Error> {
         self.flush()?;
-        let mut history = History::new(Snapshot { mark: self.base, ..Snapshot::default() });
+        let mut history = History::new(Snapshot { position: self.base, ..Snapshot::default() });
         self.journal = journal::read(&self.dir, &mut history, step)?.open(&self.dir)?;
         self.metrics = MetricsLog::open(&self.dir, step.saturating_sub(1))?;
         self.tensorboard = EventFile::open(&self.dir, self.metrics.last)?;
@@ -216,7 +247,7 @@ impl Writer {
 
     pub fn finish(&mut self, summary: &Summary) -> Result<(), Error> {
         self.sync()?;
-        let json = serde_json::to_vec_pretty(summary).expect("a summary has no maps");
+        let json = serde_json::to_vec_pretty(summary).expect("a summary has text for keys");
         files::replace(&self.dir.join(SUMMARY), &[&json, b"\n"])
     }
 }
@@ -224,28 +255,23 @@ impl Writer {
 /// All that is needed to rebuild the newest state of a run.
 #[derive(Clone, Debug)]
 pub struct Saved {
-    /// The run's settings.
-    pub settings: Settings,
+    /// Its task, and that task's settings.
+    pub manifest: Manifest,
     /// The step of `state`.
     pub step: u64,
-    /// The newest snapshot, or `None` for the first state of the settings' seed.
+    /// The newest snapshot, or `None` for the first state that the task makes.
     pub state: Option<Vec<u8>>,
     /// The fitness of each step since.
     pub fitness: Vec<Fitness>,
 }
 
-/// The settings of the run in `dir`, or `None` if no run has started there.
-pub fn read_settings(dir: &Path) -> Result<Option<Settings>, Error> {
-    Ok(Manifest::read(dir)?.map(|manifest| manifest.settings))
-}
-
 /// The summary of the run in `dir`, if it has finished.
-pub fn read_summary(dir: &Path) -> Result<Option<Summary>, Error> {
-    Ok(files::read(&dir.join(SUMMARY))?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+pub fn read_summary(dir: &Path, objective: &Objective) -> Result<Option<Summary>, Error> {
+    Ok(files::read(&dir.join(SUMMARY))?.and_then(|json| Summary::parse(&json, objective)))
 }
 
 /// The newest line of a run's metrics.
-pub fn read_latest(dir: &Path) -> Result<Option<Metrics>, Error> {
+pub fn read_latest(dir: &Path) -> Result<Option<JsonObject>, Error> {
     let path = dir.join(METRICS_FILE);
     Ok(serde_json::from_slice(&lines::last_whole_line(&path).map_err(cannot_read(&path))?.0).ok())
 }
@@ -256,12 +282,19 @@ pub fn read_saved(dir: &Path) -> Result<Saved, Error> {
     let manifest = Manifest::read(dir)?.ok_or_else(not_a_run)?;
     let read = || read_history(dir, &manifest, u64::MAX, &mut Vec::new());
     // A running coordinator may prune the snapshots between their listing and their reading.
-    let (history, _) = (0..5).fold(read(), |result, _| result.or_else(|_| read()))?;
+    let mut result = read();
+    for _ in 0..5 {
+        if result.is_ok() {
+            break;
+        }
+        result = read();
+    }
+    let (history, _) = result?;
     let fitness = |entry: &Entry| Fitness::from_packed(entry.fitness.to_vec(), entry.pairs as usize);
     Ok(Saved {
-        step: history.base().mark.step,
-        state: history.base().state.as_ref().map(|(_, bytes)| bytes.to_vec()),
+        step: history.base().position.step,
+        state: history.base().state.as_ref().map(|state| state.bytes.to_vec()),
         fitness: history.entries().iter().map_while(fitness).collect(),
-        settings: manifest.settings,
+        manifest,
     })
 }

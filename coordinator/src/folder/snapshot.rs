@@ -5,19 +5,23 @@ use std::path::Path;
 use brood_proto::Error;
 use brood_proto::wire::Bytes;
 
-use super::files::{self, Series};
-use crate::machine::{Mark, Snapshot};
+use super::files::{self, NumberedFiles};
+use crate::machine::{Position, Snapshot};
+use crate::run::SavedState;
 
-pub(super) const SNAPSHOTS: Series = Series("snapshot");
+pub(super) const SNAPSHOTS: NumberedFiles = NumberedFiles("snapshot");
 
 const MAGIC: &[u8; 16] = b"brood snapshot 1";
 
 pub(super) fn write(dir: &Path, run: u64, snapshot: &Snapshot) -> Result<(), Error> {
-    let Some((digest, state)) = &snapshot.state else { return Ok(()) };
-    let header = [run, snapshot.mark.step, snapshot.mark.chain, *digest, snapshot.seconds.to_bits()];
+    let Some(SavedState { digest, bytes: state }) = &snapshot.state else { return Ok(()) };
+    let header = [run, snapshot.position.step, snapshot.position.chain, *digest, snapshot.seconds.to_bits()];
     let header = header.map(u64::to_le_bytes);
     let hash = blake3::Hasher::new().update(header.as_flattened()).update(state).finalize();
-    files::replace(&SNAPSHOTS.path(dir, snapshot.mark.step), &[MAGIC, hash.as_bytes(), header.as_flattened(), state])
+    files::replace(
+        &SNAPSHOTS.path(dir, snapshot.position.step),
+        &[MAGIC, hash.as_bytes(), header.as_flattened(), state],
+    )
 }
 
 /// The snapshot of `step`, or `None` if it is gone, damaged or another run's.
@@ -28,8 +32,8 @@ pub(super) fn read(dir: &Path, run: u64, step: u64) -> Option<Snapshot> {
     let [its_run, its_step, chain, digest, seconds] =
         std::array::from_fn(|i| u64::from_le_bytes(header.as_chunks().0[i]));
     (blake3::hash(rest) == *hash && its_run == run && its_step == step).then(|| Snapshot {
-        mark: Mark { step, chain },
+        position: Position { step, chain },
         seconds: f64::from_bits(seconds),
-        state: Some((digest, bytes.slice_ref(state))),
+        state: Some(SavedState { digest, bytes: bytes.slice_ref(state) }),
     })
 }

@@ -12,16 +12,16 @@ use brood_proto::Error;
 use prost::Message;
 
 use super::events::unix_time;
-use super::files::{Log, Series, cannot_read};
-use crate::event::Metrics;
+use super::files::{Log, NumberedFiles, cannot_read};
+use crate::metrics::{Metrics, MetricsTable};
 
 /// Numbered in the order that they were started, which is the order that TensorBoard reads them in.
-const FILES: Series = Series("events.out.tfevents.brood");
+const FILES: NumberedFiles = NumberedFiles("events.out.tfevents.brood");
 
 /// The bytes around a record's data: its length and that length's checksum before, and the data's checksum after.
 const HEAD: usize = 12;
 const FOOT: usize = 4;
-const LONGEST_RECORD: u64 = 1 << 16;
+const MAX_RECORD_BYTES: u64 = 1 << 16;
 
 /// The fields of TensorFlow's `Event` that scalars need.
 #[derive(Message)]
@@ -72,27 +72,16 @@ impl EventFile {
         Ok(file)
     }
 
-    pub fn append(&mut self, metrics: &Metrics) {
-        if metrics.valid_bits_per_byte.is_none() && !is_round(metrics.step) {
+    pub fn append(&mut self, table: &MetricsTable, metrics: &Metrics) {
+        if metrics.valid.is_none() && !is_round(metrics.step) {
             return;
         }
-        let scalars = [
-            ("loss/train_bits_per_byte", Some(metrics.train_bits_per_byte)),
-            ("loss/valid_bits_per_byte", metrics.valid_bits_per_byte),
-            ("speed/tokens_per_second", Some(metrics.tokens_per_second)),
-            ("speed/workers", Some(metrics.workers as f64)),
-            ("speed/forward_seconds", Some(metrics.forward_seconds)),
-            ("speed/update_seconds", Some(metrics.update_seconds)),
-            ("speed/wait_seconds", Some(metrics.wait_seconds)),
-            ("update/moved_up", Some(metrics.moved_up as f64)),
-            ("update/moved_down", Some(metrics.moved_down as f64)),
-            ("update/non_zero_fitness", Some(metrics.non_zero_fitness)),
-            ("update/rate", metrics.rate),
-            ("update/threshold", metrics.threshold),
-        ];
-        let scalar =
-            |(tag, value): (&str, Option<f64>)| Some(Scalar { tag: tag.into(), simple_value: Some(value? as f32) });
-        let values = scalars.into_iter().filter_map(scalar).collect();
+        let mut values = Vec::new();
+        for (column, value) in table.row(metrics).cells() {
+            if let Some(tag) = &column.tensorboard {
+                values.push(Scalar { tag: tag.clone(), simple_value: value.as_f64().map(|value| value as f32) });
+            }
+        }
         self.write(Event { step: metrics.step, summary: Some(Summary { values }), ..Event::default() });
     }
 
@@ -117,7 +106,8 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 
 /// The step of the last good record that is not past `most`, and where that record ends.
 fn last_record(file: File, most: u64) -> io::Result<(u64, u64)> {
-    let (mut reader, mut found) = (BufReader::new(file), (0, 0));
+    let mut reader = BufReader::new(file);
+    let mut found = (0, 0);
     loop {
         match read_record(&mut reader) {
             Ok(Some((event, length))) if event.step <= most => found = (event.step, found.1 + length),
@@ -132,7 +122,7 @@ fn read_record(reader: &mut impl Read) -> io::Result<Option<(Event, u64)>> {
     let mut head = [0; HEAD];
     reader.read_exact(&mut head)?;
     let length = u64::from_le_bytes(head.as_chunks().0[0]);
-    if length > LONGEST_RECORD || head[8..] != checksum(&head[..8]) {
+    if length > MAX_RECORD_BYTES || head[8..] != checksum(&head[..8]) {
         return Ok(None);
     }
     let mut rest = vec![0; length as usize + FOOT];
@@ -146,9 +136,13 @@ fn read_record(reader: &mut impl Read) -> io::Result<Option<(Event, u64)>> {
 mod tests {
     use super::*;
 
+    fn table() -> MetricsTable {
+        MetricsTable::new(&crate::toy::loss_profile(1, 1))
+    }
+
     fn write(dir: &Path, after: u64, last: u64) {
         let mut file = EventFile::open(dir, after).unwrap();
-        (after + 1..=last).for_each(|step| file.append(&Metrics { step, ..Metrics::default() }));
+        (after + 1..=last).for_each(|step| file.append(&table(), &Metrics { step, ..Metrics::default() }));
         file.log.flush().unwrap();
     }
 
@@ -186,7 +180,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let mut file = EventFile::open(dir.path(), 0).unwrap();
         for step in 9_999..=10_011 {
-            file.append(&Metrics { step, valid_bits_per_byte: (step == 10_003).then_some(2.0), ..Metrics::default() });
+            file.append(&table(), &Metrics { step, valid: (step == 10_003).then_some(2.0), ..Metrics::default() });
         }
         file.log.flush().unwrap();
         assert_eq!(steps(dir.path()), [9_999, 10_000, 10_003, 10_010]);

@@ -1,36 +1,42 @@
 //! The folder, written as a run writes it and then damaged.
 
-use brood_egg::{Context, Request, Rule};
+use brood_es::Shaping;
 use brood_proto::wire::Bytes;
 use tempfile::TempDir;
 
 use super::*;
+use crate::run::SavedState;
+use crate::toy;
 
 struct Fixture {
     dir: TempDir,
-    manifest: Manifest,
+    spec: RunSpec,
 }
 
-fn entry(from: Mark) -> Entry {
+fn entry(from: Position) -> Entry {
     let advantages = [from.step as i32, -3, 40, 0, -(from.step as i32)];
     Entry {
         digest: from.step,
-        witnesses: 2,
-        loss: 9,
-        ..Entry::new(from, &Fitness::shape(Rule::Accumulate.shaping(), &advantages))
+        confirmations: 2,
+        // Whole or not, and of either sign.
+        objective_sum: (from.step % 7) as f64 * 1.5 - 3.0,
+        ..Entry::new(from, &Fitness::shape(Shaping::MeanMagnitude, &advantages))
     }
 }
 
 /// Goes on from `head` to `steps`, with a snapshot at every tenth.
-fn train(writer: &mut Writer, mut head: Mark, steps: u64) {
+fn train(writer: &mut Writer, mut head: Position, steps: u64) {
     while head.step < steps {
         writer.add_metrics(&Metrics { step: head.step, ..Metrics::default() });
-        if head.step > 0 && head.step.is_multiple_of(10) {
-            let snapshot =
-                Snapshot { mark: head, seconds: 0.0, state: Some((head.step, Bytes::from_static(b"state"))) };
+        if writer.has_snapshots && head.step > 0 && head.step.is_multiple_of(10) {
+            let snapshot = Snapshot {
+                position: head,
+                seconds: 0.0,
+                state: Some(SavedState { digest: head.step, bytes: Bytes::from_static(b"state") }),
+            };
             writer.save(&snapshot, b"model", false).unwrap();
         }
-        writer.add_entry(&entry(head));
+        writer.add_entry(&entry(head)).unwrap();
         head = entry(head).to;
     }
     writer.flush().unwrap();
@@ -38,19 +44,20 @@ fn train(writer: &mut Writer, mut head: Mark, steps: u64) {
 
 impl Fixture {
     fn new(steps: u64) -> Self {
-        let (dir, request) = (tempfile::tempdir().unwrap(), Request::default());
-        let settings = request.resolve(&Context::default()).unwrap();
-        let corpus_hash = brood_corpus::Hash([0; 32]);
-        let manifest =
-            Manifest { version: VERSION, id: 5, settings, request, corpus_hash, held_out: true, init_from: None };
-        let first = Snapshot { mark: Mark { step: 0, chain: 5 }, ..Snapshot::default() };
-        train(&mut Folder::lock(dir.path()).unwrap().create(&manifest, &first).unwrap(), first.mark, steps);
-        Self { dir, manifest }
+        Self::of(toy::loss_profile(5, 1000), steps)
+    }
+
+    fn of(profile: Profile, steps: u64) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let spec = toy::spec(profile);
+        let first = spec.first_snapshot();
+        train(&mut RunFolder::lock(dir.path()).unwrap().create(&spec, &first).unwrap(), first.position, steps);
+        Self { dir, spec }
     }
 
     fn resume(&self) -> Result<(History, Writer, Vec<String>), Error> {
         let mut warnings = Vec::new();
-        let (history, writer) = Folder::lock(self.dir.path())?.resume(&self.manifest, &mut warnings)?;
+        let (history, writer) = RunFolder::lock(self.dir.path())?.resume(&self.spec, &mut warnings)?;
         Ok((history, writer, warnings))
     }
 
@@ -62,14 +69,14 @@ impl Fixture {
 
     fn metrics_steps(&self) -> Vec<u64> {
         let text = fs::read_to_string(self.dir.path().join(metrics::FILE)).unwrap();
-        text.lines().map(|line| serde_json::from_str::<Metrics>(line).unwrap().step).collect()
+        text.lines().map(|line| serde_json::from_str::<JsonObject>(line).unwrap()["step"].as_u64().unwrap()).collect()
     }
 
     /// Resumes to `steps`, and checks that every step is there once. Returns the step that it resumed from.
     fn go_on_to(&self, steps: u64) -> u64 {
         let (history, mut writer, _) = self.resume().unwrap();
         train(&mut writer, history.head(), steps);
-        let expected = (0..steps).fold(Mark { step: 0, chain: 5 }, |mark, _| entry(mark).to);
+        let expected = (0..steps).fold(self.spec.first_snapshot().position, |position, _| entry(position).to);
         assert_eq!(self.resume().unwrap().0.head(), expected);
         assert_eq!(self.metrics_steps(), (1..steps).collect::<Vec<_>>());
         history.head().step
@@ -149,12 +156,46 @@ fn a_stored_loss_reads_back_to_its_last_bit() {
     let fixture = Fixture::new(0);
     let mut writer = fixture.resume().unwrap().1;
     for step in 1..=100 {
-        let metrics =
-            Metrics { step, train_bits_per_byte: 4.0 - step as f64 / f64::from(1 << 23), ..Metrics::default() };
+        let metrics = Metrics { step, train: 4.0 - step as f64 / f64::from(1 << 23), ..Metrics::default() };
         writer.add_metrics(&metrics);
         writer.flush().unwrap();
-        assert_eq!(read_latest(fixture.dir.path()).unwrap(), Some(metrics));
+        assert_eq!(read_latest(fixture.dir.path()).unwrap().unwrap()["train_nats"], metrics.train);
     }
+}
+
+#[test]
+fn without_snapshots_the_whole_journal_is_kept_and_a_summary_needs_no_model() {
+    let fixture = Fixture::of(toy::reward_profile(5, 40), 25);
+    assert_eq!(fixture.go_on_to(40), 25);
+    let (history, mut writer, _) = fixture.resume().unwrap();
+    assert_eq!((history.base().position.step, history.entries().len()), (0, 40));
+    assert!(history.entries().iter().all(|stored| *stored == entry(stored.from)));
+
+    let profile = &fixture.spec.profile;
+    let summary = Summary {
+        steps: 40,
+        tokens: 1,
+        seconds: 2.0,
+        tokens_per_second: 0.5,
+        objective: profile.objective.clone(),
+        valid: -0.25,
+        weights_hash: "ab".into(),
+        facts: fixture.spec.summary_facts.clone(),
+        settings: profile.settings.clone(),
+        workers: Vec::new(),
+    };
+    writer.finish(&summary).unwrap();
+    assert!(fs::read_to_string(fixture.dir.path().join(SUMMARY)).unwrap().contains(r#""valid_reward": -0.25"#));
+    assert_eq!(RunFolder::lock(fixture.dir.path()).unwrap().summary(profile).unwrap(), Some(summary));
+}
+
+#[test]
+fn a_manifest_names_its_task_and_one_without_a_name_is_eggs() {
+    let fixture = Fixture::new(0);
+    let read = || Manifest::read(fixture.dir.path()).unwrap().unwrap();
+    assert_eq!((&*read().task, &read().details::<JsonObject>().unwrap()["pairs"]), ("toy", &5.into()));
+    fixture.edit("run.json", |bytes| *bytes = br#"{"version": 1, "id": 3, "settings": {}}"#.to_vec());
+    assert_eq!(read().task, "egg");
 }
 
 #[test]

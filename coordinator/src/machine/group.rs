@@ -3,18 +3,19 @@
 use brood_es::PairRange;
 use brood_proto::wire::{Bytes, Empty, JoinGroup, order, work};
 
-use super::member::{Errand, Member};
-use super::round::Job;
-use super::shares::{Offer, shares};
-use super::{Machine, Seconds, WorkerId};
+use super::round::RoundKind;
+use super::shares::{Availability, shares};
+use super::worker::{Job, Worker};
+use super::{Seconds, StateMachine, WorkerId};
 use crate::event::Event;
 use crate::options::UpdateMode;
 
 /// NCCL may take seconds to connect its ranks, both on joining and in the first all-reduce.
-const CONNECT_TIME: Seconds = 10.0;
+const CONNECT_TIMEOUT: Seconds = 10.0;
 
+/// The all-reduce group, and what is remembered of earlier ones.
 #[derive(Debug, Default)]
-pub(super) struct Groups {
+pub(super) struct Group {
     /// Of the latest group, counted from 1.
     pub number: u64,
     /// In the order of their ranks, which is that of their ids. Empty while there is no group.
@@ -25,10 +26,10 @@ pub(super) struct Groups {
     /// Groups lost in a row. Each puts the next try further off.
     losses: i32,
     retry_at: Seconds,
-    told_of_loss: bool,
+    reported_loss: bool,
 }
 
-impl Groups {
+impl Group {
     pub fn is_forming(&self) -> bool {
         self.joining > 0
     }
@@ -37,67 +38,71 @@ impl Groups {
         !self.ranks.is_empty() && !self.is_forming()
     }
 
-    fn holds(&self, id: WorkerId) -> bool {
+    fn contains(&self, id: WorkerId) -> bool {
         self.ranks.binary_search(&id).is_ok()
     }
 }
 
-impl Machine {
+impl StateMachine {
     /// Starts on a new group if a worker outside the present one is ready for it.
     pub(super) fn form_group(&mut self) {
-        if self.options.update != UpdateMode::AllReduce || self.now < self.groups.retry_at {
+        if self.options.update != UpdateMode::AllReduce || self.now < self.group.retry_at {
             return;
         }
-        let fit = |id, member: &Member| member.reaches(self.step()) && (member.is_idle() || self.groups.holds(id));
-        let ranks: Vec<WorkerId> = self.members.iter().filter(|&(&id, it)| fit(id, it)).map(|(&id, _)| id).collect();
-        if ranks.is_empty() || ranks == self.groups.ranks {
+        let fit = |id, worker: &Worker| worker.reaches(self.step()) && (worker.is_idle() || self.group.contains(id));
+        let ranks: Vec<WorkerId> = self.workers.iter().filter(|&(&id, it)| fit(id, it)).map(|(&id, _)| id).collect();
+        if ranks.is_empty() || ranks == self.group.ranks {
             return;
         }
-        self.disband();
-        let (first, group) = (ranks[0], self.groups.number + 1);
-        (self.groups.number, self.groups.joining, self.groups.ranks) = (group, ranks.len(), ranks);
-        self.order(first, Some(work::Job::NameGroup(Empty {})), Errand::NameGroup(group), CONNECT_TIME);
+        self.abort_group();
+        let first = ranks[0];
+        self.group.number += 1;
+        self.group.joining = ranks.len();
+        self.group.ranks = ranks;
+        let job = Job::CreateGroup(self.group.number);
+        self.order(first, Some(work::Job::CreateGroup(Empty {})), job, CONNECT_TIMEOUT);
     }
 
     pub(super) fn invite_ranks(&mut self, group: u64, id: Bytes) {
-        if group != self.groups.number {
+        if group != self.group.number {
             return;
         }
-        let ranks = self.groups.ranks.clone();
+        let ranks = self.group.ranks.clone();
         for (rank, &worker) in (0..).zip(&ranks) {
             let join = JoinGroup { group, id: id.clone(), rank, ranks: ranks.len() as u32 };
-            self.order(worker, Some(work::Job::JoinGroup(join)), Errand::JoinGroup(group), CONNECT_TIME);
+            self.order(worker, Some(work::Job::JoinGroup(join)), Job::JoinGroup(group), CONNECT_TIMEOUT);
         }
     }
 
-    pub(super) fn count_rank(&mut self, group: u64) {
-        if group != self.groups.number || !self.groups.is_forming() {
+    pub(super) fn on_rank_joined(&mut self, group: u64) {
+        if group != self.group.number || !self.group.is_forming() {
             return;
         }
-        self.groups.joining -= 1;
-        if self.groups.is_live() {
-            (self.groups.formed, self.groups.told_of_loss) = (self.now, false);
-            self.tell(Event::Notice(format!("updating by all-reduce over {} ranks", self.groups.ranks.len())));
+        self.group.joining -= 1;
+        if self.group.is_live() {
+            self.group.formed = self.now;
+            self.group.reported_loss = false;
+            self.emit(Event::Notice(format!("updating by all-reduce over {} ranks", self.group.ranks.len())));
         }
     }
 
     pub(super) fn fail_to_form(&mut self, group: u64, reason: String) {
-        if group == self.groups.number {
+        if group == self.group.number {
             self.break_group(reason);
         }
     }
 
     pub(super) fn lose_rank(&mut self, id: WorkerId, reason: impl FnOnce() -> String) {
-        if self.groups.holds(id) {
+        if self.group.contains(id) {
             self.break_group(reason());
         }
     }
 
     /// The watchdog. A rank that hangs blocks all the others, and their heartbeats go on.
     pub(super) fn watch_group(&mut self) {
-        let new = self.now - self.groups.formed < CONNECT_TIME;
+        let new = self.now - self.group.formed < CONNECT_TIMEOUT;
         let grace = self.options.worker_timeout.as_secs_f64() / if new { 1.0 } else { 4.0 };
-        let ranks = || self.groups.ranks.iter().map(|id| &self.members[id]);
+        let ranks = || self.group.ranks.iter().map(|id| &self.workers[id]);
         // A fast rank waits for the slowest, so it is late only once that one is.
         let slowest = ranks().filter_map(|rank| rank.queue.front()).map(|front| front.estimate).fold(0.0, f64::max);
         if ranks().any(|rank| rank.lateness(self.now) > grace + slowest) {
@@ -106,48 +111,50 @@ impl Machine {
     }
 
     pub(super) fn break_group(&mut self, reason: String) {
-        if self.groups.ranks.is_empty() {
+        if self.group.ranks.is_empty() {
             return;
         }
-        let lasted = self.groups.is_live() && self.now - self.groups.formed > 60.0;
-        self.groups.losses = if lasted { 0 } else { (self.groups.losses + 1).min(6) };
-        self.groups.retry_at = self.now + 4f64.powi(self.groups.losses) / 4.0;
-        self.disband();
-        if !std::mem::replace(&mut self.groups.told_of_loss, true) {
-            self.tell(Event::Warning(format!("no all-reduce ({reason}); every worker sums all the votes for now")));
+        let lasted = self.group.is_live() && self.now - self.group.formed > 60.0;
+        self.group.losses = if lasted { 0 } else { (self.group.losses + 1).min(6) };
+        self.group.retry_at = self.now + 4f64.powi(self.group.losses) / 4.0;
+        self.abort_group();
+        if !std::mem::replace(&mut self.group.reported_loss, true) {
+            self.emit(Event::Warning(format!("no all-reduce ({reason}); every worker sums all the votes for now")));
         }
     }
 
     /// Frees the ranks from whatever they are waiting on.
-    pub(super) fn disband(&mut self) {
-        self.groups.joining = 0;
+    pub(super) fn abort_group(&mut self) {
+        self.group.joining = 0;
         self.dirty = true;
-        for id in std::mem::take(&mut self.groups.ranks) {
-            if let Some(member) = self.members.get_mut(&id) {
-                member.part = None;
-                self.send(id, order::Kind::AbortGroup(self.groups.number));
+        for id in std::mem::take(&mut self.group.ranks) {
+            if let Some(worker) = self.workers.get_mut(&id) {
+                worker.vote_shard = None;
+                self.send(id, order::Kind::AbortGroup(self.group.number));
             }
         }
     }
 
     /// Gives each rank its part of the votes of the step just journaled, which has `pairs` pairs.
-    pub(super) fn deal_votes(&mut self, pairs: u32) {
-        if self.groups.ranks.iter().any(|id| !self.members[id].reaches(self.step() - 1)) {
+    pub(super) fn partition_votes(&mut self, pairs: u32) {
+        if self.group.ranks.iter().any(|id| !self.workers[id].reaches(self.step() - 1)) {
             self.break_group("a rank has fallen behind".into());
         }
-        if !self.groups.is_live() {
+        if !self.group.is_live() {
             return;
         }
-        let ranks = self.groups.ranks.clone();
-        let offers: Vec<Offer> =
-            ranks.iter().map(|id| Offer { delay: 0.0, each: self.members[id].pair_time.0, granule: 1 }).collect();
-        let mut round = self.new_round(Job::Checksum);
-        // Whole bytes of packed fitness are dealt, so a part is a slice of it.
-        for (id, bytes) in ranks.into_iter().zip(shares(pairs.div_ceil(2), &offers)) {
-            let ticket =
+        let ranks = self.group.ranks.clone();
+        let availabilities: Vec<Availability> = ranks
+            .iter()
+            .map(|id| Availability { delay: 0.0, granule_time: self.workers[id].pair_time.0, granule: 1 })
+            .collect();
+        let mut round = self.new_round(RoundKind::Checksum);
+        // The shares are whole bytes of packed fitness, so that a rank's part is a slice of it.
+        for (id, bytes) in ranks.into_iter().zip(shares(pairs.div_ceil(2), &availabilities)) {
+            let shard_id =
                 self.add_shard(&mut round, PairRange::new(pairs.min(2 * bytes.start), pairs.min(2 * bytes.end)));
-            round.shards[ticket.shard].holders.push(id);
-            self.member(id).part = Some(ticket);
+            round.shards[shard_id.shard].assignees.push(id);
+            self.worker(id).vote_shard = Some(shard_id);
         }
         self.progress.votes = Some(round);
     }

@@ -2,44 +2,48 @@
 //!
 //! A worker carries out its orders one at a time and answers each once, so the machine knows the state that every
 //! worker will be in when its queue is done. The *head* is the state after all journaled steps. At the head the
-//! machine runs *rounds*, each of which spreads one job over the workers as shards:
+//! machine runs *rounds*, each of which spreads one kind of work over the workers as shards:
 //!
 //! ```text
-//! [score held-out text] → evaluate pairs → [snapshot → pause for joiners] → [form a group] → journal the step
+//! [score held-out data] → evaluate pairs → [snapshot → pause for joiners] → [form a group] → journal the step
 //! ```
 //!
 //! The update that leads to the next head travels with that head's first job, so a plain step is one round trip.
 
-mod chores;
-mod following;
+mod assignment;
+mod audit;
 mod group;
 mod history;
-mod member;
 mod membership;
+mod periodic;
+mod phases;
 mod plan;
+mod replication;
 mod replies;
 mod reporting;
 mod round;
 mod shares;
 #[cfg(test)]
 mod simulator;
-mod staffing;
-mod steps;
-mod verdict;
+mod worker;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
-use brood_egg::Settings;
+use brood_es::Profile;
 use brood_proto::wire::{Bytes, Hello, order, report};
 
-use self::chores::Chores;
-use self::group::Groups;
-pub(crate) use self::history::{Cost, Entry, History, Mark, Snapshot};
-use self::member::Member;
+use self::group::Group;
+pub(crate) use self::history::{Cost, Entry, History, Position, Snapshot};
+use self::periodic::PeriodicWork;
+use self::phases::{Phase, Progress};
 pub(crate) use self::plan::Plan;
-use self::steps::{Phase, Progress};
-use crate::event::{Event, Metrics, Summary};
+use self::worker::Worker;
+use crate::event::Event;
+use crate::metrics::Metrics;
 use crate::options::FleetOptions;
+use crate::run::RunSpec;
+use crate::summary::Summary;
 
 /// A span of time, or the time since the machine was made.
 pub(crate) type Seconds = f64;
@@ -47,6 +51,7 @@ pub(crate) type Seconds = f64;
 /// How often the machine wants [`Input::Tick`]. It bears a tenth of that rate.
 pub(crate) const TICK: Seconds = 0.01;
 
+/// Below this, waking from sleep is a fair share of a step.
 const SHORT_STEP: Seconds = 0.02;
 
 /// Names one session of one worker.
@@ -72,9 +77,9 @@ pub(crate) enum Command {
     /// End the session once its orders are sent.
     Disconnect(WorkerId),
     Record(Record),
-    Tell(Event),
-    /// The trial ran at this many tokens a second. The machine waits for [`Machine::replan`].
-    Measured(f64),
+    Emit(Event),
+    /// The calibration ran at this many tokens a second. The machine waits for [`StateMachine::replan`].
+    Calibrated(f64),
     /// The run cannot go on.
     Fail(String),
 }
@@ -83,7 +88,7 @@ pub(crate) enum Command {
 #[derive(Debug)]
 pub(crate) enum Record {
     /// The settings are final, and training starts from this snapshot or after it.
-    Start(Settings, Snapshot),
+    Start(Arc<RunSpec>, Snapshot),
     Metrics(Metrics),
     Snapshot {
         snapshot: Snapshot,
@@ -96,48 +101,48 @@ pub(crate) enum Record {
     Summary(Summary),
 }
 
-pub(crate) struct Machine {
+pub(crate) struct StateMachine {
     plan: Plan,
     options: FleetOptions,
     /// Picks the shards to audit. Workers must not be able to guess it.
-    salt: u64,
+    audit_seed: u64,
     now: Seconds,
     history: History,
-    members: BTreeMap<WorkerId, Member>,
+    workers: BTreeMap<WorkerId, Worker>,
     /// The instances of the latest dismissed workers, and why.
     dismissed: VecDeque<(u64, String)>,
     phase: Phase,
     progress: Progress,
-    chores: Chores,
-    groups: Groups,
+    periodic: PeriodicWork,
+    group: Group,
     /// The number of the latest round.
-    rounds: u64,
-    /// Until this step every shard is audited, because a step that one worker vouched for was contradicted.
-    suspect_until: u64,
+    last_round: u64,
+    /// Until this step every shard is audited, because a step that only one worker confirmed was contradicted.
+    audit_all_until: u64,
     /// The ready workers at the latest [`Event::Waiting`], while the wait lasts.
-    told_waiting: Option<usize>,
+    reported_waiting: Option<usize>,
     /// Whether the whole fleet needs a look. A plain reply does not ask for one, so it costs the same in any fleet.
     dirty: bool,
     commands: Vec<Command>,
 }
 
-impl Machine {
-    pub fn new(plan: Plan, history: History, options: FleetOptions, salt: u64) -> Self {
+impl StateMachine {
+    pub fn new(plan: Plan, history: History, options: FleetOptions, audit_seed: u64) -> Self {
         Self {
             phase: if plan.finished.is_some() { Phase::Finished } else { Phase::Waiting },
             plan,
             options,
-            salt,
+            audit_seed,
             now: 0.0,
             history,
-            members: BTreeMap::new(),
+            workers: BTreeMap::new(),
             dismissed: VecDeque::new(),
             progress: Progress::default(),
-            chores: Chores::default(),
-            groups: Groups::default(),
-            rounds: 0,
-            suspect_until: 0,
-            told_waiting: None,
+            periodic: PeriodicWork::default(),
+            group: Group::default(),
+            last_round: 0,
+            audit_all_until: 0,
+            reported_waiting: None,
             dirty: true,
             commands: Vec::new(),
         }
@@ -146,11 +151,11 @@ impl Machine {
     pub fn handle(&mut self, now: Seconds, input: Input) {
         self.set_clock(now);
         match input {
-            Input::Joined(id, hello) => self.admit(id, hello),
-            Input::Report(id, report) => self.hear(id, report),
+            Input::Joined(id, hello) => self.on_join(id, hello),
+            Input::Report(id, report) => self.on_report(id, report),
             Input::Left(id, reason) => self.remove(id, reason),
-            Input::Tick => self.check_members(),
-            Input::Recorded => self.release_members(),
+            Input::Tick => self.check_timeouts(),
+            Input::Recorded => self.release_workers(),
         }
         while std::mem::take(&mut self.dirty) {
             self.advance();
@@ -162,23 +167,28 @@ impl Machine {
         std::mem::take(&mut self.commands)
     }
 
-    /// Starts afresh on the run that a trial was measuring for, with the same workers.
-    pub fn replan(&mut self, plan: Plan, history: History) {
-        self.disband();
-        (self.plan, self.history) = (plan, history);
-        (self.phase, self.progress, self.chores) = (Phase::Waiting, Progress::default(), Chores::default());
-        self.suspect_until = 0;
+    /// Starts afresh on the run that a calibration was measuring for, with the same workers.
+    pub fn replan(&mut self, spec: RunSpec) {
+        self.abort_group();
+        self.history = History::new(spec.first_snapshot());
+        self.plan = Plan::new(spec, self.plan.options);
+        self.phase = Phase::Waiting;
+        self.progress = Progress::default();
+        self.periodic = PeriodicWork::default();
+        self.audit_all_until = 0;
         for id in self.ids() {
-            self.member(id).prepare();
+            self.worker(id).prepare();
             self.send_run(id);
         }
     }
 
-    /// Whether GPUs are about to answer a step so short that waking from sleep would be a fair share of it.
+    /// Whether GPUs are about to answer a step so short that the caller should poll and not sleep.
     pub fn expects_answers_soon(&self) -> bool {
-        let short = self.progress.step_time.filter(|time| time.0 < SHORT_STEP && self.phase == Phase::Working);
-        let on_time = short.is_some_and(|time| self.now - self.progress.step_began < 2.0 * time.0);
-        on_time && self.members.values().any(|member| member.granule > 1)
+        let Some(step_time) = self.progress.step_time else { return false };
+        self.phase == Phase::Working
+            && step_time.0 < SHORT_STEP
+            && self.now - self.progress.step_began < 2.0 * step_time.0
+            && self.workers.values().any(|worker| worker.granule > 1)
     }
 
     /// The journaled steps.
@@ -190,29 +200,33 @@ impl Machine {
     fn set_clock(&mut self, now: Seconds) {
         let gap = now - self.now;
         if gap > 20.0 * TICK {
-            self.members.values_mut().for_each(|member| member.forgive(gap));
+            self.workers.values_mut().for_each(|worker| worker.extend_deadlines(gap));
         }
         self.now = now;
     }
 
-    fn ids(&self) -> Vec<WorkerId> {
-        self.members.keys().copied().collect()
+    pub fn profile(&self) -> &Profile {
+        &self.plan.spec.profile
     }
 
-    fn member(&mut self, id: WorkerId) -> &mut Member {
-        self.members.get_mut(&id).expect("a removed worker's id is forgotten everywhere")
+    fn ids(&self) -> Vec<WorkerId> {
+        self.workers.keys().copied().collect()
+    }
+
+    fn worker(&mut self, id: WorkerId) -> &mut Worker {
+        self.workers.get_mut(&id).expect("a removed worker's id is forgotten everywhere")
     }
 
     fn send(&mut self, id: WorkerId, order: order::Kind) {
         self.commands.push(Command::Send(id, order));
     }
 
-    fn tell(&mut self, event: Event) {
-        self.commands.push(Command::Tell(event));
+    fn emit(&mut self, event: Event) {
+        self.commands.push(Command::Emit(event));
     }
 
     fn record(&mut self, record: Record) {
-        if self.plan.trial.is_none() {
+        if self.plan.calibration.is_none() {
             self.commands.push(Command::Record(record));
         }
     }

@@ -1,71 +1,58 @@
 //! What the machine knows of its run.
 
-use std::num::NonZeroU64;
+use std::sync::Arc;
 
-use brood_egg::Settings;
-use brood_egg::loss::SCORE_WINDOW;
 use brood_proto::wire;
 
 use super::Seconds;
-use super::member::Member;
-use super::round::Job;
-use crate::event::Summary;
+use super::round::RoundKind;
+use super::worker::Worker;
+use crate::run::{RunOptions, RunSpec};
+use crate::summary::Summary;
+
+/// A cautious guess at how fast a state is copied, in bytes a second.
+const TRANSFER_SPEED: f64 = 1e8;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
-    /// What workers are told.
+    pub spec: Arc<RunSpec>,
+    /// The spec as workers are told it.
     pub run: wire::Run,
-    pub settings: Settings,
-    pub corpus_hash: String,
-    pub held_out_bytes: u64,
-    /// The workers that the user asked for.
-    pub workers: usize,
-    /// Whether the run has started before, and so need not wait for all of them.
+    pub options: RunOptions,
+    /// Whether the run has started before, and so need not wait for all of its workers.
     pub resumed: bool,
-    pub eval_every: Option<NonZeroU64>,
-    pub keep_every: Option<NonZeroU64>,
     /// If set, the run only measures the fleet's speed, for this long, and records nothing.
-    pub trial: Option<Seconds>,
+    pub calibration: Option<Seconds>,
     pub finished: Option<Summary>,
 }
 
 impl Plan {
-    /// More than a state and its exported model take.
-    pub(super) fn snapshot_limit(&self) -> usize {
-        8 * self.settings.shape.parameters() + (1 << 20)
+    /// Of a new run.
+    pub fn new(spec: RunSpec, options: RunOptions) -> Self {
+        Self { run: spec.to_wire(), spec: spec.into(), options, resumed: false, calibration: None, finished: None }
     }
 
-    /// A guess at the time that a snapshot takes to or from a worker.
+    /// The workers that the user asked for.
+    pub fn workers(&self) -> usize {
+        self.options.workers as usize
+    }
+
+    /// A guess at the time that a worker takes to restore or to save its state.
     pub(super) fn transfer_time(&self) -> Seconds {
-        self.snapshot_limit() as f64 / 1e8
+        self.spec.profile.costs.state_bytes as f64 / TRANSFER_SPEED
     }
 
-    /// No member's loss, and so no advantage, is larger: a byte costs under 2¹⁷.
-    pub(super) fn loss_limit(&self) -> u32 {
-        self.settings.seq_len << 17
-    }
-
-    /// A guess at the time that a worker takes for a job over `items`.
-    pub(super) fn job_time(&self, job: Job, items: usize, member: &Member) -> Seconds {
-        let (pair_time, rounded) = (member.pair_time.0, items.next_multiple_of(member.granule as usize));
-        let token_time = pair_time / f64::from(2 * self.settings.seq_len);
-        match job {
-            Job::Evaluate => rounded as f64 * pair_time,
-            Job::Score { .. } => (2 * rounded * SCORE_WINDOW) as f64 * token_time,
-            // A pair's votes take as many products as a token.
-            Job::Checksum => items as f64 * token_time,
-            Job::Snapshot => self.transfer_time(),
+    /// A guess at the time that a worker takes for a shard of so many `items`.
+    pub(super) fn job_time(&self, kind: RoundKind, items: usize, worker: &Worker) -> Seconds {
+        let profile = &self.spec.profile;
+        let padded = items.next_multiple_of(worker.granule as usize) as u64;
+        let token_time = worker.pair_time.0 / profile.costs.tokens_per_pair as f64;
+        match kind {
+            RoundKind::Evaluate => padded as f64 * worker.pair_time.0,
+            // A granule counts pairs, and a device may give an item the room of a whole pair.
+            RoundKind::Score { .. } => (2 * padded * profile.held_out.tokens_per_item) as f64 * token_time,
+            RoundKind::Checksum => (items as u64 * profile.costs.tokens_per_vote) as f64 * token_time,
+            RoundKind::Snapshot => self.transfer_time(),
         }
-    }
-
-    /// The bytes predicted when every `stride`th window of the held-out text is scored.
-    pub(super) fn scored_bytes(&self, stride: u32) -> u64 {
-        let (window, stride) = (SCORE_WINDOW as u64, u64::from(stride));
-        let (whole, rest) = (self.held_out_bytes / (window * stride), self.held_out_bytes % (window * stride));
-        (whole * window + rest.min(window)).saturating_sub(1)
-    }
-
-    pub(super) fn scored_windows(&self, stride: u32) -> u32 {
-        self.scored_bytes(stride).div_ceil(SCORE_WINDOW as u64) as u32
     }
 }

@@ -1,12 +1,12 @@
-//! Checks what a worker reports, and counts it.
+//! Checks what a worker reports, and takes it into account.
 
-use brood_es::Sizes;
+use brood_es::Total;
 use brood_proto::escape;
-use brood_proto::wire::{Done, Sample, report};
+use brood_proto::wire::{Bytes, Done, EvaluateResult, Sample, ScoreResult, SnapshotResult, done, report};
 
-use super::member::{Errand, Pending, Witness};
-use super::round::{Answer, Job, Ticket, advantages};
-use super::{Machine, Seconds, WorkerId};
+use super::round::{Answer, RoundKind, ShardId};
+use super::worker::{HeadReport, Job, PendingOrder};
+use super::{Seconds, StateMachine, WorkerId};
 use crate::event::Event;
 
 const MAX_SAMPLE_BYTES: usize = 16 << 10;
@@ -15,21 +15,31 @@ const MAX_GROUP_ID_BYTES: usize = 1 << 10;
 /// What is wrong with a report.
 type Malformed = &'static str;
 
+const WRONG_KIND: Malformed = "a result of another kind than was asked for";
+
+/// The checked result of an order's job.
+enum JobResult {
+    None,
+    Shard(ShardId, Answer),
+    GroupCreated { number: u64, id: Bytes },
+    GroupJoined { number: u64 },
+}
+
 fn seconds(nanos: u64) -> Seconds {
     nanos as f64 / 1e9
 }
 
-impl Machine {
-    pub(super) fn hear(&mut self, id: WorkerId, report: report::Kind) {
-        let Some(member) = self.members.get_mut(&id) else { return };
-        member.heard = self.now;
+impl StateMachine {
+    pub(super) fn on_report(&mut self, id: WorkerId, report: report::Kind) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.last_heard = self.now;
         let checked = match report {
             report::Kind::Heartbeat(_) => Ok(()),
             report::Kind::Hello(_) => Err("it said hello twice"),
-            report::Kind::Ready(ready) => self.enlist(id, ready),
-            report::Kind::Chunk(chunk) => self.gather(id, &chunk.bytes),
-            report::Kind::Done(done) => self.count(id, done),
-            report::Kind::Sample(sample) => self.show(id, sample),
+            report::Kind::Ready(ready) => self.on_ready(id, ready),
+            report::Kind::Chunk(chunk) => self.on_chunk(id, &chunk.bytes),
+            report::Kind::Done(done) => self.on_done(id, done),
+            report::Kind::Sample(sample) => self.on_sample(id, sample),
             report::Kind::Failed(error) => return self.remove(id, escape::excerpt(&error)),
         };
         if let Err(fault) = checked {
@@ -37,61 +47,66 @@ impl Machine {
         }
     }
 
-    fn gather(&mut self, id: WorkerId, bytes: &[u8]) -> Result<(), Malformed> {
-        let limit = self.plan.snapshot_limit();
-        let member = self.member(id);
-        if !matches!(member.queue.front(), Some(Pending { errand: Errand::Shard { job: Job::Snapshot, .. }, .. })) {
+    fn on_chunk(&mut self, id: WorkerId, bytes: &[u8]) -> Result<(), Malformed> {
+        let has_snapshots = self.profile().has_snapshots;
+        let limit = self.profile().costs.state_bytes;
+        let worker = self.worker(id);
+        let job = worker.queue.front().map(|order| order.job);
+        if !has_snapshots || !matches!(job, Some(Job::Shard { kind: RoundKind::Snapshot, .. })) {
             return Err("a chunk that was not asked for");
         }
-        if member.upload.len() + bytes.len() > limit {
+        if worker.upload.len() + bytes.len() > limit {
             return Err("a snapshot larger than the model allows");
         }
-        member.upload.extend_from_slice(bytes);
+        worker.upload.extend_from_slice(bytes);
         Ok(())
     }
 
-    fn show(&mut self, id: WorkerId, Sample { step, prompt, text, truth }: Sample) -> Result<(), Malformed> {
+    fn on_sample(&mut self, id: WorkerId, Sample { step, prompt, text, truth }: Sample) -> Result<(), Malformed> {
         if prompt.len() + text.len() + truth.len() > MAX_SAMPLE_BYTES {
             return Err("an oversized sample");
         }
-        if std::mem::take(&mut self.member(id).sampling) {
-            self.tell(Event::Sample { step, prompt, text, truth });
+        if std::mem::take(&mut self.worker(id).sampling) {
+            self.emit(Event::Sample { step, prompt, text, truth });
         }
         Ok(())
     }
 
-    fn count(&mut self, id: WorkerId, mut done: Done) -> Result<(), Malformed> {
+    fn on_done(&mut self, id: WorkerId, mut done: Done) -> Result<(), Malformed> {
         let now = self.now;
-        let member = self.member(id);
-        let pending = member.queue.pop_front().ok_or("an answer to no order")?;
-        let elapsed = now - std::mem::replace(&mut member.since, now);
-        if !member.upload.is_empty() {
-            done.values = std::mem::take(&mut member.upload).into();
-        }
-        if !pending.void {
-            match &done.skipped {
-                Some(reason) => self.count_skipped(id, pending, &escape::excerpt(reason))?,
-                None => self.count_done(id, pending, done, elapsed)?,
+        let worker = self.worker(id);
+        let order = worker.queue.pop_front().ok_or("an answer to no order")?;
+        let elapsed = now - std::mem::replace(&mut worker.busy_since, now);
+        let upload = Bytes::from(std::mem::take(&mut worker.upload));
+        match done.result.take() {
+            _ if order.stale => {}
+            Some(done::Result::Skipped(reason)) => self.on_skipped(id, order, &escape::excerpt(&reason))?,
+            result => {
+                let result = self.check_result(order.job, result, upload)?;
+                self.update_estimates(id, order, &done, elapsed);
+                if self.check_digest(id, order.step, done.digest) {
+                    self.on_result(id, order, &done, result);
+                }
             }
         }
-        if self.members.contains_key(&id) {
-            self.feed(id);
+        if self.workers.contains_key(&id) {
+            self.replicate(id);
         }
         self.dirty |= self.progress.round.as_ref().is_none_or(|round| round.missing == 0);
         Ok(())
     }
 
     /// Only what involves a group may fail without the worker leaving.
-    fn count_skipped(&mut self, id: WorkerId, pending: Pending, reason: &str) -> Result<(), Malformed> {
-        let reason = format!("{}: {reason}", self.member(id).name);
-        if pending.part.is_some() {
+    fn on_skipped(&mut self, id: WorkerId, order: PendingOrder, reason: &str) -> Result<(), Malformed> {
+        let reason = format!("{}: {reason}", self.worker(id).name);
+        if order.vote_shard.is_some() {
             // The orders behind this one name states that the worker is not in, so it skips them too.
-            let member = self.member(id);
-            member.void();
-            member.cursor = Some(pending.step - 1);
-            self.retract(id);
+            let worker = self.worker(id);
+            worker.invalidate();
+            worker.cursor = Some(order.step - 1);
+            self.revoke(id);
             self.lose_rank(id, || reason);
-        } else if let Errand::NameGroup(group) | Errand::JoinGroup(group) = pending.errand {
+        } else if let Job::CreateGroup(group) | Job::JoinGroup(group) = order.job {
             self.fail_to_form(group, reason);
         } else {
             return Err("it skipped an order");
@@ -99,75 +114,111 @@ impl Machine {
         Ok(())
     }
 
-    fn count_done(&mut self, id: WorkerId, pending: Pending, done: Done, elapsed: Seconds) -> Result<(), Malformed> {
-        let magnitude = self.check_values(pending.errand, &done)?;
-        let member = self.member(id);
-        if pending.updates {
-            member.overhead.observe((elapsed - seconds(done.job_nanos)).max(seconds(done.update_nanos)));
-        }
-        if let Errand::Shard { job: Job::Evaluate, items, .. } = pending.errand {
-            member.pair_time.observe(seconds(done.job_nanos) / items.next_multiple_of(member.granule as usize) as f64);
-            member.pairs += items as u64;
-            member.rescued = false;
-        }
-        if !self.check_digest(id, pending.step, done.digest) {
-            return Ok(());
-        }
-        if pending.step == self.step() {
-            self.witness(id, pending, &done);
-        }
-        if let Some(ticket) = pending.part {
-            self.accept(ticket, id, Answer { sum: done.own_votes, ..Answer::default() });
-        }
-        match pending.errand {
-            Errand::Nothing | Errand::Restore => {}
-            Errand::NameGroup(group) => self.invite_ranks(group, done.values),
-            Errand::JoinGroup(group) => self.count_rank(group),
-            Errand::Shard { ticket, .. } => {
-                let Done { values, sum, weights_hash, .. } = done;
-                self.accept(ticket, id, Answer { values, sum, weights_hash, magnitude })
+    /// `upload` is the chunks that came before the result.
+    fn check_result(&self, job: Job, result: Option<done::Result>, upload: Bytes) -> Result<JobResult, Malformed> {
+        match (job, result) {
+            (Job::UpdateOnly | Job::Restore, None) => Ok(JobResult::None),
+            (Job::JoinGroup(number), None) => Ok(JobResult::GroupJoined { number }),
+            (Job::CreateGroup(number), Some(done::Result::GroupId(id))) => {
+                if id.len() > MAX_GROUP_ID_BYTES {
+                    return Err("an oversized group id");
+                }
+                Ok(JobResult::GroupCreated { number, id })
             }
+            (Job::Shard { shard_id, kind, items }, Some(result)) => {
+                let answer = match (kind, result) {
+                    (RoundKind::Evaluate, done::Result::Evaluation(result)) => self.check_evaluation(result, items)?,
+                    (RoundKind::Score { .. }, done::Result::Score(result)) => self.check_score(result)?,
+                    (RoundKind::Snapshot, done::Result::Snapshot(result)) => self.check_snapshot(result, upload)?,
+                    (RoundKind::Checksum, done::Result::VotesChecksum(checksum)) => Answer::VotesChecksum(checksum),
+                    _ => return Err(WRONG_KIND),
+                };
+                Ok(JobResult::Shard(shard_id, answer))
+            }
+            _ => Err(WRONG_KIND),
         }
-        Ok(())
     }
 
-    /// Returns the answer's [`Answer::magnitude`], which the same pass over advantages gives.
-    fn check_values(&self, errand: Errand, done: &Done) -> Result<u64, Malformed> {
-        let mut magnitude = 0;
-        let (fits, fault) = match errand {
-            Errand::Shard { job: Job::Evaluate, items, .. } => {
-                let limit = self.plan.loss_limit();
-                let sizes = Sizes::of(advantages(&done.values));
-                let in_range = sizes.largest <= limit && done.sum <= 2 * items as u64 * u64::from(limit);
-                magnitude = sizes.total;
-                (done.values.len() == 4 * items && in_range, "advantages of the wrong number, or out of range")
-            }
-            Errand::Shard { job: Job::Snapshot, .. } => {
-                let hash = done.weights_hash.len() == 64 && done.weights_hash.bytes().all(|c| c.is_ascii_hexdigit());
-                (hash && (1..done.values.len() as u64).contains(&done.sum), "an incomplete snapshot")
-            }
-            Errand::NameGroup(_) => (done.values.len() <= MAX_GROUP_ID_BYTES, "an oversized group id"),
-            _ => (done.values.is_empty(), "values that were not asked for"),
+    fn check_evaluation(&self, result: EvaluateResult, pairs: usize) -> Result<Answer, Malformed> {
+        let EvaluateResult { advantages, objective_sum } = result;
+        let profile = self.profile();
+        let advantages = profile.advantages.check(advantages, pairs);
+        let advantages = advantages.ok_or("advantages of the wrong number, or out of range")?;
+        if !profile.objective.is_possible(profile.objective.total_of_pairs(objective_sum, pairs as u64)) {
+            return Err("an objective out of range");
+        }
+        Ok(Answer::Evaluation { advantages, objective_sum })
+    }
+
+    fn check_score(&self, result: ScoreResult) -> Result<Answer, Malformed> {
+        let total = Total { sum: result.objective_sum, count: result.terms };
+        if !self.profile().objective.is_possible(total) {
+            return Err("a held-out score out of range");
+        }
+        Ok(Answer::Score(total))
+    }
+
+    fn check_snapshot(&self, result: SnapshotResult, mut upload: Bytes) -> Result<Answer, Malformed> {
+        let SnapshotResult { state_bytes, weights_hash } = result;
+        let has_hash = weights_hash.len() == 64 && weights_hash.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let has_parts = if self.profile().has_snapshots {
+            (1..upload.len() as u64).contains(&state_bytes)
+        } else {
+            state_bytes == 0
         };
-        if fits { Ok(magnitude) } else { Err(fault) }
+        if !has_hash || !has_parts {
+            return Err("an incomplete snapshot");
+        }
+        let state = upload.split_to(state_bytes as usize);
+        Ok(Answer::Snapshot { state, model: upload, weights_hash })
     }
 
-    fn witness(&mut self, id: WorkerId, pending: Pending, done: &Done) {
-        let first = Witness { digest: done.digest, moved: (done.moved_up, done.moved_down), ..Witness::default() };
-        let witness = self.member(id).witness.get_or_insert(first);
-        witness.update += seconds(done.update_nanos);
-        if pending.part.is_some() {
-            witness.total_votes = Some(done.total_votes);
+    /// Learns the worker's speed from an order that took `elapsed` by the coordinator's clock.
+    fn update_estimates(&mut self, id: WorkerId, order: PendingOrder, done: &Done, elapsed: Seconds) {
+        let worker = self.worker(id);
+        if order.updates {
+            worker.overhead.observe((elapsed - seconds(done.job_nanos)).max(seconds(done.update_nanos)));
         }
-        if let Errand::Shard { job: Job::Evaluate, items, .. } = pending.errand {
-            witness.forward += seconds(done.job_nanos);
-            witness.pairs += items;
+        if let Job::Shard { kind: RoundKind::Evaluate, items, .. } = order.job {
+            worker.pair_time.observe(seconds(done.job_nanos) / items.next_multiple_of(worker.granule as usize) as f64);
+            worker.pairs += items as u64;
+            worker.had_pause = false;
         }
     }
 
-    fn accept(&mut self, ticket: Ticket, id: WorkerId, answer: Answer) {
-        if let Some(round) = self.progress.rounds_mut().find(|round| round.number == ticket.round) {
-            round.accept(ticket.shard, id, answer);
+    fn on_result(&mut self, id: WorkerId, order: PendingOrder, done: &Done, result: JobResult) {
+        if order.step == self.step() {
+            self.add_to_head_report(id, order, done);
+        }
+        if let Some(shard_id) = order.vote_shard {
+            self.accept(shard_id, id, Answer::VotesChecksum(done.own_votes));
+        }
+        match result {
+            JobResult::None => {}
+            JobResult::Shard(shard_id, answer) => self.accept(shard_id, id, answer),
+            JobResult::GroupCreated { number, id } => self.invite_ranks(number, id),
+            JobResult::GroupJoined { number } => self.on_rank_joined(number),
+        }
+    }
+
+    fn add_to_head_report(&mut self, id: WorkerId, order: PendingOrder, done: &Done) {
+        let &Done { digest, moved_up, moved_down, .. } = done;
+        let first = HeadReport { digest, moved_up, moved_down, ..HeadReport::default() };
+        let report = self.worker(id).head_report.get_or_insert(first);
+        report.update += seconds(done.update_nanos);
+        if order.vote_shard.is_some() {
+            report.total_votes = Some(done.total_votes);
+        }
+        if let Job::Shard { kind: RoundKind::Evaluate, items, .. } = order.job {
+            report.forward += seconds(done.job_nanos);
+            report.pairs += items;
+        }
+    }
+
+    /// An answer for a round that is over is dropped.
+    fn accept(&mut self, shard_id: ShardId, id: WorkerId, answer: Answer) {
+        if let Some(round) = self.progress.rounds_mut().find(|round| round.number == shard_id.round) {
+            round.accept(shard_id.shard, id, answer);
         }
     }
 }

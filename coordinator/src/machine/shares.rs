@@ -1,4 +1,4 @@
-//! Who gets which pairs now?
+//! Balances a round's items over workers of different speeds and backlogs.
 
 use brood_es::PairRange;
 
@@ -9,43 +9,50 @@ const TOLERANCE: f64 = 1.1;
 
 /// What one worker would take to do a share.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Offer {
-    /// Before it can start.
+pub(super) struct Availability {
+    /// The time before it can start.
     pub delay: Seconds,
-    /// For each granule, whole or not. More than 0.
-    pub each: Seconds,
+    /// The time of each granule, whole or not. More than 0.
+    pub granule_time: Seconds,
     /// The items that it does at once.
     pub granule: u32,
 }
 
-impl Offer {
-    /// The items, up to `most`, that it can do by `time`.
-    fn capacity(&self, time: Seconds, most: u32) -> u64 {
-        (u64::from(((time - self.delay) / self.each) as u32) * u64::from(self.granule)).min(most.into())
+impl Availability {
+    /// The items, up to `limit`, that it can do by `time`.
+    fn capacity(&self, time: Seconds, limit: u32) -> u64 {
+        (u64::from(((time - self.delay) / self.granule_time) as u32) * u64::from(self.granule)).min(limit.into())
     }
 }
 
-/// Cuts `0..items` into one range for each offer, in order, so that the last to finish does so soonest. A worker that
+/// Cuts `0..items` into one range for each worker, in order, so that the last to finish does so soonest. A worker that
 /// could not start before the others are done gets an empty one.
-pub(super) fn shares(items: u32, offers: &[Offer]) -> Vec<PairRange> {
-    let alone = |offer: &Offer| offer.delay + offer.each * f64::from(items.div_ceil(offer.granule) + 1);
-    let (mut early, mut finish) = (0.0, 2.0 * offers.iter().map(alone).fold(f64::INFINITY, f64::min));
+pub(super) fn shares(items: u32, workers: &[Availability]) -> Vec<PairRange> {
+    let alone =
+        |worker: &Availability| worker.delay + worker.granule_time * f64::from(items.div_ceil(worker.granule) + 1);
+    // Bisects for the earliest time by which the workers together can do all items.
+    let mut early = 0.0;
+    let mut finish = 2.0 * workers.iter().map(alone).fold(f64::INFINITY, f64::min);
     while finish - early > finish / 4096.0 {
         let middle = (early + finish) / 2.0;
-        let enough = offers.iter().map(|offer| offer.capacity(middle, items)).sum::<u64>() >= items.max(1).into();
-        *(if enough { &mut finish } else { &mut early }) = middle;
+        let enough = workers.iter().map(|worker| worker.capacity(middle, items)).sum::<u64>() >= items.max(1).into();
+        if enough { finish = middle } else { early = middle }
     }
-    let capacity =
-        |offer: &Offer| offer.capacity(finish, items).max(offer.capacity(finish * TOLERANCE, items.min(offer.granule)));
-    let total: u64 = offers.iter().map(capacity).sum();
-    // In proportion to capacity, so that none exceeds its own.
-    let (mut reached, mut end) = (0, 0);
-    let next = |offer: &Offer| {
-        reached += capacity(offer);
-        let start = std::mem::replace(&mut end, (u128::from(reached) * u128::from(items) / u128::from(total)) as u32);
-        PairRange::new(start, end)
+    let capacity = |worker: &Availability| {
+        worker.capacity(finish, items).max(worker.capacity(finish * TOLERANCE, items.min(worker.granule)))
     };
-    offers.iter().map(next).collect()
+    let total: u64 = workers.iter().map(capacity).sum();
+    // Shares are in proportion to capacity, so that no worker gets more than its own.
+    let mut ranges = Vec::with_capacity(workers.len());
+    let mut capacity_so_far = 0;
+    let mut start = 0;
+    for worker in workers {
+        capacity_so_far += capacity(worker);
+        let end = (u128::from(capacity_so_far) * u128::from(items) / u128::from(total)) as u32;
+        ranges.push(PairRange::new(start, end));
+        start = end;
+    }
+    ranges
 }
 
 #[cfg(test)]
@@ -71,10 +78,13 @@ mod tests {
             (80, &[(0.0, 1.0, 100), (0.0, 1.05, 100)], &[40, 40]),
             (300, &[(0.0, 1.0, 100), (0.0, 2.1, 100)], &[200, 100]),
         ];
-        for (items, offers, expected) in table {
-            let offers: Vec<_> = offers.iter().map(|&(delay, each, granule)| Offer { delay, each, granule }).collect();
-            let ranges = shares(items, &offers);
-            assert_eq!(ranges.iter().map(|range| range.len()).collect::<Vec<_>>(), expected, "{offers:?}");
+        for (items, workers, expected) in table {
+            let workers: Vec<_> = workers
+                .iter()
+                .map(|&(delay, granule_time, granule)| Availability { delay, granule_time, granule })
+                .collect();
+            let ranges = shares(items, &workers);
+            assert_eq!(ranges.iter().map(|range| range.len()).collect::<Vec<_>>(), expected, "{workers:?}");
             assert!(ranges.windows(2).all(|two| two[0].end == two[1].start));
         }
     }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use brood_models::{Message, Prompt, Sampling};
 use brood_proto::wire::{self, GenerateRequest, MAX_PROMPT_TOKENS, Start, prompt};
 
-use super::shelf::{Edition, Sources};
+use super::weights::{Sources, Version};
 
 /// A request that has been tokenized and checked.
-pub(super) struct Job {
+pub(super) struct PreparedRequest {
     pub id: u64,
-    pub edition: Edition,
+    pub version: Version,
     /// One for each prompt.
     pub starts: Vec<Start>,
     /// The choices for each prompt.
@@ -19,22 +19,25 @@ pub(super) struct Job {
     pub top_logprobs: Option<u32>,
 }
 
-/// The error is for the client.
-pub(super) fn prepare(id: u64, request: GenerateRequest, sources: &Sources) -> Result<Job, String> {
-    let edition = sources.get(&request.model).ok_or("the worker does not hold the model")?.edition();
-    let (sampling, n, top_logprobs) = (sampling(&request), request.choices_each(), request.top_logprobs);
-    edition.reader.check(&sampling).map_err(|error| error.to_string())?;
-    let (step, ids_only) = (edition.copy.as_ref().map(|(step, _)| *step), !edition.reader.has_text());
+/// Tokenizes and checks a request. An error is what the client is told.
+pub(super) fn prepare(id: u64, request: GenerateRequest, sources: &Sources) -> Result<PreparedRequest, String> {
+    let version = sources.get(&request.model).ok_or("the worker does not hold the model")?.version();
+    let sampling = sampling(&request);
+    let n = request.choices_each();
+    let top_logprobs = request.top_logprobs;
+    version.reader.check(&sampling).map_err(|error| error.to_string())?;
+    let step = version.copy.as_ref().map(|(step, _)| *step);
+    let ids_only = !version.reader.has_text();
     let (mut starts, mut tokens) = (Vec::new(), 0);
     for given in request.prompts {
-        let prompt_ids = edition.reader.prompt_ids(&prompt(given)).map_err(|error| error.to_string())?;
+        let prompt_ids = version.reader.prompt_ids(&prompt(given)).map_err(|error| error.to_string())?;
         tokens += prompt_ids.len();
         if tokens > MAX_PROMPT_TOKENS {
             return Err(format!("the prompts have {tokens} tokens, but a request may have {MAX_PROMPT_TOKENS}"));
         }
         starts.push(Start { prompt_ids, step, ids_only });
     }
-    Ok(Job { id, edition, starts, n, sampling: sampling.into(), top_logprobs })
+    Ok(PreparedRequest { id, version, starts, n, sampling: sampling.into(), top_logprobs })
 }
 
 fn prompt(given: wire::Prompt) -> Prompt {

@@ -4,10 +4,10 @@
 //! neither the network nor a long prompt keeps the device waiting.
 
 mod device;
-mod exchange;
+mod handoff;
 mod intake;
 mod session;
-mod shelf;
+mod weights;
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -17,17 +17,17 @@ use brood_models::internal::{Reader, device_name};
 use brood_proto::wire::{LIVE, Offer};
 use brood_proto::{Error, Stop};
 
-use self::device::Device;
+use self::device::DecodeLoop;
 use self::session::Sessions;
-pub use self::shelf::{Opener, Shelf};
-use self::shelf::{Source, Sources};
+pub use self::weights::{ModelLoader, WeightStore};
+use self::weights::{Source, Sources};
 use crate::session::{Exit, Options};
 
 /// The least time between two reports. What is made meanwhile travels in one, and a token waits no longer than this.
-const PACE: Duration = Duration::from_millis(1);
+const REPORT_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A run's coordinator has steps to lead, so it hears of its own model less often.
-const RUN_PACE: Duration = Duration::from_millis(20);
+const RUN_REPORT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The sequences of a run's model that a worker decodes at once.
 pub(crate) const RUN_SLOTS: usize = 16;
@@ -41,25 +41,26 @@ pub enum Served {
         /// The coordinator is in this process, so its going away is no news.
         local: bool,
     },
-    /// The coordinator's own run, as [`LIVE`]. Each request gets the weights that are on the shelf when it arrives.
+    /// The coordinator's own run, as [`LIVE`]. Each request gets the weights that are in the store when it arrives.
     Run {
         /// The newest weights.
-        shelf: Shelf,
+        store: WeightStore,
         /// Decode only with what other threads leave of a core.
-        modest: bool,
+        low_priority: bool,
     },
 }
 
 /// Decodes for a coordinator on this thread, reconnecting as needed. Once `stop` is cancelled it takes no more
 /// requests, and has `drain_timeout` to finish those that it holds.
 pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: &Stop) -> Result<Exit, Error> {
-    let (serves_run, modest) =
-        (matches!(served, Served::Run { .. }), matches!(served, Served::Run { modest: true, .. }));
-    let speaks = matches!(served, Served::Models { local: false, .. });
-    let (mut device, mut sources) = (Device::default(), Sources::new());
+    let serves_run = matches!(served, Served::Run { .. });
+    let low_priority = matches!(served, Served::Run { low_priority: true, .. });
+    let logs_reconnects = matches!(served, Served::Models { local: false, .. });
+    let mut device = DecodeLoop::default();
+    let mut sources = Sources::new();
     let (slots, place) = match served {
-        Served::Run { shelf, .. } => {
-            sources.insert(LIVE.into(), Source::Shelf(shelf));
+        Served::Run { store, .. } => {
+            sources.insert(LIVE.into(), Source::WeightStore(store));
             (RUN_SLOTS, "CPU".to_owned())
         }
         Served::Models { models, .. } => {
@@ -67,29 +68,33 @@ pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: 
             // An EGG model is on a plain "CPU" whatever the worker's device, which any other model names in full.
             let place = models.iter().map(|(_, model)| device_name(model)).max_by_key(|name| name.len());
             let described = (Reader::of(&first.1).slots(), place.unwrap_or_default().to_owned());
-            sources.extend(models.into_iter().map(|(name, model)| (name, Source::Resident(device.keep(model)))));
+            sources
+                .extend(models.into_iter().map(|(name, model)| (name, Source::Resident(device.add_resident(model)))));
             described
         }
     };
     let models = sources.iter().map(|(name, source)| source.announce(name)).collect();
     let offer = Offer { hello: Some(options.hello(place)), models, slots: slots as u32, serves_run };
-    let (exchanges, opened) = mpsc::sync_channel(1);
+    let (handoffs, opened) = mpsc::sync_channel(1);
     let sessions = Sessions {
         options: options.clone(),
         offer,
-        speaks,
+        logs_reconnects,
         sources: Arc::new(sources),
-        pace: if serves_run { RUN_PACE } else { PACE },
+        report_interval: if serves_run { RUN_REPORT_INTERVAL } else { REPORT_INTERVAL },
         drain_timeout,
         stop: stop.clone(),
-        exchanges,
+        handoffs,
     };
-    let unstarted = |error| Error::Failure(format!("cannot start a worker: {error}"));
-    let holding = std::thread::Builder::new().name("decode link".into()).spawn(|| sessions.run()).map_err(unstarted)?;
+    let cannot_start = |error| Error::Failure(format!("cannot start a worker: {error}"));
+    let session_thread =
+        std::thread::Builder::new().name("decode link".into()).spawn(|| sessions.run()).map_err(cannot_start)?;
     // Only on Linux is a priority the thread's own, and not the whole process's.
-    if modest && cfg!(target_os = "linux") {
+    if low_priority && cfg!(target_os = "linux") {
         let _ = rustix::process::setpriority_process(None, 19);
     }
-    let decoded = opened.into_iter().try_for_each(|exchange| device.serve(&exchange));
-    decoded.and_then(|()| holding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    for handoff in opened {
+        device.serve(&handoff)?;
+    }
+    session_thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

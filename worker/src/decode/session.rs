@@ -18,16 +18,16 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tonic::Streaming;
 
-use super::exchange::Exchange;
+use super::handoff::Handoff;
 use super::intake;
-use super::shelf::Sources;
-use crate::link::{End, dial, joined};
+use super::weights::Sources;
+use crate::link::{SessionEnd, dial, joined};
 use crate::session::{Backoff, Exit, Options};
 
-const REPORTS: usize = 4;
+const MAX_QUEUED_REPORTS: usize = 4;
 
-/// A CPU may take minutes over a step of prompts for a large model.
-const LONGEST_STEP: Duration = Duration::from_secs(900);
+/// A CPU may take minutes over a pass of prefill for a large model.
+const MAX_PASS_TIME: Duration = Duration::from_secs(900);
 
 /// The threads that tokenize. With two, one long prompt holds up no other.
 const TOKENIZERS: usize = 2;
@@ -36,14 +36,14 @@ pub(super) struct Sessions {
     pub options: Options,
     pub offer: Offer,
     /// Whether to log a lost coordinator.
-    pub speaks: bool,
+    pub logs_reconnects: bool,
     pub sources: Arc<Sources>,
     /// The least time between two reports.
-    pub pace: Duration,
+    pub report_interval: Duration,
     pub drain_timeout: Duration,
     pub stop: Stop,
     /// The device's thread gets one for each session.
-    pub exchanges: SyncSender<Arc<Exchange>>,
+    pub handoffs: SyncSender<Arc<Handoff>>,
 }
 
 struct Session {
@@ -67,9 +67,9 @@ impl Reports {
     }
 }
 
-async fn next_order(orders: &mut Streaming<DecodeOrder>) -> Result<decode_order::Kind, End> {
-    let order = orders.message().await?.ok_or_else(|| End::Lost("it ended the session".into()))?;
-    order.kind.ok_or_else(|| End::malformed("an order of no known kind"))
+async fn next_order(orders: &mut Streaming<DecodeOrder>) -> Result<decode_order::Kind, SessionEnd> {
+    let order = orders.message().await?.ok_or_else(|| SessionEnd::Lost("it ended the session".into()))?;
+    order.kind.ok_or_else(|| SessionEnd::malformed("an order of no known kind"))
 }
 
 impl Sessions {
@@ -83,52 +83,52 @@ impl Sessions {
     }
 
     async fn reconnect(&self) -> Result<Exit, Error> {
-        let speaker = self.offer.hello.as_ref().filter(|_| self.speaks).map(|hello| hello.name.as_str());
+        let log_as = self.offer.hello.as_ref().filter(|_| self.logs_reconnects).map(|hello| hello.name.as_str());
         let mut backoff = Backoff::new();
         loop {
             let end = match self.stop.run_until_cancelled(self.open()).await {
                 Some(Ok(session)) => {
-                    let end = self.hold(session).await;
+                    let end = self.serve_session(session).await;
                     backoff = Backoff::new();
                     end
                 }
                 Some(Err(end)) => end,
-                None => End::Stopped,
+                None => SessionEnd::Stopped,
             };
             let pause = match end {
-                End::Finished => return Ok(Exit::Finished),
-                End::Fatal(error) => return Err(error),
-                End::Lost(cause) if !self.stop.is_cancelled() => backoff.pause(&self.options, speaker, &cause)?,
-                End::Lost(_) | End::Stopped => return Ok(Exit::Stopped),
+                SessionEnd::Finished => return Ok(Exit::Finished),
+                SessionEnd::Fatal(error) => return Err(error),
+                SessionEnd::Lost(cause) if !self.stop.is_cancelled() => backoff.pause(&self.options, log_as, &cause)?,
+                SessionEnd::Lost(_) | SessionEnd::Stopped => return Ok(Exit::Stopped),
             };
             self.stop.run_until_cancelled(sleep(pause)).await;
         }
     }
 
-    async fn open(&self) -> Result<Session, End> {
+    async fn open(&self) -> Result<Session, SessionEnd> {
         let Options { server, credentials, .. } = &self.options;
         let mut client = DecodingClient::new(dial(server, credentials).await?);
-        let (reports, mut outgoing) = mpsc::channel(REPORTS);
+        let (reports, mut outgoing) = mpsc::channel(MAX_QUEUED_REPORTS);
         let offer = stream::iter([DecodeReport { kind: Some(decode_report::Kind::Offer(self.offer.clone())) }]);
         let joining = client.join(offer.chain(stream::poll_fn(move |context| outgoing.poll_recv(context))));
         let mut orders = joined(joining, credentials).await?;
         let decode_order::Kind::HeartbeatMillis(millis) = next_order(&mut orders).await? else {
-            return Err(End::malformed("an order before the time between heartbeats"));
+            return Err(SessionEnd::malformed("an order before the time between heartbeats"));
         };
         Ok(Session { orders, reports: Reports(reports), heartbeat: Duration::from_millis(millis.max(10).into()) })
     }
 
-    async fn hold(&self, Session { orders, reports, heartbeat }: Session) -> End {
-        let exchange = Arc::new(Exchange::default());
-        if self.exchanges.send(exchange.clone()).is_err() {
-            return End::Stopped;
+    async fn serve_session(&self, Session { orders, reports, heartbeat }: Session) -> SessionEnd {
+        let handoff = Arc::new(Handoff::default());
+        if self.handoffs.send(handoff.clone()).is_err() {
+            return SessionEnd::Stopped;
         }
         let end = tokio::select! {
-            Err(end) = self.listen(orders, &reports, &exchange) => end,
-            end = self.report(&reports, &exchange, heartbeat) => end,
-            () = self.drain(&reports) => End::Stopped,
+            Err(end) = self.listen(orders, &reports, &handoff) => end,
+            end = self.report(&reports, &handoff, heartbeat) => end,
+            () = self.drain(&reports) => SessionEnd::Stopped,
         };
-        exchange.close();
+        handoff.close();
         end
     }
 
@@ -136,9 +136,10 @@ impl Sessions {
         &self,
         mut orders: Streaming<DecodeOrder>,
         reports: &Reports,
-        exchange: &Exchange,
-    ) -> Result<Infallible, End> {
-        let (mut tokenizing, mut wanted) = (JoinSet::new(), HashMap::<u64, AbortHandle>::new());
+        handoff: &Handoff,
+    ) -> Result<Infallible, SessionEnd> {
+        let mut tokenizing = JoinSet::new();
+        let mut wanted = HashMap::<u64, AbortHandle>::new();
         loop {
             tokio::select! {
                 order = next_order(&mut orders) => match order? {
@@ -147,16 +148,19 @@ impl Sessions {
                         wanted.insert(id, tokenizing.spawn_blocking(move || intake::prepare(id, request, &sources)));
                     }
                     decode_order::Kind::Cancel(id) => {
-                        wanted.remove(&id).map_or_else(|| exchange.cancel(id), |task| task.abort());
+                        match wanted.remove(&id) {
+                            Some(task) => task.abort(),
+                            None => handoff.cancel(id),
+                        }
                     }
-                    decode_order::Kind::Finish(_) => return Err(End::Finished),
+                    decode_order::Kind::Finish(_) => return Err(SessionEnd::Finished),
                     decode_order::Kind::HeartbeatMillis(_) => {}
                 },
                 Some(done) = tokenizing.join_next_with_id() => {
-                    let (task, job) = done.unwrap_or_else(|error| (error.id(), Err("the prompt cannot be read".into())));
+                    let (task, prepared) = done.unwrap_or_else(|error| (error.id(), Err("the prompt cannot be read".into())));
                     let Some((id, _)) = wanted.extract_if(|_, handle| handle.id() == task).next() else { continue };
-                    match job.map_err(progress_entry::Kind::Refused) {
-                        Ok(job) => exchange.assign(job),
+                    match prepared.map_err(progress_entry::Kind::Refused) {
+                        Ok(prepared) => handoff.assign(prepared),
                         Err(refusal) => reports.progress(vec![ProgressEntry { id, kind: Some(refusal) }]).await,
                     }
                 }
@@ -165,20 +169,20 @@ impl Sessions {
     }
 
     /// Ends if the device has failed or hangs.
-    async fn report(&self, reports: &Reports, exchange: &Exchange, heartbeat: Duration) -> End {
+    async fn report(&self, reports: &Reports, handoff: &Handoff, heartbeat: Duration) -> SessionEnd {
         loop {
-            match timeout(heartbeat, exchange.unsent()).await {
+            match timeout(heartbeat, handoff.unsent()).await {
                 Ok(Some(entries)) => reports.progress(entries).await,
-                Ok(None) => return End::Stopped,
-                Err(_) if exchange.count_quiet(heartbeat) < LONGEST_STEP => reports.progress(Vec::new()).await,
+                Ok(None) => return SessionEnd::Stopped,
+                Err(_) if handoff.count_quiet(heartbeat) < MAX_PASS_TIME => reports.progress(Vec::new()).await,
                 Err(_) => {
-                    let hung = format!("the device has not finished a step in {} s", LONGEST_STEP.as_secs());
+                    let hung = format!("the device has not finished a step in {} s", MAX_PASS_TIME.as_secs());
                     // The error itself is told by the device's thread, which may never come back.
                     tracing::warn!("{hung}, so this worker has left the fleet; restart it");
-                    return End::Fatal(Error::Failure(hung));
+                    return SessionEnd::Fatal(Error::Failure(hung));
                 }
             }
-            sleep(self.pace).await;
+            sleep(self.report_interval).await;
         }
     }
 

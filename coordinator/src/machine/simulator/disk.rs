@@ -1,14 +1,18 @@
 //! A run folder in memory, which checks all that is written to it.
 
-use super::scenario::Dice;
-use crate::event::Summary;
+use brood_es::Profile;
+
+use super::scenario::Rng;
 use crate::machine::{Entry, History, Record, Snapshot};
+use crate::run::SavedState;
+use crate::summary::Summary;
+use crate::toy;
 
 #[derive(Default)]
 pub(super) struct Disk {
     /// The states of the undisturbed run.
     pub truth: Vec<u64>,
-    /// Whether a flawed worker may be the only witness of a step, in which case nothing is promised.
+    /// Whether a corrupt worker may be the only one to confirm a step, in which case nothing is promised.
     pub may_be_misled: bool,
     pub entries: Vec<Entry>,
     pub snapshots: Vec<Snapshot>,
@@ -23,48 +27,54 @@ impl Disk {
     }
 
     pub fn was_misled(&self) -> bool {
-        let wrong =
-            |saved: &Snapshot| saved.state.as_ref().is_some_and(|it| it.0 != self.truth[saved.mark.step as usize]);
+        let wrong = |saved: &Snapshot| {
+            saved.state.as_ref().is_some_and(|it| it.digest != self.truth[saved.position.step as usize])
+        };
         !self.entries.iter().all(|entry| self.is_true(entry)) || self.snapshots.iter().any(wrong)
     }
 
-    pub fn write(&mut self, record: Record) {
+    pub fn write(&mut self, record: Record, profile: &Profile) {
         let head = self.entries.len() as u64;
         match record {
             Record::Start(_, first) if self.snapshots.is_empty() => self.snapshots.push(first),
             Record::Start(..) => {}
             Record::Metrics(metrics) => {
                 assert!(metrics.step == head && head <= self.last_metrics + 1, "a gap in the metrics");
+                let evaluated = self.entries[head as usize - 1].digest;
+                let train = toy::term(profile, evaluated) / profile.objective.scale;
+                assert_eq!(metrics.train, train, "the mean of step {head}");
                 self.last_metrics = head;
             }
             Record::Entry(entry) => {
                 assert_eq!((entry.from.step, self.last_metrics), (head, head), "a step out of order");
-                let excused = self.may_be_misled && (entry.witnesses == 1 || self.was_misled());
+                let excused = self.may_be_misled && (entry.confirmations == 1 || self.was_misled());
                 assert!(self.is_true(&entry) || excused, "step {head} was journaled from wrong weights");
                 self.entries.push(entry);
             }
             Record::Snapshot { snapshot, .. } => {
-                let (digest, bytes) = snapshot.state.as_ref().unwrap();
-                assert_eq!((snapshot.mark.step, &bytes[..]), (head, &digest.to_le_bytes()[..]), "a false snapshot");
-                self.snapshots.retain(|earlier| earlier.mark.step < head);
+                assert!(profile.has_snapshots);
+                let SavedState { digest, bytes } = snapshot.state.as_ref().unwrap();
+                assert_eq!((snapshot.position.step, &bytes[..]), (head, &digest.to_le_bytes()[..]), "a false snapshot");
+                self.snapshots.retain(|earlier| earlier.position.step < head);
                 self.snapshots.push(snapshot);
                 assert!(self.may_be_misled || !self.was_misled(), "the snapshot of step {head} is wrong");
             }
             Record::Rewind(step) => {
-                assert!(step > self.snapshots.last().unwrap().mark.step, "a rewind past the snapshot");
+                assert!(step > self.snapshots.last().unwrap().position.step, "a rewind past the snapshot");
                 self.entries.truncate(step as usize);
-                (self.last_metrics, self.rewinds) = (step - 1, self.rewinds + 1);
+                self.last_metrics = step - 1;
+                self.rewinds += 1;
             }
             Record::Summary(summary) => self.summary = Some(summary),
         }
     }
 
     /// What a coordinator finds after a crash that may have taken the journal's tail and the newest snapshot.
-    pub fn recover(&mut self, dice: &mut Dice) -> Option<History> {
-        let synced = self.snapshots.last()?.mark.step as usize;
-        self.entries.truncate(synced + dice.below(2 * (self.entries.len() - synced) + 1));
+    pub fn recover(&mut self, rng: &mut Rng) -> Option<History> {
+        let synced = self.snapshots.last()?.position.step as usize;
+        self.entries.truncate(synced + rng.below(2 * (self.entries.len() - synced) + 1));
         self.last_metrics = self.last_metrics.min(self.entries.len() as u64);
-        if self.snapshots.len() > 1 && dice.chance(0.2) {
+        if self.snapshots.len() > 1 && rng.chance(0.2) {
             self.snapshots.pop();
         }
         let mut history = History::new(self.snapshots.last()?.clone());

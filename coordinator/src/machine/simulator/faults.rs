@@ -1,7 +1,7 @@
 //! What strikes a simulated fleet.
 
 use super::network::{DOWN, UP};
-use super::{Happening, World};
+use super::{SimEvent, Simulation};
 use crate::machine::{Seconds, WorkerId};
 
 /// How long a worker takes to notice that its coordinator is silent.
@@ -21,12 +21,12 @@ pub(super) enum Fault {
     },
 }
 
-impl World {
+impl Simulation {
     pub(super) fn draw_fault(&mut self) -> Fault {
-        let (index, span) = (self.dice.below(self.workers.len()), self.dice.between(0.05, 1.5));
+        let (index, span) = (self.rng.below(self.workers.len()), self.rng.between(0.05, 1.5));
         let (directions, silently) =
-            (self.dice.pick(&[[true, true], [true, false], [false, true]]), self.dice.chance(0.3));
-        self.dice.pick(&[
+            (self.rng.pick(&[[true, true], [true, false], [false, true]]), self.rng.chance(0.3));
+        self.rng.pick(&[
             Fault::Kill(index),
             Fault::Freeze(index, span),
             Fault::Cut(index, directions),
@@ -36,13 +36,13 @@ impl World {
         ])
     }
 
-    pub(super) fn strike(&mut self, fault: Fault) {
-        let pause = self.dice.between(0.01, 0.8);
+    pub(super) fn inject(&mut self, fault: Fault) {
+        let pause = self.rng.between(0.01, 0.8);
         match fault {
             Fault::Kill(index) => self.replace(index, pause),
             Fault::Freeze(index, _) if self.workers[index].frozen_until >= self.now => {}
             Fault::Freeze(index, span) => self.workers[index].frozen_until = self.now + span,
-            Fault::Reset(index) => self.hang_up(index, 0.02),
+            Fault::Reset(index) => self.disconnect(index, 0.02),
             Fault::Slow(index, factor) => self.workers[index].step_time = self.scenario.step_times[index] * factor,
             Fault::Cut(index, directions) => {
                 self.workers[index].session.into_iter().for_each(|id| self.cut(id, directions))
@@ -50,9 +50,9 @@ impl World {
             Fault::Crash { .. } if self.machine.is_none() || self.disk.summary.is_some() => {}
             Fault::Crash { silently } => {
                 self.machine = None;
-                self.after(pause, Happening::Restart);
+                self.after(pause, SimEvent::Restart);
                 for id in self.workers.iter().filter_map(|worker| worker.session).collect::<Vec<_>>() {
-                    if silently { self.cut(id, [true; 2]) } else { self.transmit(id, DOWN, Happening::Closed(id)) }
+                    if silently { self.cut(id, [true; 2]) } else { self.transmit(id, DOWN, SimEvent::Closed(id)) }
                 }
             }
         }
@@ -61,6 +61,6 @@ impl World {
     fn cut(&mut self, id: WorkerId, directions: [bool; 2]) {
         let cut = &mut self.sessions[id.0 as usize].cut;
         *cut = [cut[UP] | directions[UP], cut[DOWN] | directions[DOWN]];
-        self.after(KEEPALIVE, Happening::Closed(id));
+        self.after(KEEPALIVE, SimEvent::Closed(id));
     }
 }

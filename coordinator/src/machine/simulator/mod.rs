@@ -5,7 +5,6 @@ mod faults;
 mod network;
 mod scenario;
 mod tests;
-mod toy;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -15,23 +14,21 @@ use brood_proto::wire::{self, order, report};
 use self::disk::Disk;
 use self::faults::Fault;
 use self::network::{DOWN, Session};
-use self::scenario::{Dice, Flaw, Scenario};
-use self::worker::{Call, Meeting, Worker};
-use super::{Command, History, Input, Machine, Mark, Plan, Record, Seconds, Snapshot, WorkerId};
+use self::scenario::{Corruption, Rng, Scenario};
+use self::worker::{CallId, Collective, SimWorker};
+use super::{Command, History, Input, Plan, Record, Seconds, StateMachine, WorkerId};
 use crate::event::Event;
+use crate::toy;
 
 /// Coarser than the real one, so that a simulated second is cheap.
 const TICK: Seconds = 0.08;
 
-/// A run that gets no further for this long is stuck.
-const PATIENCE: Seconds = 100.0;
-
 #[derive(Debug)]
-enum Happening {
+enum SimEvent {
     Tick,
     Restart,
     Recorded,
-    Strike(Fault),
+    Inject(Fault),
     Dial(usize),
     Arrives(WorkerId, Input),
     // These happen on the worker of a session, so they wait while it is frozen.
@@ -41,41 +38,44 @@ enum Happening {
     Closed(WorkerId),
 }
 
-struct World {
+struct Simulation {
     scenario: Scenario,
-    dice: Dice,
+    rng: Rng,
     now: Seconds,
+    /// A run that gets no further for this long is stuck.
+    stall_limit: Seconds,
     /// By the bits of its time, which order as the time does, and then by a count.
-    agenda: BTreeMap<(u64, u64), Happening>,
+    event_queue: BTreeMap<(u64, u64), SimEvent>,
     scheduled: u64,
-    machine: Option<Machine>,
+    machine: Option<StateMachine>,
     /// Counts the coordinator's starts.
     incarnation: u64,
     started: Seconds,
     disk: Disk,
-    workers: Vec<Worker>,
+    workers: Vec<SimWorker>,
     sessions: Vec<Session>,
-    meetings: BTreeMap<Call, Meeting>,
+    collectives: BTreeMap<CallId, Collective>,
     events: Vec<(Seconds, Event)>,
     /// The parts of all-reduces that were summed again.
     checksums: usize,
 }
 
-impl World {
-    fn new(scenario: Scenario, mut dice: Dice) -> Self {
+impl Simulation {
+    fn new(scenario: Scenario, mut rng: Rng) -> Self {
         let worker = |&step_time: &Seconds| {
-            let granule = if scenario.faults > 0 { dice.pick(&[1, 1, 1, 4]) } else { 1 };
-            Worker { instance: dice.word(), step_time, granule, ..Worker::default() }
+            let granule = if scenario.faults > 0 { rng.pick(&[1, 1, 1, 4]) } else { 1 };
+            SimWorker { instance: rng.next_u64(), step_time, granule, ..SimWorker::default() }
         };
-        let workers: Vec<Worker> = scenario.step_times.iter().map(worker).collect();
+        let workers: Vec<SimWorker> = scenario.step_times.iter().map(worker).collect();
         let audited = scenario.options.audit == 1.0 && workers.len() > 1;
-        let (truth, may_be_misled) =
-            (toy::states(&scenario.plan.settings), scenario.flaw == Some(Flaw::Weights) && !audited);
-        let mut world = Self {
+        let truth = toy::states(&scenario.plan.spec.profile);
+        let may_be_misled = scenario.corruption == Some(Corruption::Weights) && !audited;
+        let mut simulation = Self {
             scenario,
-            dice,
+            rng,
             now: 0.0,
-            agenda: BTreeMap::new(),
+            stall_limit: 100.0,
+            event_queue: BTreeMap::new(),
             scheduled: 0,
             machine: None,
             incarnation: 0,
@@ -83,104 +83,104 @@ impl World {
             disk: Disk { truth, may_be_misled, ..Disk::default() },
             workers,
             sessions: Vec::new(),
-            meetings: BTreeMap::new(),
+            collectives: BTreeMap::new(),
             events: Vec::new(),
             checksums: 0,
         };
-        world.at(0.0, Happening::Restart);
-        world.at(0.0, Happening::Tick);
-        (0..world.workers.len()).for_each(|index| world.at(0.0, Happening::Dial(index)));
-        for _ in 0..world.scenario.faults {
-            let (time, fault) = (world.dice.between(0.0, world.scenario.calm), world.draw_fault());
-            world.at(time, Happening::Strike(fault));
+        simulation.at(0.0, SimEvent::Restart);
+        simulation.at(0.0, SimEvent::Tick);
+        (0..simulation.workers.len()).for_each(|index| simulation.at(0.0, SimEvent::Dial(index)));
+        for _ in 0..simulation.scenario.faults {
+            let (time, fault) = (simulation.rng.between(0.0, simulation.scenario.faults_end), simulation.draw_fault());
+            simulation.at(time, SimEvent::Inject(fault));
             if let Fault::Slow(index, _) = fault {
-                world.at(time + 5.0, Happening::Strike(Fault::Slow(index, 1.0)));
+                simulation.at(time + 5.0, SimEvent::Inject(Fault::Slow(index, 1.0)));
             }
         }
-        world
+        simulation
     }
 
-    fn at(&mut self, time: Seconds, happening: Happening) {
+    fn at(&mut self, time: Seconds, event: SimEvent) {
         self.scheduled += 1;
-        self.agenda.insert((time.to_bits(), self.scheduled), happening);
+        self.event_queue.insert((time.to_bits(), self.scheduled), event);
     }
 
-    fn after(&mut self, delay: Seconds, happening: Happening) {
-        self.at(self.now + delay, happening);
+    fn after(&mut self, delay: Seconds, event: SimEvent) {
+        self.at(self.now + delay, event);
     }
 
-    fn machine(&self) -> &Machine {
+    fn machine(&self) -> &StateMachine {
         self.machine.as_ref().unwrap()
     }
 
     fn run_until(&mut self, done: impl Fn(&Self) -> bool) {
         let (mut furthest, mut reached) = (0, self.now);
         while !done(self) {
-            let ((time, _), happening) = self.agenda.pop_first().unwrap();
+            let ((time, _), event) = self.event_queue.pop_first().unwrap();
             self.now = f64::from_bits(time);
-            self.happen(happening);
+            self.process(event);
             if self.disk.entries.len() > furthest {
                 (furthest, reached) = (self.disk.entries.len(), self.now);
             }
-            let state = || self.machine.as_ref().map(|it| (it.phase, &it.progress, &it.members));
-            assert!(self.now - reached < PATIENCE, "stuck at step {furthest}: {:?}", state());
+            let state = || self.machine.as_ref().map(|it| (it.phase, &it.progress, &it.workers));
+            assert!(self.now - reached < self.stall_limit, "stuck at step {furthest}: {:?}", state());
         }
     }
 
     /// Runs to the end, which must be that of the undisturbed run, with every worker told.
     fn finish(&mut self) {
-        self.run_until(|world| world.disk.summary.is_some());
-        self.run_until(|world| world.workers.iter().all(|worker| worker.finished));
+        self.run_until(|simulation| simulation.disk.summary.is_some());
+        self.run_until(|simulation| simulation.workers.iter().all(|worker| worker.finished));
         let (summary, truth) = (self.disk.summary.as_ref().unwrap(), self.disk.truth.last().unwrap());
         assert!(summary.weights_hash == format!("{truth:064x}") || self.disk.was_misled());
         assert_eq!(self.disk.last_metrics, summary.steps);
     }
 
-    fn happen(&mut self, happening: Happening) {
-        match happening {
-            Happening::Tick => {
-                self.after(TICK, Happening::Tick);
+    fn process(&mut self, event: SimEvent) {
+        match event {
+            SimEvent::Tick => {
+                self.after(TICK, SimEvent::Tick);
                 self.handle(Input::Tick);
             }
-            Happening::Restart => self.restart(),
-            Happening::Recorded => self.handle(Input::Recorded),
-            Happening::Strike(fault) => self.strike(fault),
-            Happening::Dial(index) => self.dial(index),
-            Happening::Arrives(id, input) if self.sessions[id.0 as usize].incarnation == self.incarnation => {
+            SimEvent::Restart => self.restart(),
+            SimEvent::Recorded => self.handle(Input::Recorded),
+            SimEvent::Inject(fault) => self.inject(fault),
+            SimEvent::Dial(index) => self.dial(index),
+            SimEvent::Arrives(id, input) if self.sessions[id.0 as usize].incarnation == self.incarnation => {
                 self.handle(input)
             }
-            Happening::Arrives(..) => {}
-            Happening::Ordered(id, _)
-            | Happening::Computed(id, _)
-            | Happening::Heartbeat(id)
-            | Happening::Closed(id) => {
-                self.worker_of(id).into_iter().zip([happening]).for_each(|(index, it)| self.happen_to(index, it));
+            SimEvent::Arrives(..) => {}
+            SimEvent::Ordered(id, _) | SimEvent::Computed(id, _) | SimEvent::Heartbeat(id) | SimEvent::Closed(id) => {
+                if let Some(index) = self.worker_of(id) {
+                    self.process_on_worker(index, event);
+                }
             }
         }
     }
 
-    fn happen_to(&mut self, index: usize, happening: Happening) {
+    fn process_on_worker(&mut self, index: usize, event: SimEvent) {
         let thaw = self.workers[index].frozen_until;
-        match happening {
-            _ if thaw > self.now => self.at(thaw, happening),
-            Happening::Ordered(_, order) => self.deliver(index, order),
-            Happening::Heartbeat(id) => self.beat(id),
-            Happening::Computed(id, reports) => {
+        match event {
+            _ if thaw > self.now => self.at(thaw, event),
+            SimEvent::Ordered(_, order) => self.deliver(index, order),
+            SimEvent::Heartbeat(id) => self.heartbeat(id),
+            SimEvent::Computed(id, reports) => {
                 reports.into_iter().for_each(|report| self.report(id, report));
                 self.workers[index].busy = false;
                 self.work_on(index);
             }
-            _ => self.hang_up(index, 0.02),
+            _ => self.disconnect(index, 0.02),
         }
     }
 
     fn restart(&mut self) {
-        let saved = self.disk.recover(&mut self.dice);
+        let saved = self.disk.recover(&mut self.rng);
         let plan = Plan { resumed: saved.is_some(), ..self.scenario.plan.clone() };
-        let first = Snapshot { mark: Mark { step: 0, chain: plan.run.id }, ..Snapshot::default() };
+        let first = plan.spec.first_snapshot();
         let history = saved.unwrap_or(History::new(first));
-        self.machine = Some(Machine::new(plan, history, self.scenario.options.clone(), self.dice.word()));
-        (self.incarnation, self.started) = (self.incarnation + 1, self.now);
+        self.machine = Some(StateMachine::new(plan, history, self.scenario.options.clone(), self.rng.next_u64()));
+        self.incarnation += 1;
+        self.started = self.now;
     }
 
     fn handle(&mut self, input: Input) {
@@ -188,24 +188,23 @@ impl World {
         machine.handle(self.now - self.started, input);
         for command in machine.commands() {
             match command {
-                Command::Send(id, order) => self.transmit(id, DOWN, Happening::Ordered(id, order)),
+                Command::Send(id, order) => self.transmit(id, DOWN, SimEvent::Ordered(id, order)),
                 Command::Stream(id, bytes) => {
                     wire::chunks(bytes)
-                        .for_each(|it| self.transmit(id, DOWN, Happening::Ordered(id, order::Kind::Chunk(it))));
+                        .for_each(|it| self.transmit(id, DOWN, SimEvent::Ordered(id, order::Kind::Chunk(it))));
                 }
-                Command::Disconnect(id) => self.transmit(id, DOWN, Happening::Closed(id)),
-                Command::Tell(event) => self.events.push((self.now, event)),
-                Command::Measured(_) => unreachable!("no scenario has a trial"),
+                Command::Disconnect(id) => self.transmit(id, DOWN, SimEvent::Closed(id)),
+                Command::Emit(event) => self.events.push((self.now, event)),
+                Command::Calibrated(_) => unreachable!("no scenario calibrates"),
                 Command::Record(record) => {
                     if matches!(record, Record::Summary(_)) {
-                        self.after(0.01, Happening::Recorded);
+                        self.after(0.01, SimEvent::Recorded);
                     }
-                    self.disk.write(record);
+                    self.disk.write(record, &self.scenario.plan.spec.profile);
                 }
                 Command::Fail(reason) => {
-                    assert!(self.scenario.flaw.is_some(), "a sound fleet failed: {reason}");
-
-                    self.strike(Fault::Crash { silently: false });
+                    assert!(self.scenario.corruption.is_some(), "a healthy fleet failed: {reason}");
+                    self.inject(Fault::Crash { silently: false });
                 }
             }
         }

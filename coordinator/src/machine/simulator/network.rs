@@ -5,8 +5,8 @@
 
 use brood_proto::wire::{Empty, Hello, MAX_QUEUED_ORDERS, PROTOCOL, order, report};
 
-use super::worker::Worker;
-use super::{Happening, World};
+use super::worker::SimWorker;
+use super::{SimEvent, Simulation};
 use crate::machine::{Input, Seconds, WorkerId};
 
 pub(super) const UP: usize = 0;
@@ -22,10 +22,10 @@ pub(super) struct Session {
     arrives: [Seconds; 2],
 }
 
-impl World {
-    pub(super) fn transmit(&mut self, id: WorkerId, direction: usize, message: Happening) {
-        let resent = self.now < self.scenario.calm && self.scenario.faults > 0 && self.dice.chance(0.005);
-        let delay = self.dice.between(0.0001, if resent { 0.4 } else { 0.0005 });
+impl Simulation {
+    pub(super) fn transmit(&mut self, id: WorkerId, direction: usize, message: SimEvent) {
+        let resent = self.now < self.scenario.faults_end && self.scenario.faults > 0 && self.rng.chance(0.005);
+        let delay = self.rng.between(0.0001, if resent { 0.4 } else { 0.0005 });
         let session = &mut self.sessions[id.0 as usize];
         session.arrives[direction] = session.arrives[direction].max(self.now + delay);
         if !session.cut[direction] {
@@ -35,7 +35,7 @@ impl World {
     }
 
     pub(super) fn report(&mut self, id: WorkerId, report: report::Kind) {
-        self.transmit(id, UP, Happening::Arrives(id, Input::Report(id, report)));
+        self.transmit(id, UP, SimEvent::Arrives(id, Input::Report(id, report)));
     }
 
     /// The worker of a session, unless it has left that session.
@@ -50,7 +50,7 @@ impl World {
             return;
         }
         if self.machine.is_none() || worker.frozen_until > self.now {
-            return self.after(0.2, Happening::Dial(index));
+            return self.after(0.2, SimEvent::Dial(index));
         }
         worker.session = Some(id);
         let hello =
@@ -61,20 +61,21 @@ impl World {
             cut: [false; 2],
             arrives: [0.0; 2],
         });
-        self.transmit(id, UP, Happening::Arrives(id, Input::Joined(id, hello)));
-        self.after(HEARTBEAT, Happening::Heartbeat(id));
+        self.transmit(id, UP, SimEvent::Arrives(id, Input::Joined(id, hello)));
+        self.after(HEARTBEAT, SimEvent::Heartbeat(id));
     }
 
-    pub(super) fn beat(&mut self, id: WorkerId) {
+    pub(super) fn heartbeat(&mut self, id: WorkerId) {
         self.report(id, report::Kind::Heartbeat(Empty {}));
-        self.after(HEARTBEAT, Happening::Heartbeat(id));
+        self.after(HEARTBEAT, SimEvent::Heartbeat(id));
     }
 
     /// Ends a worker's session. It keeps its state, and dials again after `pause`.
-    pub(super) fn hang_up(&mut self, index: usize, pause: Seconds) {
-        let Worker { instance, session, step_time, granule, frozen_until, misbehaved, finished, name, state, .. } =
-            std::mem::take(&mut self.workers[index]);
-        self.workers[index] = Worker {
+    pub(super) fn disconnect(&mut self, index: usize, pause: Seconds) {
+        let SimWorker {
+            instance, session, step_time, granule, frozen_until, misbehaved, finished, name, state, ..
+        } = std::mem::take(&mut self.workers[index]);
+        self.workers[index] = SimWorker {
             instance,
             step_time,
             granule,
@@ -83,19 +84,19 @@ impl World {
             finished,
             name,
             state,
-            ..Worker::default()
+            ..SimWorker::default()
         };
         if let Some(id) = session {
-            self.transmit(id, UP, Happening::Arrives(id, Input::Left(id, "its connection closed".into())));
+            self.transmit(id, UP, SimEvent::Arrives(id, Input::Left(id, "its connection closed".into())));
         }
-        self.after(pause, Happening::Dial(index));
+        self.after(pause, SimEvent::Dial(index));
     }
 
     /// Ends a worker's process, and starts a new one after `pause`.
     pub(super) fn replace(&mut self, index: usize, pause: Seconds) {
-        self.hang_up(index, pause);
+        self.disconnect(index, pause);
         let worker = &mut self.workers[index];
-        (worker.instance, worker.name, worker.misbehaved) = (self.dice.word(), None, false);
+        (worker.instance, worker.name, worker.misbehaved) = (self.rng.next_u64(), None, false);
     }
 
     pub(super) fn deliver(&mut self, index: usize, order: order::Kind) {

@@ -6,14 +6,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use super::faults::Fault;
-use super::scenario::{Dice, Scenario};
-use super::{Happening, World};
+use super::scenario::{Rng, Scenario};
+use super::{SimEvent, Simulation};
 use crate::event::Event;
 use crate::machine::Seconds;
 use crate::options::UpdateMode;
+use crate::toy;
 
 /// What a thousand seeds must all have led to, or they test less than they seem to.
-const RARE_TURNS: [&str; 12] = [
+const RARE_EVENTS: [&str; 12] = [
     "silent for",
     "connected again",
     "too slow",
@@ -37,22 +38,56 @@ fn seeds() -> Option<Range<u64>> {
 
 #[test]
 fn every_seed_ends_on_the_undisturbed_state() {
-    let mut unseen = BTreeSet::from(RARE_TURNS);
+    let mut unseen = BTreeSet::from(RARE_EVENTS);
     for seed in seeds().unwrap_or(0..1000) {
-        let mut dice = Dice(seed);
-        let mut world = World::new(Scenario::drawn(&mut dice), dice);
-        if catch_unwind(AssertUnwindSafe(|| world.finish())).is_err() {
-            world.events.iter().take(200).for_each(|(time, event)| eprintln!("{time:8.3} {event:?}"));
-            panic!("seed {seed} failed; repeat it with SIMULATOR_SEEDS={seed}..{}\n{:?}", seed + 1, world.scenario);
+        let mut rng = Rng(seed);
+        let mut simulation = Simulation::new(Scenario::random(&mut rng), rng);
+        if catch_unwind(AssertUnwindSafe(|| simulation.finish())).is_err() {
+            simulation.events.iter().take(200).for_each(|(time, event)| eprintln!("{time:8.3} {event:?}"));
+            panic!(
+                "seed {seed} failed; repeat it with SIMULATOR_SEEDS={seed}..{}\n{:?}",
+                seed + 1,
+                simulation.scenario
+            );
         }
-        unseen.retain(|turn| !world.has_said(turn));
+        unseen.retain(|words| !simulation.has_said(words));
     }
     assert!(unseen.is_empty() || seeds().is_some(), "no seed led to {unseen:?}");
 }
 
-impl World {
-    fn sound(scenario: Scenario) -> Self {
-        Self::new(scenario, Dice(1))
+#[test]
+fn a_task_with_a_reward_and_no_snapshots_ends_on_the_undisturbed_state_too() {
+    for seed in seeds().unwrap_or(0..300) {
+        println!("seed {seed}");
+        let mut rng = Rng(seed);
+        let mut simulation = Simulation::new(Scenario::random(&mut rng).for_reward(), rng);
+        simulation.finish();
+        let disk = &simulation.disk;
+        let reward = toy::term(&simulation.scenario.plan.spec.profile, *disk.truth.last().unwrap());
+        assert!(reward < 0.0 && (disk.summary.as_ref().unwrap().valid == reward || disk.was_misled()));
+    }
+}
+
+#[test]
+fn without_snapshots_a_late_worker_replays_the_whole_journal_in_steps_of_minutes() {
+    let mut scenario = Scenario::healthy(vec![180.0; 2], 100, 40).for_reward();
+    scenario.update_share = 0.01;
+    let mut simulation = Simulation::healthy(scenario);
+    simulation.stall_limit = 600.0;
+    simulation.run_to_step(20);
+    simulation.inject(Fault::Kill(1));
+    simulation.run_to_step(30);
+    assert!(simulation.shares().iter().all(|&share| share > 0.4), "{:?}", simulation.shares());
+    let status = simulation.machine().status();
+    let objective = status.any_objective();
+    assert!(objective.maximize && objective.train.unwrap() < 0.0 && status.train_bits_per_byte.is_none());
+    simulation.finish();
+    assert_eq!(simulation.sessions.len(), 3, "only the killed worker connects again");
+}
+
+impl Simulation {
+    fn healthy(scenario: Scenario) -> Self {
+        Self::new(scenario, Rng(1))
     }
 
     fn has_said(&self, words: &str) -> bool {
@@ -61,7 +96,7 @@ impl World {
     }
 
     fn run_to_step(&mut self, step: usize) {
-        self.run_until(|world| world.disk.entries.len() >= step);
+        self.run_until(|simulation| simulation.disk.entries.len() >= step);
     }
 
     /// The longest of the steps from `first` on.
@@ -81,110 +116,111 @@ fn a_lost_shard_costs_little_whatever_the_heartbeats_say() {
     let faults = [Fault::Kill(0), Fault::Freeze(0, 30.0), Fault::Cut(0, [true; 2]), Fault::Slow(0, 30.0)];
     for (update, limit) in [(UpdateMode::Broadcast, 1.5), (UpdateMode::AllReduce, 7.0)] {
         for fault in faults {
-            let mut scenario = Scenario::sound(vec![0.3; 3], 300, 60);
+            let mut scenario = Scenario::healthy(vec![0.3; 3], 300, 60);
             (scenario.options.update, scenario.options.worker_timeout) = (update, Duration::from_secs(6));
-            let mut world = World::sound(scenario);
-            world.run_to_step(10);
-            world.strike(fault);
-            world.finish();
+            let mut simulation = Simulation::healthy(scenario);
+            simulation.run_to_step(10);
+            simulation.inject(fault);
+            simulation.finish();
             let limit = if matches!(fault, Fault::Kill(_)) { 0.5 } else { limit };
-            assert!(world.longest_step(10) < limit, "{update} {fault:?}: {}", world.longest_step(10));
+            assert!(simulation.longest_step(10) < limit, "{update} {fault:?}: {}", simulation.longest_step(10));
         }
     }
 }
 
 #[test]
 fn a_killed_workers_pairs_are_spread_over_the_rest() {
-    let mut scenario = Scenario::sound(vec![20.0; 10], 1000, 6);
+    let mut scenario = Scenario::healthy(vec![20.0; 10], 1000, 6);
     scenario.update_share = 0.001;
-    let mut world = World::sound(scenario);
-    world.run_to_step(3);
-    world.after(1.9, Happening::Strike(Fault::Kill(4)));
-    world.finish();
-    assert!((2.1..2.5).contains(&world.longest_step(3)), "{}", world.longest_step(3));
+    let mut simulation = Simulation::healthy(scenario);
+    simulation.run_to_step(3);
+    simulation.after(1.9, SimEvent::Inject(Fault::Kill(4)));
+    simulation.finish();
+    assert!((2.1..2.5).contains(&simulation.longest_step(3)), "{}", simulation.longest_step(3));
 }
 
 #[test]
 fn shares_follow_speeds() {
-    let mut scenario = Scenario::sound(vec![1.0, 1.0, 2.0], 1000, 100);
+    let mut scenario = Scenario::healthy(vec![1.0, 1.0, 2.0], 1000, 100);
     scenario.update_share = 0.001;
-    let mut world = World::sound(scenario);
+    let mut simulation = Simulation::healthy(scenario);
     let near = |shares: Vec<f64>, expected: [f64; 3]| shares.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.02);
-    world.run_to_step(10);
-    assert!(near(world.shares(), [0.4, 0.4, 0.2]), "{:?}", world.shares());
-    world.strike(Fault::Slow(0, 10.0));
-    world.run_to_step(40);
-    assert!(near(world.shares(), [0.0625, 0.625, 0.3125]), "{:?}", world.shares());
-    world.strike(Fault::Slow(0, 1.0));
-    world.run_to_step(70);
-    assert!(near(world.shares(), [0.4, 0.4, 0.2]), "{:?}", world.shares());
+    simulation.run_to_step(10);
+    assert!(near(simulation.shares(), [0.4, 0.4, 0.2]), "{:?}", simulation.shares());
+    simulation.inject(Fault::Slow(0, 10.0));
+    simulation.run_to_step(40);
+    assert!(near(simulation.shares(), [0.0625, 0.625, 0.3125]), "{:?}", simulation.shares());
+    simulation.inject(Fault::Slow(0, 1.0));
+    simulation.run_to_step(70);
+    assert!(near(simulation.shares(), [0.4, 0.4, 0.2]), "{:?}", simulation.shares());
 }
 
 #[test]
 fn a_long_shard_is_not_taken_for_a_hang() {
-    let mut world = World::sound(Scenario::sound(vec![40.0; 2], 100, 5));
-    world.finish();
-    assert_eq!(world.sessions.len(), 2);
-    assert_eq!(world.disk.summary.unwrap().workers.iter().map(|worker| worker.pairs).sum::<u64>(), 500);
+    let mut simulation = Simulation::healthy(Scenario::healthy(vec![40.0; 2], 100, 5));
+    simulation.finish();
+    assert_eq!(simulation.sessions.len(), 2);
+    assert_eq!(simulation.disk.summary.unwrap().workers.iter().map(|worker| worker.pairs).sum::<u64>(), 500);
 }
 
 #[test]
-fn a_sound_all_reduce_sums_no_part_twice() {
-    let mut scenario = Scenario::sound(vec![100.0; 8], 800, 10);
+fn a_healthy_all_reduce_sums_no_part_twice() {
+    let mut scenario = Scenario::healthy(vec![100.0; 8], 800, 10);
     scenario.options.update = UpdateMode::AllReduce;
-    let mut world = World::sound(scenario);
-    world.run_to_step(9);
-    assert_eq!((world.machine().status().update.as_str(), world.checksums), ("allreduce", 0));
+    let mut simulation = Simulation::healthy(scenario);
+    simulation.run_to_step(9);
+    assert_eq!((simulation.machine().status().update.as_str(), simulation.checksums), ("allreduce", 0));
 }
 
 #[test]
 fn a_worker_that_cannot_keep_up_gets_one_snapshot_and_holds_nobody_up() {
-    let mut world = World::sound(Scenario::sound(vec![0.01, 1.0], 100, 500));
-    world.run_to_step(400);
-    assert_eq!(world.machine().status().workers.iter().filter(|worker| worker.health == "too slow").count(), 1);
-    assert_eq!(world.disk.snapshots.len(), 2, "the first, and the one for the slow worker");
-    assert!(world.longest_step(1) < 0.05, "{}", world.longest_step(1));
-    world.strike(Fault::Kill(0));
-    world.workers[0].finished = true;
-    world.finish();
+    let mut simulation = Simulation::healthy(Scenario::healthy(vec![0.01, 1.0], 100, 500));
+    simulation.run_to_step(400);
+    assert_eq!(simulation.machine().status().workers.iter().filter(|worker| worker.health == "too slow").count(), 1);
+    assert_eq!(simulation.disk.snapshots.len(), 2, "the first, and the one for the slow worker");
+    assert!(simulation.longest_step(1) < 0.05, "{}", simulation.longest_step(1));
+    simulation.inject(Fault::Kill(0));
+    simulation.workers[0].finished = true;
+    simulation.finish();
 }
 
 #[test]
 fn a_joiner_whose_updates_outlast_a_step_gets_in_through_one_pause() {
-    let mut scenario = Scenario::sound(vec![0.4; 16], 320, 200);
+    let mut scenario = Scenario::healthy(vec![0.4; 16], 320, 200);
     (scenario.options.update, scenario.update_share) = (UpdateMode::AllReduce, 0.3);
-    let mut world = World::sound(scenario);
-    world.run_to_step(30);
-    world.strike(Fault::Kill(3));
-    world.run_to_step(190);
-    assert_eq!(world.machine().status().update, "allreduce");
-    assert!(world.shares().iter().filter(|&&share| share > 0.05).count() == 16, "{:?}", world.shares());
-    assert!(world.disk.snapshots.len() <= 3 && world.longest_step(30) < 0.5);
-    world.finish();
+    let mut simulation = Simulation::healthy(scenario);
+    simulation.run_to_step(30);
+    simulation.inject(Fault::Kill(3));
+    simulation.run_to_step(190);
+    assert_eq!(simulation.machine().status().update, "allreduce");
+    assert!(simulation.shares().iter().filter(|&&share| share > 0.05).count() == 16, "{:?}", simulation.shares());
+    assert!(simulation.disk.snapshots.len() <= 3 && simulation.longest_step(30) < 0.5);
+    simulation.finish();
 }
 
 #[test]
 fn a_joiner_gets_in_although_snapshots_come_faster_than_it_restores() {
-    let mut scenario = Scenario::sound(vec![0.0004; 2], 20, 4000);
-    (scenario.plan.keep_every, scenario.plan.workers) = (std::num::NonZeroU64::new(2), 1);
+    let mut scenario = Scenario::healthy(vec![0.0004; 2], 20, 4000);
+    scenario.plan.options.keep_every = std::num::NonZeroU64::new(2);
+    scenario.plan.options.workers = 1;
     scenario.restore_time = 0.1;
-    let mut world = World::sound(scenario);
-    world.run_to_step(50);
-    world.strike(Fault::Kill(1));
-    world.run_to_step(3900);
-    assert!(world.machine().status().workers.iter().filter(|worker| worker.pairs > 0).count() == 2);
+    let mut simulation = Simulation::healthy(scenario);
+    simulation.run_to_step(50);
+    simulation.inject(Fault::Kill(1));
+    simulation.run_to_step(3900);
+    assert!(simulation.machine().status().workers.iter().filter(|worker| worker.pairs > 0).count() == 2);
 }
 
 #[test]
 fn a_thousand_workers_end_on_the_undisturbed_state() {
     for update in [UpdateMode::Broadcast, UpdateMode::AllReduce] {
-        let mut scenario = Scenario::sound(vec![50.0; 1000], 2000, 8);
+        let mut scenario = Scenario::healthy(vec![50.0; 1000], 2000, 8);
         (scenario.options.update, scenario.options.audit, scenario.update_share) = (update, 0.01, 0.0005);
-        let mut world = World::sound(scenario);
-        world.run_to_step(3);
-        world.after(0.01, Happening::Strike(Fault::Kill(17)));
-        world.after(0.02, Happening::Strike(Fault::Freeze(900, 1.0)));
-        world.finish();
-        assert!(world.disk.entries[2].cost.workers > 950 && world.has_said("connection closed"));
+        let mut simulation = Simulation::healthy(scenario);
+        simulation.run_to_step(3);
+        simulation.after(0.01, SimEvent::Inject(Fault::Kill(17)));
+        simulation.after(0.02, SimEvent::Inject(Fault::Freeze(900, 1.0)));
+        simulation.finish();
+        assert!(simulation.disk.entries[2].cost.workers > 950 && simulation.has_said("connection closed"));
     }
 }

@@ -2,31 +2,35 @@
 
 use std::collections::VecDeque;
 
-use brood_proto::wire::{Bytes, Chunk, Done, Ready, StateName, Work, order, report, work};
+use brood_es::Advantages;
+use brood_proto::wire::{
+    Bytes, Chunk, Done, EvaluateResult, Ready, ScoreResult, SnapshotResult, StateId, Work, done, order, report, work,
+};
 
-use super::scenario::Flaw;
-use super::{Happening, World, toy};
+use super::scenario::Corruption;
+use super::{SimEvent, Simulation};
 use crate::machine::{Seconds, WorkerId};
+use crate::toy;
 
 /// Names one collective call: the coordinator's incarnation, the group, and the step or `None` for joining.
-pub(super) type Call = (u64, u64, Option<u64>);
+pub(super) type CallId = (u64, u64, Option<u64>);
 
 #[derive(Default)]
-pub(super) struct Meeting {
+pub(super) struct Collective {
     arrived: Vec<usize>,
     sum: u64,
 }
 
 /// An order that waits for the other ranks.
 pub(super) struct Blocked {
-    call: Call,
+    call: CallId,
     work: Work,
     done: Done,
     since: Seconds,
 }
 
 #[derive(Default)]
-pub(super) struct Worker {
+pub(super) struct SimWorker {
     pub instance: u64,
     pub session: Option<WorkerId>,
     pub step_time: Seconds,
@@ -41,15 +45,15 @@ pub(super) struct Worker {
     pub group: Option<(u64, u32)>,
     pub blocked: Option<Blocked>,
     pub chunks: Vec<u8>,
-    pub name: Option<StateName>,
+    pub name: Option<StateId>,
     pub state: u64,
 }
 
 fn skipped() -> Done {
-    Done { skipped: Some("no group".into()), ..Done::default() }
+    Done { result: Some(done::Result::Skipped("no group".into())), ..Done::default() }
 }
 
-impl World {
+impl Simulation {
     /// Starts on the next order, if the worker is free.
     pub(super) fn work_on(&mut self, index: usize) {
         let worker = &mut self.workers[index];
@@ -65,7 +69,7 @@ impl World {
                 order::Kind::Chunk(chunk) => worker.chunks.extend(chunk.bytes),
                 order::Kind::Run(run) => {
                     let (granule, state, digest) = (worker.granule, worker.name, worker.state);
-                    let compile = if state.is_some() { 0.0 } else { self.dice.pick(&[0.01, 0.01, 0.01, 0.05, 1.2]) };
+                    let compile = if state.is_some() { 0.0 } else { self.rng.pick(&[0.01, 0.01, 0.01, 0.05, 1.2]) };
                     let ready = Ready { run: run.id, state, seconds_per_pair: self.pair_time(index), granule, digest };
                     self.reply(index, compile, vec![report::Kind::Ready(ready)]);
                 }
@@ -85,16 +89,18 @@ impl World {
     }
 
     fn pairs(&self) -> f64 {
-        self.scenario.plan.settings.pairs().into()
+        self.scenario.plan.spec.profile.pairs.into()
     }
 
     fn pair_time(&self, index: usize) -> Seconds {
         self.workers[index].step_time / self.pairs()
     }
 
-    fn goes_wrong(&mut self, index: usize, flaw: Flaw) -> bool {
-        let wrong =
-            index == 0 && self.scenario.flaw == Some(flaw) && self.now < self.scenario.calm && self.dice.chance(0.15);
+    fn corrupts(&mut self, index: usize, corruption: Corruption) -> bool {
+        let wrong = index == 0
+            && self.scenario.corruption == Some(corruption)
+            && self.now < self.scenario.faults_end
+            && self.rng.chance(0.15);
         self.workers[index].misbehaved |= wrong;
         wrong
     }
@@ -110,28 +116,28 @@ impl World {
         let Some((group, ranks)) = self.workers[index].group.filter(|group| group.0 == update.group) else {
             return self.answer(index, 0.0, skipped());
         };
-        own_votes ^= u64::from(self.goes_wrong(index, Flaw::Votes));
-        let sent = own_votes ^ u64::from(self.goes_wrong(index, Flaw::HiddenVotes));
+        own_votes ^= u64::from(self.corrupts(index, Corruption::Votes));
+        let sent = own_votes ^ u64::from(self.corrupts(index, Corruption::HiddenVotes));
         let call = (self.incarnation, group, work.state.map(|state| state.step));
-        self.meet(index, call, ranks, sent, work, Done { own_votes, ..Done::default() });
+        self.enter_collective(index, call, ranks, sent, work, Done { own_votes, ..Done::default() });
     }
 
-    fn meet(&mut self, index: usize, call: Call, ranks: u32, value: u64, work: Work, done: Done) {
+    fn enter_collective(&mut self, index: usize, call: CallId, ranks: u32, value: u64, work: Work, done: Done) {
         let worker = &mut self.workers[index];
         (worker.busy, worker.blocked) = (true, Some(Blocked { call, work, done, since: self.now }));
         if call.1 <= worker.aborted_group {
             return self.work_on(index);
         }
-        let meeting = self.meetings.entry(call).or_default();
-        meeting.arrived.push(index);
-        meeting.sum = meeting.sum.wrapping_add(value);
-        if meeting.arrived.len() < ranks as usize {
+        let collective = self.collectives.entry(call).or_default();
+        collective.arrived.push(index);
+        collective.sum = collective.sum.wrapping_add(value);
+        if collective.arrived.len() < ranks as usize {
             return;
         }
-        let Meeting { arrived, sum } = self.meetings.remove(&call).unwrap();
+        let Collective { arrived, sum } = self.collectives.remove(&call).unwrap();
         for index in arrived {
             // NCCL may finish on some ranks and hang on the others.
-            if self.now < self.scenario.calm && self.scenario.faults > 0 && self.dice.chance(0.005) {
+            if self.now < self.scenario.faults_end && self.scenario.faults > 0 && self.rng.chance(0.005) {
                 continue;
             }
             let Some(Blocked { work, done, since, .. }) = self.workers[index].blocked.take_if(|it| it.call == call)
@@ -151,40 +157,56 @@ impl World {
 
     fn apply(&mut self, index: usize, work: Work, mut done: Done, votes: u64, time: Seconds) {
         let (update, from) = (work.update.as_ref().unwrap(), work.state.unwrap());
-        let flip = if self.goes_wrong(index, Flaw::Weights) { self.dice.word() } else { 0 };
+        let flip = if self.corrupts(index, Corruption::Weights) { self.rng.next_u64() } else { 0 };
         let worker = &mut self.workers[index];
         worker.state = toy::apply(worker.state, votes, update.energy) ^ flip;
-        worker.name = Some(StateName { step: from.step + 1, chain: update.chain, ..from });
+        worker.name = Some(StateId { step: from.step + 1, chain: update.chain, ..from });
         done.update_nanos += (time * 1e9) as u64;
         self.job(index, work, done, time);
     }
 
     fn job(&mut self, index: usize, work: Work, mut done: Done, update_time: Seconds) {
-        let Worker { state, granule, .. } = self.workers[index];
-        let (mut pairs, mut reports) = (0, Vec::new());
+        let SimWorker { state, granule, .. } = self.workers[index];
+        let spec = self.scenario.plan.spec.clone();
+        let term = toy::term(&spec.profile, state);
+        let mut pairs = 0;
+        let mut reports = Vec::new();
         done.digest = state;
         match work.job.clone() {
             None => {}
             Some(work::Job::Evaluate(shard)) => {
-                let lie = u64::from(self.goes_wrong(index, Flaw::Advantages));
+                let lie = u64::from(self.corrupts(index, Corruption::Advantages));
                 let advantages = toy::advantages(state ^ lie, shard.seed, shard.first, shard.pairs);
-                done.values = advantages.into_iter().flat_map(i32::to_le_bytes).collect();
+                let objective_sum = term * f64::from(2 * shard.pairs);
+                let result = EvaluateResult { advantages: Advantages::encode(advantages).into(), objective_sum };
+                done.result = Some(done::Result::Evaluation(result));
                 pairs = shard.pairs.next_multiple_of(granule);
             }
-            Some(work::Job::Score(score)) => (done.sum, pairs) = (u64::from(score.windows) * (state >> 44), 1),
-            Some(work::Job::Snapshot(_)) => {
-                (done.sum, done.weights_hash) = (8, format!("{state:064x}"));
-                let parts = [Bytes::copy_from_slice(&state.to_le_bytes()), Bytes::from_static(b"model")];
-                reports.extend(parts.map(|bytes| report::Kind::Chunk(Chunk { bytes })));
+            Some(work::Job::Score(score)) => {
+                let result = ScoreResult { objective_sum: term * f64::from(score.items), terms: score.items.into() };
+                done.result = Some(done::Result::Score(result));
+                pairs = 1;
             }
-            Some(work::Job::Checksum(votes)) => (done.sum, self.checksums) = (toy::votes(&votes), self.checksums + 1),
-            Some(work::Job::NameGroup(_)) if self.scenario.nccl_missing => done = skipped(),
-            Some(work::Job::NameGroup(_)) => {}
+            Some(work::Job::Snapshot(_)) => {
+                let mut result = SnapshotResult { state_bytes: 0, weights_hash: format!("{state:064x}") };
+                if spec.profile.has_snapshots {
+                    result.state_bytes = 8;
+                    let parts = [Bytes::copy_from_slice(&state.to_le_bytes()), Bytes::from_static(b"model")];
+                    reports.extend(parts.map(|bytes| report::Kind::Chunk(Chunk { bytes })));
+                }
+                done.result = Some(done::Result::Snapshot(result));
+            }
+            Some(work::Job::Checksum(votes)) => {
+                done.result = Some(done::Result::VotesChecksum(toy::votes(&votes)));
+                self.checksums += 1;
+            }
+            Some(work::Job::CreateGroup(_)) if self.scenario.nccl_missing => done = skipped(),
+            Some(work::Job::CreateGroup(_)) => done.result = Some(done::Result::GroupId(Bytes::new())),
             Some(work::Job::JoinGroup(join)) => {
-                return self.meet(index, (self.incarnation, join.group, None), join.ranks, 0, work, done);
+                return self.enter_collective(index, (self.incarnation, join.group, None), join.ranks, 0, work, done);
             }
         }
-        let time = f64::from(pairs) * self.pair_time(index) * self.dice.between(0.97, 1.03);
+        let time = f64::from(pairs) * self.pair_time(index) * self.rng.between(0.97, 1.03);
         done.job_nanos = (time * 1e9) as u64;
         reports.push(report::Kind::Done(done));
         self.reply(index, update_time + time, reports);
@@ -196,10 +218,10 @@ impl World {
 
     fn reply(&mut self, index: usize, mut time: Seconds, reports: Vec<report::Kind>) {
         // A device may stall while its heartbeats go on.
-        if self.now < self.scenario.calm && self.scenario.faults > 0 && self.dice.chance(0.002) {
-            time += self.dice.between(0.2, 2.0);
+        if self.now < self.scenario.faults_end && self.scenario.faults > 0 && self.rng.chance(0.002) {
+            time += self.rng.between(0.2, 2.0);
         }
         self.workers[index].busy = true;
-        self.after(time, Happening::Computed(self.workers[index].session.unwrap(), reports));
+        self.after(time, SimEvent::Computed(self.workers[index].session.unwrap(), reports));
     }
 }

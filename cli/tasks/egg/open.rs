@@ -2,48 +2,51 @@
 
 use std::path::{Path, PathBuf};
 
-use brood_coordinator::{FirstState, InitFrom, Run, RunOptions};
-use brood_corpus::{Cache, Corpus, Split};
-use brood_egg::{Context, Origin};
+use brood_coordinator::{Manifest, RunFolder, RunOptions};
+use brood_corpus::{Cache, Corpus};
+use brood_egg::Context;
 use brood_kernels::Device;
+use brood_models::internal::MODEL_FILE;
 
-use super::saved;
+use super::{Inputs, StoredRun, banner, saved};
 use crate::failure::{Failure, Result};
 use crate::options::RunFlags;
 use crate::screen::log;
 use crate::screen::units::{counted, grouped};
-
-pub struct Opened {
-    pub run: Run,
-    /// The sizes of its texts, for the banner.
-    pub data: String,
-}
+use crate::tasks::OpenedRun;
 
 /// Checks the settings before it builds the corpus, which may take long, and both before it touches the run folder.
-pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&Device>) -> Result<Opened> {
+pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&Device>) -> Result<OpenedRun> {
     check_out(flags)?;
     let request = flags.request();
-    let seq_len = match brood_coordinator::read_settings(&flags.out)? {
-        Some(_) => None,
-        None => Some(request.resolve(&Context { workers, ..Context::default() })?.seq_len),
-    };
-    let (corpus, valid) = corpora(flags, cache_dir)?;
-    let len = |corpus: &Corpus| corpus.as_ref().len() as u64;
-    let lengths = valid.as_ref().map_or_else(|| Split::lengths(len(&corpus)), |valid| (len(&corpus), len(valid)));
-    if let Some(seq_len) = seq_len {
-        check_lengths(flags, lengths, seq_len)?;
+    let mut new_settings = None;
+    if let Some(manifest) = Manifest::read(&flags.out)? {
+        StoredRun::read(&manifest)?;
+    } else {
+        new_settings = Some(request.resolve(&Context { workers, ..Context::default() })?);
     }
-    let run = Run::open(RunOptions {
-        out: flags.out.clone(),
-        request,
-        workers,
-        corpus,
-        valid,
-        init_from: flags.init_from.clone().map(|path| init_from(path, device.cloned())),
-        eval_every: flags.eval_every,
-        keep_every: flags.keep_every,
-    })?;
-    Ok(Opened { run, data: format!("{} to train on, {} held out", counted(lengths.0, "byte"), grouped(lengths.1)) })
+    let (corpus, valid) = corpora(flags, cache_dir)?;
+    let options = RunOptions { workers, eval_every: flags.eval_every, keep_every: flags.keep_every };
+    let mut inputs = Inputs::new(request, options, corpus, valid);
+    let (train, held_out) = inputs.lengths();
+    if let Some(settings) = new_settings {
+        check_lengths(flags, train, held_out, settings.seq_len)?;
+    }
+
+    let folder = RunFolder::lock(&flags.out)?;
+    let manifest = folder.manifest()?;
+    if let Some(path) = &flags.init_from {
+        // A run that resumes under the same name does not read the model again, so it may be gone by then.
+        let source = path.display().to_string();
+        let is_known = manifest.as_ref().is_some_and(|manifest| manifest.init_from.as_ref() == Some(&source));
+        inputs.start_from(source, if is_known { None } else { Some(saved::state(path, device)?) });
+    }
+    let run = match manifest {
+        Some(manifest) => inputs.resume(folder, manifest)?,
+        None => inputs.create(folder)?,
+    };
+    let data = format!("{} to train on, {} held out", counted(train, "byte"), grouped(held_out));
+    Ok(OpenedRun { run, data, model: flags.out.join(MODEL_FILE), announce: banner::announce })
 }
 
 fn check_out(flags: &RunFlags) -> Result<()> {
@@ -74,7 +77,7 @@ fn corpora(flags: &RunFlags, cache_dir: &Path) -> Result<(Corpus, Option<Corpus>
     Ok((corpus, valid))
 }
 
-fn check_lengths(flags: &RunFlags, (train, held_out): (u64, u64), seq_len: u32) -> Result<()> {
+fn check_lengths(flags: &RunFlags, train: u64, held_out: u64, seq_len: u32) -> Result<()> {
     if train <= seq_len.into() {
         let (train, window) = (counted(train, "byte"), seq_len + 1);
         let cause = format!("{train} to train on is shorter than a window of {window}; add text, or lower --seq-len");
@@ -84,13 +87,4 @@ fn check_lengths(flags: &RunFlags, (train, held_out): (u64, u64), seq_len: u32) 
         return Err(Failure::file(flags.valid.first().unwrap_or(&flags.text.data[0]), "too short to score; add text"));
     }
     Ok(())
-}
-
-fn init_from(path: PathBuf, device: Option<Device>) -> InitFrom {
-    let source = path.display().to_string();
-    let load = move || {
-        let state = saved::state(&path, device.as_ref())?;
-        Ok(FirstState { bytes: state.to_bytes(), origin: Origin { shape: state.shape(), digest: state.digest() } })
-    };
-    InitFrom { source, load: Box::new(load) }
 }

@@ -8,7 +8,7 @@ use brood_proto::wire::{self, FinishReason, GenerateRequest, GenerateResponse, M
 use brood_proto::{Generator, Server};
 use serde::Serialize;
 
-use super::generate::{Answers, Printer};
+use super::generate::{CompletionWriter, Printer};
 use crate::failure::{Failure, Result};
 use crate::options::Generate;
 use crate::prompts;
@@ -63,7 +63,7 @@ fn cut_short() -> Failure {
 
 fn many(flags: &Generate, path: &Path, connect: impl FnOnce() -> Result<Generator>) -> Result<()> {
     let entries = prompts::read(path, flags.start.prompt_field.as_deref())?;
-    let (mut generator, mut answers) = (connect()?, Answers::new(entries.len()));
+    let (mut generator, mut answers) = (connect()?, CompletionWriter::new(entries.len()));
     let (mut entries, most) = (entries.into_iter().peekable(), MAX_CHOICES.min(flags.start.batch as usize));
     while let Some(first) = entries.next() {
         let (mut size, mut group) = (size_of(&first.prompt), vec![first]);

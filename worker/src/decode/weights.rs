@@ -11,65 +11,65 @@ use brood_proto::wire::ServedModel;
 use super::RUN_SLOTS;
 
 /// Opens a copy of some weights with this many slots, on any thread and as often as needed.
-pub type Opener = Arc<dyn Fn(usize) -> brood_models::Result<Model> + Send + Sync>;
+pub type ModelLoader = Arc<dyn Fn(usize) -> brood_models::Result<Model> + Send + Sync>;
 
 /// One set of weights.
 #[derive(Clone)]
-pub(super) struct Edition {
+pub(super) struct Version {
     /// Sequences are batched together if they have the same.
     pub number: u64,
     pub reader: Reader,
     /// For a copy of a run's weights: their step, and how to open them.
-    pub copy: Option<(u64, Opener)>,
+    pub copy: Option<(u64, ModelLoader)>,
 }
 
-impl Edition {
+impl Version {
     pub fn of(model: &Model) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         Self { number: COUNT.fetch_add(1, Relaxed), reader: Reader::of(model), copy: None }
     }
 
-    fn copied(step: u64, opener: Opener) -> brood_models::Result<Self> {
-        let edition = Self::of(&opener(RUN_SLOTS)?);
-        Ok(Self { copy: Some((step, opener)), ..edition })
+    fn copied(step: u64, loader: ModelLoader) -> brood_models::Result<Self> {
+        let version = Self::of(&loader(RUN_SLOTS)?);
+        Ok(Self { copy: Some((step, loader)), ..version })
     }
 }
 
 /// Holds the newest copy of a run's weights. A sequence keeps the copy that it began with.
 #[derive(Clone)]
-pub struct Shelf(Arc<Mutex<Edition>>);
+pub struct WeightStore(Arc<Mutex<Version>>);
 
-impl Shelf {
+impl WeightStore {
     /// With the weights after `step`.
-    pub fn new(step: u64, opener: Opener) -> brood_models::Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(Edition::copied(step, opener)?))))
+    pub fn new(step: u64, loader: ModelLoader) -> brood_models::Result<Self> {
+        Ok(Self(Arc::new(Mutex::new(Version::copied(step, loader)?))))
     }
 
-    pub(crate) fn replace(&self, step: u64, opener: Opener) -> brood_models::Result<()> {
-        let edition = Edition::copied(step, opener)?;
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = edition;
+    pub(crate) fn replace(&self, step: u64, loader: ModelLoader) -> brood_models::Result<()> {
+        let version = Version::copied(step, loader)?;
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = version;
         Ok(())
     }
 }
 
 pub(super) enum Source {
-    Resident(Edition),
-    Shelf(Shelf),
+    Resident(Version),
+    WeightStore(WeightStore),
 }
 
 /// By their served names.
 pub(super) type Sources = BTreeMap<String, Source>;
 
 impl Source {
-    pub fn edition(&self) -> Edition {
+    pub fn version(&self) -> Version {
         match self {
-            Self::Resident(edition) => edition.clone(),
-            Self::Shelf(shelf) => shelf.0.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+            Self::Resident(version) => version.clone(),
+            Self::WeightStore(store) => store.0.lock().unwrap_or_else(PoisonError::into_inner).clone(),
         }
     }
 
     pub fn announce(&self, name: &str) -> ServedModel {
-        let reader = self.edition().reader;
+        let reader = self.version().reader;
         ServedModel { name: name.into(), chat: reader.has_chat(), vocabulary: reader.vocabulary_size() as u32 }
     }
 }

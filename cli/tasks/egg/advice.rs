@@ -2,7 +2,7 @@
 
 use brood_egg::{Context, Preset, Request, Settings};
 
-use super::units::{counted, grouped};
+use crate::screen::units::{counted, grouped};
 
 /// With fewer steps than this, the same tokens teach more when they are spent on a smaller population.
 const FEW_STEPS: u64 = 200;
@@ -12,14 +12,14 @@ const AMPLE_POPULATION: u32 = 65_536;
 const LONG_SECONDS: f64 = 3600.0;
 
 /// The fleet that a run starts on.
-pub struct Start {
+pub struct FleetSize {
     pub workers: u64,
     /// The pairs that fill its largest GPU once, or 0 if it has none.
     pub granule: u32,
     pub expected_seconds: f64,
 }
 
-pub fn warnings(settings: &Settings, start: &Start) -> Vec<String> {
+pub fn warnings(settings: &Settings, fleet: &FleetSize) -> Vec<String> {
     let mut warnings = Vec::new();
     if settings.steps < FEW_STEPS {
         let steps = counted(settings.steps, "step");
@@ -27,21 +27,21 @@ pub fn warnings(settings: &Settings, start: &Start) -> Vec<String> {
             "the budget leaves only {steps}, too few to learn much; raise it, or lower --population or --seq-len"
         ));
     }
-    let (each, enough) = (u64::from(settings.population) / start.workers.max(1), 2 * u64::from(start.granule));
+    let (each, enough) = (u64::from(settings.population) / fleet.workers.max(1), 2 * u64::from(fleet.granule));
     if 3 * each < 2 * enough {
         warnings.push(format!(
             "each GPU gets {} members, too little work to keep it busy; use --population {} or more",
             grouped(each),
-            enough * start.workers,
+            enough * fleet.workers,
         ));
     }
-    if start.granule > 0 && settings.steps > MANY_STEPS && settings.population < AMPLE_POPULATION {
+    if fleet.granule > 0 && settings.steps > MANY_STEPS && settings.population < AMPLE_POPULATION {
         warnings.push(format!(
             "the budget makes {}; the same tokens teach more with --population {AMPLE_POPULATION} or more",
             counted(settings.steps, "step"),
         ));
     }
-    if start.granule == 0 && start.expected_seconds > LONG_SECONDS && is_larger_than_tiny(settings) {
+    if fleet.granule == 0 && fleet.expected_seconds > LONG_SECONDS && is_larger_than_tiny(settings) {
         warnings.push("this run takes over an hour on the CPU; --preset tiny learns something in minutes".to_owned());
     }
     warnings
@@ -59,7 +59,8 @@ mod tests {
 
     fn advise(preset: Preset, steps: u64, workers: u64, granule: u32, expected_seconds: f64) -> String {
         let request = Request { preset: Some(preset), steps: Some(steps), ..Request::default() };
-        warnings(&request.resolve(&Context::default()).unwrap(), &Start { workers, granule, expected_seconds }).concat()
+        warnings(&request.resolve(&Context::default()).unwrap(), &FleetSize { workers, granule, expected_seconds })
+            .concat()
     }
 
     #[test]

@@ -3,58 +3,60 @@
 use std::collections::VecDeque;
 
 use super::Seconds;
-use super::round::{Job, Ticket};
+use super::round::{RoundKind, ShardId};
 
 /// An order may take three times its estimate, and this much more, before it is overdue.
-pub(super) const SLACK: Seconds = 0.1;
+pub(super) const DEADLINE_SLACK: Seconds = 0.1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Stage {
-    /// Fetching text or compiling kernels, which may take any time.
+    /// Fetching data or compiling kernels, which may take any time.
     #[default]
     Preparing,
     /// Gets every update.
     Following,
     /// Too far behind to catch up by replay. It waits for the next snapshot.
-    Stranded,
+    AwaitingSnapshot,
     /// Fell behind again after that snapshot. It gets no orders until it is tried anew.
     TooSlow { until: Seconds },
 }
 
 /// What an order asks for, besides an update.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Errand {
+pub(super) enum Job {
     #[default]
-    Nothing,
+    UpdateOnly,
     Restore,
     Shard {
-        ticket: Ticket,
-        job: Job,
+        shard_id: ShardId,
+        kind: RoundKind,
         items: usize,
     },
-    NameGroup(u64),
+    CreateGroup(u64),
     JoinGroup(u64),
 }
 
 /// An order that has not been answered.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Pending {
+pub(super) struct PendingOrder {
     /// The state that it leaves the worker in.
     pub step: u64,
+    /// Whether it carries an update.
     pub updates: bool,
     /// Set if the update is an all-reduce: the worker's part of the votes.
-    pub part: Option<Ticket>,
-    pub errand: Errand,
+    pub vote_shard: Option<ShardId>,
+    pub job: Job,
     pub estimate: Seconds,
     /// Its answer no longer counts.
-    pub void: bool,
+    pub stale: bool,
 }
 
 /// What a worker has reported of the head.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Witness {
+pub(super) struct HeadReport {
     pub digest: u64,
-    pub moved: (u64, u64),
+    pub moved_up: u64,
+    pub moved_down: u64,
     /// The checksum of the all-reduced votes that brought it there.
     pub total_votes: Option<u64>,
     pub forward: Seconds,
@@ -73,39 +75,41 @@ impl Estimate {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Member {
+pub(super) struct Worker {
     pub name: String,
     pub device: String,
     pub instance: u64,
     pub stage: Stage,
-    pub heard: Seconds,
-    pub queue: VecDeque<Pending>,
+    pub last_heard: Seconds,
+    pub queue: VecDeque<PendingOrder>,
     /// When it could start on the first order in its queue.
-    pub since: Seconds,
+    pub busy_since: Seconds,
     /// The state that its queue will leave it in, or `None` if it needs a snapshot.
     pub cursor: Option<u64>,
     /// Its part of the votes of the next update, if that is an all-reduce.
-    pub part: Option<Ticket>,
-    pub witness: Option<Witness>,
-    /// In a whole granule.
+    pub vote_shard: Option<ShardId>,
+    pub head_report: Option<HeadReport>,
+    /// The time of one pair, in a whole granule.
     pub pair_time: Estimate,
     /// The pairs that its device runs at once.
     pub granule: u32,
     /// What a step costs it whatever its share: the update and the wire.
     pub overhead: Estimate,
-    /// It has had its pause, and has evaluated nothing since.
-    pub rescued: bool,
+    /// The run has paused once for it to restore a snapshot, and it has evaluated nothing since.
+    pub had_pause: bool,
     pub times_too_slow: u32,
     pub times_wrong: u32,
     /// It owes a sample.
     pub sampling: bool,
     /// The chunks of a snapshot so far.
     pub upload: Vec<u8>,
+    /// Of the latest step's pairs, from 0 to 1.
     pub share: f64,
+    /// Evaluated since it joined.
     pub pairs: u64,
 }
 
-impl Member {
+impl Worker {
     pub fn is_ready(&self) -> bool {
         self.stage != Stage::Preparing
     }
@@ -121,7 +125,9 @@ impl Member {
 
     /// How far past its due time the order in hand is. Negative while it is not overdue.
     pub fn lateness(&self, now: Seconds) -> Seconds {
-        self.queue.front().map_or(f64::NEG_INFINITY, |front| now - self.since - 3.0 * front.estimate - SLACK)
+        self.queue
+            .front()
+            .map_or(f64::NEG_INFINITY, |front| now - self.busy_since - 3.0 * front.estimate - DEADLINE_SLACK)
     }
 
     pub fn is_overdue(&self, now: Seconds) -> bool {
@@ -130,31 +136,35 @@ impl Member {
 
     /// The time until its queue should be done.
     pub fn backlog(&self, now: Seconds) -> Seconds {
-        let spent = self.queue.front().map_or(0.0, |front| front.estimate.min(now - self.since));
+        let spent = self.queue.front().map_or(0.0, |front| front.estimate.min(now - self.busy_since));
         self.queue.iter().map(|pending| pending.estimate).sum::<Seconds>() - spent
     }
 
-    pub fn enqueue(&mut self, now: Seconds, pending: Pending) {
+    pub fn enqueue(&mut self, now: Seconds, pending: PendingOrder) {
         if self.is_idle() {
-            self.since = now;
+            self.busy_since = now;
         }
         self.cursor = Some(pending.step);
         self.queue.push_back(pending);
     }
 
-    /// Disowns its state and whatever it has yet to answer.
-    pub fn void(&mut self) {
-        self.queue.iter_mut().for_each(|pending| pending.void = true);
-        (self.cursor, self.part, self.witness) = (None, None, None);
+    /// Distrusts its state, and ignores whatever it has yet to answer.
+    pub fn invalidate(&mut self) {
+        self.queue.iter_mut().for_each(|pending| pending.stale = true);
+        self.cursor = None;
+        self.vote_shard = None;
+        self.head_report = None;
     }
 
     pub fn prepare(&mut self) {
-        self.void();
-        (self.stage, self.rescued, self.pairs) = (Stage::Preparing, false, 0);
+        self.invalidate();
+        self.stage = Stage::Preparing;
+        self.had_pause = false;
+        self.pairs = 0;
     }
 
-    pub fn forgive(&mut self, gap: Seconds) {
-        self.heard += gap;
-        self.since += gap;
+    pub fn extend_deadlines(&mut self, gap: Seconds) {
+        self.last_heard += gap;
+        self.busy_since += gap;
     }
 }

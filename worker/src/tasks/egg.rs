@@ -3,43 +3,44 @@
 use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use brood_corpus::Corpus;
 use brood_egg::loss::SCORE_WINDOW;
-use brood_egg::{Evaluation, Settings, Shard, State};
-use brood_es::{Applied, Fitness, PairRange, StepSeed};
-use brood_kernels::{Device, Error, Group, Result, Trainer, Votes};
-use brood_models::internal as models;
-use brood_models::{Prompt, Sampling};
+use brood_egg::{Settings, Shard, State};
+use brood_es::{Applied, Fitness, PairRange, StepSeed, Total};
+use brood_kernels::{Device, Error, Result, Text, Trainer, Votes};
+use brood_models::{Prompt, Sampling, internal as models};
 use brood_proto::wire::Sample;
 
-use crate::decode::Opener;
+use super::{Evaluation, Sampler, Snapshot, Speed, SplitUpdate, Task, TaskSpec};
+use crate::decode::ModelLoader;
 use crate::orders::from_device;
-use crate::task::{Backend, Sampler, Snapshot, Task};
-use crate::texts::Texts;
 
 const PROMPT_BYTES: usize = 48;
 const SAMPLE_BYTES: usize = 96;
 const SAMPLE_TEMPERATURE: f64 = 0.7;
 
-impl Backend for Device {
-    fn name(&self) -> String {
-        self.name()
-    }
+/// A shard is long enough to time once it takes this long.
+const MIN_TIMED_SHARD: Duration = Duration::from_millis(10);
 
-    fn granule(&self) -> u32 {
-        if self.is_gpu() { self.granule() } else { 1 }
-    }
+struct Texts {
+    train: Text,
+    /// To score, and to take prompts from.
+    held_out: Text,
+}
 
-    fn task(&self, settings: &str, texts: Texts) -> Result<Box<dyn Task>> {
-        Ok(Box::new(EggTask::new(settings, texts, |state| self.trainer(state))?))
-    }
-
-    fn group_id(&self) -> Result<Vec<u8>> {
-        self.group_id()
-    }
-
-    fn join_group(&self, id: &[u8], rank: u32, ranks: u32, give_up: &dyn Fn() -> bool) -> Result<Box<dyn Group>> {
-        self.join_group(id, rank, ranks, give_up)
+impl Texts {
+    /// A run's data sets are its corpus, and its held-out text unless that is split from the corpus.
+    fn of(datasets: &[Corpus]) -> Result<Self> {
+        match datasets {
+            [corpus, valid] => Ok(Self { train: Arc::new(corpus.clone()), held_out: Arc::new(valid.clone()) }),
+            [corpus] => {
+                let split = corpus.split().map_err(|error| Error::Usage(error.to_string()))?;
+                Ok(Self { train: Arc::new(split.train), held_out: Arc::new(split.held_out) })
+            }
+            _ => Err(Error::Usage(format!("the run has {} data sets, but EGG takes 1 or 2", datasets.len()))),
+        }
     }
 }
 
@@ -48,20 +49,37 @@ pub struct EggTask {
     settings: Settings,
     texts: Texts,
     trainer: Box<dyn Trainer>,
+    granule: u32,
     /// The first state's digest, until the trainer is restored or updated. A large state takes long to draw again.
     untouched: Option<u64>,
 }
 
 impl EggTask {
-    /// From a run's settings in JSON. `trainer` is given the first state.
-    pub fn new(settings: &str, texts: Texts, trainer: impl FnOnce(&State) -> Result<Box<dyn Trainer>>) -> Result<Self> {
-        let settings: Settings = serde_json::from_str(settings)
+    pub(super) fn on(device: &Device, spec: TaskSpec<'_>) -> Result<Self> {
+        let granule = if device.is_gpu() { device.granule().max(1) } else { 1 };
+        Self::new(spec, granule, |state| device.trainer(state))
+    }
+
+    /// `trainer` is given the first state, and runs `granule` pairs at once.
+    pub fn new(
+        spec: TaskSpec<'_>,
+        granule: u32,
+        trainer: impl FnOnce(&State) -> Result<Box<dyn Trainer>>,
+    ) -> Result<Self> {
+        let settings: Settings = serde_json::from_str(spec.settings)
             .map_err(|error| Error::Usage(format!("cannot use the run's settings: {error}")))?;
+        let texts = Texts::of(&spec.datasets)?;
         if (*texts.train).as_ref().len() <= settings.seq_len as usize {
             return Err(Error::Usage("the run's corpus is shorter than a window".into()));
         }
         let first = settings.first_state();
-        Ok(Self { trainer: trainer(&first)?, untouched: Some(first.digest()), settings, texts })
+        Ok(Self { trainer: trainer(&first)?, untouched: Some(first.digest()), granule, settings, texts })
+    }
+
+    fn time_shard(&mut self, pairs: u32) -> Result<Duration> {
+        let began = Instant::now();
+        self.evaluate(StepSeed(0), PairRange::new(0, pairs))?;
+        Ok(began.elapsed())
     }
 }
 
@@ -90,18 +108,90 @@ impl Task for EggTask {
         self.settings.pairs()
     }
 
+    /// Times ever larger shards. That also warms the device up, so its first real shard is not taken for overdue.
+    fn measure_speed(&mut self) -> Result<Speed> {
+        let granule = self.granule;
+        let all = self.pairs();
+        self.time_shard(1)?;
+        // A CPU needs some pairs for each of its threads, however long one takes.
+        let threads = std::thread::available_parallelism().map_or(1, usize::from) as u32;
+        let enough = if granule > 1 { granule } else { 16 * threads };
+        let mut pairs = granule.max(4).min(all);
+        loop {
+            let mut took = self.time_shard(pairs)?;
+            if pairs == all || (took >= MIN_TIMED_SHARD && pairs >= enough) || took >= 50 * MIN_TIMED_SHARD {
+                // A short timing is easily disturbed, and cheap to repeat.
+                if took < 10 * MIN_TIMED_SHARD {
+                    took = took.min(self.time_shard(pairs)?);
+                }
+                let seconds_per_pair = took.as_secs_f64().max(1e-9) / f64::from(pairs.next_multiple_of(granule));
+                return Ok(Speed { seconds_per_pair, granule });
+            }
+            pairs = all.min(4 * pairs);
+        }
+    }
+
     fn restore(&mut self, state: Option<&[u8]>) -> Result<u64> {
         if let (Some(digest), None) = (self.untouched.take(), state) {
             return Ok(digest);
         }
         let state = state_of(&self.settings, state)?;
-        self.trainer.restore(&state).map(|()| state.digest())
+        self.trainer.restore(&state)?;
+        Ok(state.digest())
     }
 
     fn evaluate(&mut self, seed: StepSeed, pairs: PairRange) -> Result<Evaluation> {
-        self.trainer.evaluate(&Shard { seed, ..self.settings.shard(0, pairs) }, &self.texts.train)
+        let result = self.trainer.evaluate(&Shard { seed, ..self.settings.shard(0, pairs) }, &self.texts.train)?;
+        Ok(Evaluation { advantages: result.advantages, objective_sum: result.loss as f64 })
     }
 
+    fn update(&mut self, step: u64, seed: StepSeed, fitness: &[i8], energy: u64) -> Result<Applied> {
+        self.sum_votes(seed, 0, fitness)?;
+        self.apply(step, energy)
+    }
+
+    fn split_update(&mut self) -> Option<&mut dyn SplitUpdate> {
+        Some(self)
+    }
+
+    fn snapshot(&mut self) -> Result<Snapshot> {
+        let state = self.trainer.state()?;
+        let model = state.model();
+        Ok(Snapshot {
+            state: state.to_bytes(),
+            digest: state.digest(),
+            model: models::to_bytes(&model),
+            weights_hash: models::weights_hash(&model),
+        })
+    }
+
+    fn score(&mut self, windows: Range<usize>, stride: usize) -> Result<Total> {
+        let text = sampled((*self.texts.held_out).as_ref(), windows, stride);
+        Ok(Total { sum: self.trainer.score(&text)? as f64, count: text.len().saturating_sub(1) as u64 })
+    }
+
+    fn sampler(&mut self, seed: u64) -> Result<Sampler> {
+        let state = self.trainer.state()?;
+        let held_out = self.texts.held_out.clone();
+        Ok(Box::new(move || {
+            let text = (*held_out).as_ref();
+            let text = &text[(seed % text.len().saturating_sub(PROMPT_BYTES + SAMPLE_BYTES).max(1) as u64) as usize..];
+            let (prompt, truth) = text.split_at(PROMPT_BYTES.min(text.len() / 2));
+            let mut sampling = Sampling::default();
+            (sampling.max_tokens, sampling.temperature, sampling.seed) = (SAMPLE_BYTES, SAMPLE_TEMPERATURE, Some(seed));
+            let ids = Prompt::Ids(prompt.iter().map(|&byte| byte.into()).collect());
+            let text = models::generate(&state.model(), &ids, &sampling).ok()?.complete().ok()?.text;
+            let [prompt, truth] = [prompt, &truth[..SAMPLE_BYTES.min(truth.len())]].map(String::from_utf8_lossy);
+            Some(Sample { step: 0, prompt: prompt.into(), text, truth: truth.into() })
+        }))
+    }
+
+    fn copy_model(&mut self) -> Result<ModelLoader> {
+        Ok(loader(self.trainer.state()?.model()))
+    }
+}
+
+impl SplitUpdate for EggTask {
     fn sum_votes(&mut self, seed: StepSeed, first: u32, fitness: &[i8]) -> Result<()> {
         self.trainer.sum_votes(seed, first, fitness)
     }
@@ -118,44 +208,10 @@ impl Task for EggTask {
         self.untouched = None;
         self.trainer.apply(self.settings.update(step, energy))
     }
-
-    fn snapshot(&mut self) -> Result<Snapshot> {
-        let state = self.trainer.state()?;
-        let model = state.model();
-        Ok(Snapshot {
-            state: state.to_bytes(),
-            digest: state.digest(),
-            model: models::to_bytes(&model),
-            weights_hash: models::weights_hash(&model),
-        })
-    }
-
-    fn score(&mut self, windows: Range<usize>, stride: usize) -> Result<u64> {
-        self.trainer.score(&sampled((*self.texts.held_out).as_ref(), windows, stride))
-    }
-
-    fn sampler(&mut self, seed: u64) -> Result<Sampler> {
-        let (state, held_out) = (self.trainer.state()?, self.texts.held_out.clone());
-        Ok(Box::new(move || {
-            let text = (*held_out).as_ref();
-            let text = &text[(seed % text.len().saturating_sub(PROMPT_BYTES + SAMPLE_BYTES).max(1) as u64) as usize..];
-            let (prompt, truth) = text.split_at(PROMPT_BYTES.min(text.len() / 2));
-            let mut sampling = Sampling::default();
-            (sampling.max_tokens, sampling.temperature, sampling.seed) = (SAMPLE_BYTES, SAMPLE_TEMPERATURE, Some(seed));
-            let ids = Prompt::Ids(prompt.iter().map(|&byte| byte.into()).collect());
-            let text = models::generate(&state.model(), &ids, &sampling).ok()?.complete().ok()?.text;
-            let [prompt, truth] = [prompt, &truth[..SAMPLE_BYTES.min(truth.len())]].map(String::from_utf8_lossy);
-            Some(Sample { step: 0, prompt: prompt.into(), text, truth: truth.into() })
-        }))
-    }
-
-    fn copy_model(&mut self) -> Result<Opener> {
-        Ok(opener(self.trainer.state()?.model()))
-    }
 }
 
 /// Opens these weights for decoding, without copying them again.
-pub fn opener(model: brood_egg::Model) -> Opener {
+pub fn loader(model: brood_egg::Model) -> ModelLoader {
     let model = Arc::new(model);
     Arc::new(move |slots| {
         let mut options = brood_models::Options::default();
@@ -201,10 +257,12 @@ mod tests {
         let device = Device::open(DeviceChoice::Cpu, &DeviceOptions::default()).unwrap();
         // The trainer holds another state than it was given, which shows whether it is loaded again.
         let (first, planted) = (settings.first_state().digest(), State::initial(settings.shape, 9));
+        let cache = tempfile::tempdir().unwrap();
+        let corpus = brood_corpus::Cache::new(cache.path()).store(&[0; 100]).unwrap();
         let is_loaded_after = |history: &dyn Fn(&mut EggTask)| {
-            let texts = Texts { train: Arc::new([0; 100]), held_out: Arc::new([0; 100]) };
             let json = serde_json::to_string(&settings).unwrap();
-            let mut task = EggTask::new(&json, texts, |_| device.trainer(&planted)).unwrap();
+            let spec = TaskSpec { task: brood_egg::TASK, settings: &json, datasets: vec![corpus.clone(); 2] };
+            let mut task = EggTask::new(spec, 1, |_| device.trainer(&planted)).unwrap();
             history(&mut task);
             assert_eq!(task.restore(None), Ok(first));
             task.snapshot().unwrap().digest == first

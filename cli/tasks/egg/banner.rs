@@ -1,0 +1,43 @@
+//! What a run of EGG says of itself as it starts.
+
+use brood_coordinator::Start;
+use brood_egg::{Rule, Settings};
+
+use super::advice::{self, FleetSize};
+use crate::screen::log;
+use crate::screen::progress::{banner, count_devices};
+use crate::screen::units::{counted, grouped, short, time};
+
+/// The model's size, and the size of a step.
+pub fn describe(settings: &Settings) -> [(&'static str, String); 2] {
+    let Settings { shape, population, seq_len, .. } = *settings;
+    let (layers, parameters) = (counted(shape.layers() as u64, "layer"), grouped(shape.parameters() as u64));
+    let (population, tokens) = (grouped(population.into()), grouped(settings.tokens_per_step()));
+    [
+        ("model", format!("EGG, {layers} × {} hidden, {parameters} parameters", shape.hidden())),
+        ("step", format!("population {population} × seq-len {seq_len} = {tokens} tokens")),
+    ]
+}
+
+pub fn announce(start: &Start) {
+    let settings = serde_json::from_value(serde_json::json!(start.profile.settings));
+    let settings: Settings = settings.expect("the profile was made from EGG's settings");
+    let Settings { steps, recipe, rule, rate, noise_scale, weight_decay, seed, .. } = settings;
+    for (name, value) in describe(&settings) {
+        banner(name, &value);
+    }
+    let tokens = short((steps * settings.tokens_per_step()) as f64);
+    let resumed = if start.step > 0 { format!("; resuming after step {}", grouped(start.step)) } else { String::new() };
+    banner("budget", &format!("{}, {tokens} tokens{resumed}", counted(steps, "step")));
+    let rate = if rule == Rule::Accumulate { format!(", rate {rate}, weight-decay {weight_decay}") } else { "".into() };
+    banner("recipe", &format!("{recipe}, rule {rule}{rate}, noise-scale {noise_scale}, seed {seed}"));
+    banner("devices", &count_devices(&start.devices));
+    let expected_seconds = ((steps - start.step) * settings.tokens_per_step()) as f64 / start.tokens_per_second;
+    if expected_seconds.is_finite() {
+        banner("expected", &format!("about {} at {} tokens/s", time(expected_seconds), short(start.tokens_per_second)));
+    }
+    let fleet = FleetSize { workers: start.devices.len() as u64, granule: start.granule, expected_seconds };
+    for warning in advice::warnings(&settings, &fleet) {
+        log::warning(&warning);
+    }
+}

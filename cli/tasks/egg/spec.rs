@@ -1,0 +1,157 @@
+//! Resolves what was asked for into a run for the coordinator, or checks it against a stored run.
+
+use brood_coordinator::{Calibration, Manifest, Run, RunFolder, RunOptions, RunSpec, SavedState};
+use brood_corpus::{Corpus, Hash, Split};
+use brood_egg::loss::score_window_count;
+use brood_egg::{Context, Origin, Prior, Request, Settings, State, TASK};
+use brood_es::JsonObject;
+use brood_proto::Error;
+use serde::{Deserialize, Serialize};
+
+/// EGG's part of `run.json`.
+#[derive(Serialize, Deserialize)]
+pub struct StoredRun {
+    pub settings: Settings,
+    request: Request,
+    corpus_hash: Hash,
+    /// Whether part of the corpus is held out of training.
+    held_out: bool,
+}
+
+impl StoredRun {
+    pub fn read(manifest: &Manifest) -> Result<Self, Error> {
+        if manifest.task != TASK {
+            let (path, task) = (manifest.path().display(), &manifest.task);
+            return Err(usage(format!("{path}: this is a run of the task {task:?}, and not of EGG")));
+        }
+        manifest.details()
+    }
+}
+
+/// All that a run is resolved from, but the fleet's speed.
+pub struct Inputs {
+    request: Request,
+    options: RunOptions,
+    corpus: Corpus,
+    /// Without it, held-out text is split from the corpus.
+    valid: Option<Corpus>,
+    /// The model to start from, as the user named it.
+    init_from: Option<String>,
+    /// That model's state, if it had to be read.
+    first: Option<(Origin, SavedState)>,
+}
+
+fn usage(error: impl ToString) -> Error {
+    Error::Usage(error.to_string())
+}
+
+impl Inputs {
+    /// For a run that starts from random weights.
+    pub fn new(request: Request, options: RunOptions, corpus: Corpus, valid: Option<Corpus>) -> Self {
+        Self { request, options, corpus, valid, init_from: None, first: None }
+    }
+
+    /// Starts from the model that the user named `source`. A run that has started under that name needs no `state`.
+    pub fn start_from(&mut self, source: String, state: Option<State>) {
+        self.init_from = Some(source);
+        self.first = state.map(|state| {
+            let digest = state.digest();
+            (Origin { shape: state.shape(), digest }, SavedState { digest, bytes: state.to_bytes().into() })
+        });
+    }
+
+    /// The bytes to train on, and those held out.
+    pub fn lengths(&self) -> (u64, u64) {
+        let length = |text: &Corpus| text.as_ref().len() as u64;
+        match &self.valid {
+            Some(valid) => (length(&self.corpus), length(valid)),
+            None => Split::lengths(length(&self.corpus)),
+        }
+    }
+
+    /// A new run in `folder`.
+    pub fn create(self, folder: RunFolder) -> Result<Run, Error> {
+        let spec = self.resolve(None)?;
+        let options = self.options;
+        let calibration = self.request.minutes.map(|minutes| Calibration {
+            minutes: minutes.into(),
+            resolve: Box::new(move |tokens_per_second| self.resolve(Some(tokens_per_second))),
+        });
+        Run::create(folder, spec, options, calibration)
+    }
+
+    /// The run in `folder`, if it is the one that was asked for.
+    pub fn resume(self, folder: RunFolder, manifest: Manifest) -> Result<Run, Error> {
+        let stored = StoredRun::read(&manifest)?;
+        let changes = self.changes(&manifest, &stored)?;
+        if !changes.is_empty() {
+            let (dir, changes) = (folder.dir().display(), changes.join(", "));
+            return Err(usage(format!(
+                "{dir} holds a different run: {changes}. Choose a new --out, \
+                 with --init-from {dir} to go on from this run's weights"
+            )));
+        }
+        Run::resume(folder, self.spec(manifest, &stored.settings)?, self.options)
+    }
+
+    /// With a budget in minutes and no speed yet, this gives the throwaway run that measures one.
+    fn resolve(&self, tokens_per_second: Option<f64>) -> Result<RunSpec, Error> {
+        let origin = self.first.as_ref().map(|(origin, _)| *origin);
+        let context = Context { workers: self.options.workers, origin, tokens_per_second };
+        let mut settings = self.request.resolve(&context).map_err(usage)?;
+        if settings.wants_prior() {
+            settings.prior = Some(match self.valid {
+                Some(_) => Prior::of(self.corpus.as_ref()),
+                None => Prior::of(self.corpus.split().map_err(usage)?.train.as_ref()),
+            });
+        }
+        let stored = StoredRun {
+            settings,
+            request: self.request.clone(),
+            corpus_hash: self.corpus.hash(),
+            held_out: self.valid.is_none(),
+        };
+        let calibrates = self.request.minutes.is_some() && tokens_per_second.is_none();
+        let identity = (&stored.settings, stored.corpus_hash, stored.held_out, calibrates);
+        let hash = blake3::hash(&serde_json::to_vec(&identity).map_err(usage)?);
+        let id = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+        self.spec(Manifest::new(id, TASK, self.init_from.clone(), &stored), &stored.settings)
+    }
+
+    fn spec(&self, manifest: Manifest, settings: &Settings) -> Result<RunSpec, Error> {
+        let (train_bytes, held_out_bytes) = self.lengths();
+        if train_bytes <= u64::from(settings.seq_len) || held_out_bytes < 2 {
+            return Err(usage(format!(
+                "{train_bytes} bytes to train on and {held_out_bytes} held out are too few for a seq-len of {}",
+                settings.seq_len
+            )));
+        }
+        Ok(RunSpec {
+            manifest,
+            profile: settings.profile(),
+            datasets: [self.corpus.clone()].into_iter().chain(self.valid.clone()).collect(),
+            held_out_items: score_window_count(held_out_bytes) as u32,
+            first_state: self.first.as_ref().map(|(_, state)| state.clone()),
+            summary_facts: JsonObject::from([("corpus_hash".into(), self.corpus.hash().to_string().into())]),
+        })
+    }
+
+    /// All that reaches the weights and differs from a stored run.
+    fn changes(&self, manifest: &Manifest, run: &StoredRun) -> Result<Vec<String>, Error> {
+        let settings = self.request.changes(&run.request, &run.settings).map_err(usage)?;
+        let mut changes: Vec<String> = settings.iter().map(ToString::to_string).collect();
+        if run.corpus_hash != self.corpus.hash() {
+            let [was, now] = [run.corpus_hash, self.corpus.hash()].map(|hash| hash.to_string());
+            changes.push(format!("the data has changed (its corpus hash was {was:.12} and is now {now:.12})"));
+        }
+        if run.held_out != self.valid.is_none() {
+            let change = if run.held_out { "was not given and now is" } else { "was given and now is not" };
+            changes.push(format!("--valid {change}, which changes the text that is trained on"));
+        }
+        if self.first.as_ref().is_some_and(|(origin, _)| Some(origin.digest) != run.settings.origin) {
+            let [was, now] = [&manifest.init_from, &self.init_from].map(|name| name.as_deref().unwrap_or("not set"));
+            changes.push(format!("init-from was {was} and is now {now}"));
+        }
+        Ok(changes)
+    }
+}

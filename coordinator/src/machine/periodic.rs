@@ -1,0 +1,83 @@
+//! When held-out data is scored, a snapshot taken and a sample asked for.
+
+use brood_es::noise::split_mix;
+use brood_proto::wire::{SampleRequest, order};
+
+use super::worker::Stage;
+use super::{Seconds, StateMachine};
+
+/// Without `--eval-every`, held-out data is scored about this often in a run.
+const SCORINGS: u64 = 20;
+
+/// Scoring and snapshots that the user did not ask for may each take about one part in this many of the run.
+const BUDGET: u64 = 50;
+
+/// However far apart samples are, one comes this soon, so that a short run has one.
+const FIRST_SAMPLE: Seconds = 3.0;
+
+#[derive(Debug, Default)]
+pub(super) struct PeriodicWork {
+    /// When training started or resumed.
+    pub started: Seconds,
+    /// The time spent on scoring since then.
+    pub scoring: Seconds,
+    pub next_snapshot: Seconds,
+    pub next_sample: Seconds,
+}
+
+impl StateMachine {
+    /// If the head is to be scored, the stride of the held-out items to take.
+    pub(super) fn scoring_due(&self) -> Option<u32> {
+        let step = self.step();
+        let profile = self.profile();
+        if step == profile.steps {
+            return Some(1);
+        }
+        if step == self.history.base().position.step || self.plan.calibration.is_some() {
+            return None;
+        }
+        if let Some(every) = self.plan.options.eval_every {
+            return step.is_multiple_of(every.get()).then_some(1);
+        }
+        let within_budget = self.periodic.scoring * BUDGET as f64 <= 1.5 * (self.now - self.periodic.started);
+        if !within_budget || !step.is_multiple_of(profile.steps.div_ceil(SCORINGS)) {
+            return None;
+        }
+        let run_tokens = profile.steps * profile.tokens_per_step();
+        let affordable_items = run_tokens / (SCORINGS * BUDGET * profile.held_out.tokens_per_item);
+        let items = affordable_items.max(profile.held_out.min_sample_items);
+        Some(u64::from(self.plan.spec.held_out_items).div_ceil(items) as u32)
+    }
+
+    /// Whether the head's model is one of those that the user wants kept.
+    pub(super) fn keeps_head(&self) -> bool {
+        self.step() > 0 && self.plan.options.keep_every.is_some_and(|every| self.step().is_multiple_of(every.get()))
+    }
+
+    pub(super) fn snapshot_due(&self) -> bool {
+        let timed = self.plan.calibration.is_none() && (self.now >= self.periodic.next_snapshot || self.keeps_head());
+        let awaited = self.workers.values().any(|worker| worker.stage == Stage::AwaitingSnapshot && worker.is_idle());
+        self.profile().has_snapshots && (timed || awaited || self.history.is_full())
+    }
+
+    /// Sets the time of the next snapshot, after one that `took` so long.
+    pub(super) fn schedule_snapshot(&mut self, took: Seconds) {
+        // A snapshot that waited for a lost worker says nothing about the next.
+        let cost = took.min(self.plan.transfer_time());
+        self.periodic.next_snapshot = self.now + self.options.snapshot_every.as_secs_f64().max(cost * BUDGET as f64);
+    }
+
+    /// Asks for a sample behind a worker's shard. The worker only copies its weights before it goes on.
+    pub(super) fn ask_for_sample(&mut self) {
+        let Some(every) = self.options.sample_every.filter(|_| self.plan.calibration.is_none()) else { return };
+        if self.now < self.periodic.next_sample.max(self.periodic.started + every.as_secs_f64().min(FIRST_SAMPLE)) {
+            return;
+        }
+        let step = self.step();
+        let Some((&id, worker)) = self.workers.iter_mut().find(|(_, worker)| worker.reaches(step)) else { return };
+        worker.sampling = true;
+        // Copying the weights takes a small part of the time of a transfer, so this keeps a large model's samples cheap.
+        self.periodic.next_sample = self.now + every.as_secs_f64().max(5.0 * self.plan.transfer_time());
+        self.send(id, order::Kind::Sample(SampleRequest { seed: split_mix(self.plan.run.id, step) }));
+    }
+}
