@@ -83,7 +83,7 @@ pub fn train(flags: &BenchTrain, signals: &Signals) -> Result<()> {
 
     let each = |seconds: f64| seconds / times.steps as f64;
     let tokens_per_second = settings.tokens_per_step() as f64 / each(times.whole);
-    let int8_ops_per_second = 2.0 * settings.shape.products_per_token() as f64 * tokens_per_second;
+    let int8_ops_per_second = 2.0 * settings.shape.macs_per_token() as f64 * tokens_per_second;
     let report = Report {
         tokens_per_second,
         device: workers.devices[0].name(),
@@ -145,7 +145,8 @@ fn letters() -> Vec<u8> {
 impl Report {
     fn text(&self, devices: &[String]) -> String {
         let part = |seconds: f64| format!("{}, {:.0}%", time(seconds), 100.0 * seconds / self.step_seconds);
-        let (ops, limit) = (short(self.int8_ops_per_second), short(self.int8_limit));
+        let ops = short(self.int8_ops_per_second);
+        let limit = short(self.int8_limit);
         let measured = [
             ("devices", count_devices(devices)),
             (

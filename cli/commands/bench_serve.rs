@@ -18,10 +18,10 @@ use crate::screen::units::{counted, grouped, short, time};
 const WARM_UP_TOKENS: usize = 8;
 
 /// A request that has neither an answer nor an error after this long counts as broken.
-const PATIENCE: Duration = Duration::from_secs(600);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How one request ended.
-enum Ending {
+enum Outcome {
     Whole(Timing),
     /// With an error in OpenAI's shape.
     Error(String),
@@ -92,8 +92,9 @@ pub fn run(flags: &BenchServe) -> Result<()> {
 
     brood_gateway::allow_many_connections();
     let warm = Barrier::new(flags.streams as usize + 1);
-    let (endings, seconds) = std::thread::scope(|scope| {
-        let (client, warm) = (&client, &warm);
+    let (outcomes, seconds) = std::thread::scope(|scope| {
+        let client = &client;
+        let warm = &warm;
         let clients: Vec<_> = (0..flags.streams).map(|number| scope.spawn(move || client.run(number, warm))).collect();
         warm.wait();
         let began = Instant::now();
@@ -101,7 +102,7 @@ pub fn run(flags: &BenchServe) -> Result<()> {
             clients.into_iter().flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         (joined.collect(), began.elapsed().as_secs_f64())
     });
-    let report = Report::new(endings, seconds, device, &client)?;
+    let report = Report::new(outcomes, seconds, device, &client)?;
     output::result(&flags.output, &report, &report.text(flags))?;
     if report.broken.is_empty() {
         Ok(())
@@ -120,12 +121,12 @@ fn choose_model(flags: &BenchServe, status: &Status) -> Result<String> {
 }
 
 impl Client<'_> {
-    fn run(&self, number: u32, warm: &Barrier) -> Vec<Ending> {
+    fn run(&self, number: u32, warm: &Barrier) -> Vec<Outcome> {
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
-        let agent = config.timeout_global(Some(PATIENCE)).build().new_agent();
+        let agent = config.timeout_global(Some(REQUEST_TIMEOUT)).build().new_agent();
         let ask = |round: u32, tokens| {
             let seed = u64::from(number) << 32 | u64::from(round);
-            self.ask(&agent, seed, tokens).unwrap_or_else(|cause| Ending::Broken(cause.to_string()))
+            self.ask(&agent, seed, tokens).unwrap_or_else(|cause| Outcome::Broken(cause.to_string()))
         };
         ask(0, WARM_UP_TOKENS.min(self.flags.max_tokens));
         warm.wait();
@@ -137,7 +138,7 @@ impl Client<'_> {
         agent: &ureq::Agent,
         seed: u64,
         tokens: usize,
-    ) -> std::result::Result<Ending, Box<dyn std::error::Error>> {
+    ) -> std::result::Result<Outcome, Box<dyn std::error::Error>> {
         // Every vocabulary has the ids below 256.
         let prompt: Vec<_> =
             (0..self.flags.prompt_tokens as u64).map(|at| brood_es::noise::split_mix(seed, at) % 256).collect();
@@ -149,29 +150,32 @@ impl Client<'_> {
         let request = self.key.iter().fold(request, |request, key| request.header("authorization", key.header()));
         let sent = Instant::now();
         let response = request.send(body.to_string())?;
-        let (mut timing, mut done) = (Timing { sent, first: Instant::now(), last: sent, tokens: 0 }, false);
+        let mut timing = Timing { sent, first: Instant::now(), last: sent, tokens: 0 };
+        let mut done = false;
         for line in BufReader::new(response.into_body().into_reader()).lines() {
             match line?.trim_start_matches("data: ") {
                 "" => {}
                 "[DONE]" => (timing.last, done) = (Instant::now(), true),
                 data => match serde_json::from_str(data)? {
-                    Chunk { error: Some(error), .. } => return Ok(Ending::Error(error.message)),
+                    Chunk { error: Some(error), .. } => return Ok(Outcome::Error(error.message)),
                     Chunk { usage, .. } => timing.tokens = usage.map_or(0, |usage| usage.completion_tokens),
                 },
             }
         }
-        if done { Ok(Ending::Whole(timing)) } else { Err("the stream ended without [DONE]".into()) }
+        if done { Ok(Outcome::Whole(timing)) } else { Err("the stream ended without [DONE]".into()) }
     }
 }
 
 impl Report {
-    fn new(endings: Vec<Ending>, seconds: f64, device: String, client: &Client) -> Result<Self> {
-        let (mut whole, mut errors, mut broken) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
-        for ending in endings {
-            match ending {
-                Ending::Whole(timing) => whole.push(timing),
-                Ending::Error(message) => *errors.entry(message).or_default() += 1,
-                Ending::Broken(cause) => *broken.entry(cause).or_default() += 1,
+    fn new(outcomes: Vec<Outcome>, seconds: f64, device: String, client: &Client) -> Result<Self> {
+        let mut whole = Vec::new();
+        let mut errors = BTreeMap::new();
+        let mut broken = BTreeMap::new();
+        for outcome in outcomes {
+            match outcome {
+                Outcome::Whole(timing) => whole.push(timing),
+                Outcome::Error(message) => *errors.entry(message).or_default() += 1,
+                Outcome::Broken(cause) => *broken.entry(cause).or_default() += 1,
             }
         }
         if let Some(cause) = errors.keys().chain(broken.keys()).next().filter(|_| whole.is_empty()) {
@@ -200,8 +204,10 @@ impl Report {
     }
 
     fn text(&self, flags: &BenchServe) -> String {
-        let (streams, rounds) = (counted(self.streams.into(), "stream"), counted(flags.rounds.into(), "request"));
-        let (median, slowest) = (time(self.median_first_token_seconds), time(self.slowest_first_token_seconds));
+        let streams = counted(self.streams.into(), "stream");
+        let rounds = counted(flags.rounds.into(), "request");
+        let median = time(self.median_first_token_seconds);
+        let slowest = time(self.slowest_first_token_seconds);
         let measured = [
             ("model", format!("{} on {}", self.model, self.device)),
             ("load", format!("{streams} of {rounds}, each of {} + {} tokens", flags.prompt_tokens, flags.max_tokens)),

@@ -14,23 +14,29 @@ use crate::screen::units::counted;
 use crate::tasks::egg::saved;
 
 pub fn run(flags: &Eval) -> Result<()> {
-    let (bits_per_byte, bytes, mut json) =
+    let Scored { bits_per_byte, bytes, mut json } =
         if is_pretrained(&flags.model.name) { pretrained(flags)? } else { egg(flags)? };
-    (json["bits_per_byte"], json["bytes"]) = (bits_per_byte.into(), bytes.into());
+    json["bits_per_byte"] = bits_per_byte.into();
+    json["bytes"] = bytes.into();
     output::result(&flags.output, &json, &format!("{bits_per_byte:.4} bits per byte, over {}", counted(bytes, "byte")))
 }
 
-/// Bits per byte, bytes, and what else `--json` tells.
-type Scored = (f64, u64, Value);
+struct Scored {
+    bits_per_byte: f64,
+    bytes: u64,
+    /// What else `--json` tells.
+    json: Value,
+}
 
 fn egg(flags: &Eval) -> Result<Scored> {
     check_for_egg(&flags.model.options(&flags.device, flags.context))?;
     let device = Device::open(flags.device.device, &flags.device.options())?;
-    let (model, corpus) = (saved::model(&flags.model.name)?, corpus(flags)?);
+    let model = saved::model(&flags.model.name)?;
+    let corpus = corpus(flags)?;
     let mut show = progress(&corpus);
     let score = score(&model, &device, corpus.as_ref(), |score| show(score.bytes, score.bits_per_byte()))?;
     let json = json!({ "device": device.name(), "weights_hash": weights_hash(&model), "corpus_hash": corpus.hash() });
-    Ok((score.bits_per_byte(), score.bytes, json))
+    Ok(Scored { bits_per_byte: score.bits_per_byte(), bytes: score.bytes, json })
 }
 
 fn pretrained(flags: &Eval) -> Result<Scored> {
@@ -39,7 +45,7 @@ fn pretrained(flags: &Eval) -> Result<Scored> {
     let mut show = progress(&corpus);
     let score = evaluate(&mut model, corpus.as_ref(), flags.context, |score| show(score.bytes, score.bits_per_byte()))?;
     let json = json!({ "device": device_name(&model), "tokens": score.tokens, "corpus_hash": corpus.hash() });
-    Ok((score.bits_per_byte(), score.bytes, json))
+    Ok(Scored { bits_per_byte: score.bits_per_byte(), bytes: score.bytes, json })
 }
 
 fn corpus(flags: &Eval) -> Result<Corpus> {
@@ -52,7 +58,8 @@ fn corpus(flags: &Eval) -> Result<Corpus> {
 }
 
 fn progress(corpus: &Corpus) -> impl FnMut(u64, f64) {
-    let (mut meter, len) = (Meter::new(0.0), corpus.as_ref().len());
+    let mut meter = Meter::new(0.0);
+    let len = corpus.as_ref().len();
     move |bytes, loss| {
         meter.show(bytes as f64 / len as f64, || {
             format!("{loss:.4} bits per byte, over {} so far", counted(bytes, "byte"))

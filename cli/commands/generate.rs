@@ -60,7 +60,8 @@ impl Printer {
 
 fn open(flags: &Generate, slots: usize) -> Result<Model> {
     let mut options = flags.model.options(&flags.device, flags.context);
-    (options.sinks, options.slots) = (flags.sinks, slots);
+    options.sinks = flags.sinks;
+    options.slots = slots;
     load::model(&flags.model.name, &options, &flags.device)
 }
 
@@ -87,7 +88,8 @@ impl CompletionWriter {
     pub fn print(&mut self, id: Option<Value>, completion: impl Serialize) -> Result<()> {
         output::json_line(&Answer { id, completion })?;
         self.done += 1;
-        let (done, total) = (self.done, self.total);
+        let done = self.done;
+        let total = self.total;
         self.meter.show(done as f64 / total as f64, || format!("{} of {}", grouped(done), counted(total, "prompt")));
         Ok(())
     }

@@ -38,7 +38,8 @@ pub fn run(flags: &Generate, server: &Server) -> Result<()> {
     if let Some(path) = &flags.start.prompts {
         return many(flags, path, connect);
     }
-    let (mut generator, request) = (connect()?, request(flags, vec![flags.start.prompt()]));
+    let mut generator = connect()?;
+    let request = request(flags, vec![flags.start.prompt()]);
     if flags.output.json {
         return output::json_line(&complete(&mut generator, request)?[0]);
     }
@@ -63,10 +64,13 @@ fn cut_short() -> Failure {
 
 fn many(flags: &Generate, path: &Path, connect: impl FnOnce() -> Result<Generator>) -> Result<()> {
     let entries = prompts::read(path, flags.start.prompt_field.as_deref())?;
-    let (mut generator, mut answers) = (connect()?, CompletionWriter::new(entries.len()));
-    let (mut entries, most) = (entries.into_iter().peekable(), MAX_CHOICES.min(flags.start.batch as usize));
+    let mut generator = connect()?;
+    let mut answers = CompletionWriter::new(entries.len());
+    let mut entries = entries.into_iter().peekable();
+    let most = MAX_CHOICES.min(flags.start.batch as usize);
     while let Some(first) = entries.next() {
-        let (mut size, mut group) = (size_of(&first.prompt), vec![first]);
+        let mut size = size_of(&first.prompt);
+        let mut group = vec![first];
         while group.len() < most
             && let Some(next) = entries.next_if(|next| size + size_of(&next.prompt) <= GROUP_SIZE)
         {

@@ -28,7 +28,8 @@ pub fn model(name: &Path, options: &Options, device: &DeviceFlags) -> Result<Mod
 pub fn downloads() -> impl FnMut(Download<'_>) {
     let quiet = std::env::var("HF_HUB_DISABLE_PROGRESS_BARS");
     let quiet = quiet.is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
-    let (mut current, mut meter) = (String::new(), Meter::new(0.0));
+    let mut current = String::new();
+    let mut meter = Meter::new(0.0);
     move |Download { file, done, total }| {
         if quiet {
             return;
@@ -36,7 +37,8 @@ pub fn downloads() -> impl FnMut(Download<'_>) {
         let share = total.map_or(0.0, |total| done as f64 / total.max(1) as f64);
         let size = || total.map_or_else(|| "unknown size".into(), |total| format!("{}B", short(total as f64)));
         if current != file {
-            (current, meter) = (file.into(), Meter::new(share));
+            current = file.into();
+            meter = Meter::new(share);
             log::line(&format!("downloading {file} ({})", size()));
         }
         meter.show(share, || format!("{}B of {}", short(done as f64), size()));

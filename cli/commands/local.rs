@@ -50,7 +50,8 @@ impl Workers {
     ) -> Result<Outcome> {
         subscriber::workers_are_local();
         let supervisor = Arc::new(Mutex::new(Supervisor { started: false, alive: self.count, fatal: None }));
-        let (stop_run, stop_workers) = (stop.child_token(), stop.child_token());
+        let stop_run = stop.child_token();
+        let stop_workers = stop.child_token();
         // Nothing is sent: the channel closes when the last worker has ended.
         let (alive, ended) = mpsc::sync_channel::<()>(0);
         for device in self.devices.iter().cycle().take(self.count as usize).cloned() {

@@ -31,7 +31,8 @@ fn workers(workers: &[WorkerStatus]) -> String {
         return "no workers".to_owned();
     }
     let row = |worker: &WorkerStatus| {
-        let (speed, share) = (short(worker.tokens_per_second), format!("{:.1}%", 100.0 * worker.share));
+        let speed = short(worker.tokens_per_second);
+        let share = format!("{:.1}%", 100.0 * worker.share);
         // Only a training worker has a speed, and only one that serves has models.
         let [speed, share] = [speed, share].map(|cell| if worker.tokens_per_second > 0.0 { cell } else { "-".into() });
         let serves = format!("{} ({})", worker.models.join(", "), counted(worker.sequences.into(), "sequence"));

@@ -88,8 +88,10 @@ fn coordinate(
 }
 
 fn print_summary(flags: &CoordinatorFlags, model: &Path, summary: &Summary) -> Result<()> {
-    let (steps, tokens) = (counted(summary.steps, "step"), short(summary.tokens as f64));
-    let (seconds, speed) = (time(summary.seconds), short(summary.tokens_per_second));
+    let steps = counted(summary.steps, "step");
+    let tokens = short(summary.tokens as f64);
+    let seconds = time(summary.seconds);
+    let speed = short(summary.tokens_per_second);
     let text = output::fields([
         ("trained", format!("{steps}, {tokens} tokens in {seconds}, at {speed} tokens/s")),
         ("held-out", score(summary.valid, summary.objective.unit)),

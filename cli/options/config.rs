@@ -22,7 +22,8 @@ pub fn read(path: &Path, known: &BTreeSet<String>) -> Result<Vec<Setting>> {
     entries.sort_by_key(|(key, _)| key.span().start);
     let mut settings: Vec<Setting> = Vec::new();
     for (key, value) in entries {
-        let (source, flag) = (place(key.span().start), key.get_ref().replace('_', "-"));
+        let source = place(key.span().start);
+        let flag = key.get_ref().replace('_', "-");
         let refuse = |cause: String| Failure::Usage(format!("{source}: {cause}"));
         if !known.contains(&flag) {
             return Err(refuse(unknown(key.get_ref(), value.get_ref(), known)));

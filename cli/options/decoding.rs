@@ -28,8 +28,10 @@ impl ModelFlags {
     /// For one sequence at a time.
     pub fn options(&self, device: &DeviceFlags, context: Option<usize>) -> Options {
         let mut options = device.model_options();
-        (options.dtype, options.tokenizer) = (self.dtype.clone(), self.tokenizer.clone());
-        (options.context, options.slots) = (context, 1);
+        options.dtype = self.dtype.clone();
+        options.tokenizer = self.tokenizer.clone();
+        options.context = context;
+        options.slots = 1;
         options
     }
 }
@@ -129,7 +131,9 @@ pub(super) struct DistributionFlags {
 impl DistributionFlags {
     pub(super) fn sampling(&self) -> Sampling {
         let mut sampling = Sampling::default();
-        (sampling.temperature, sampling.top_k, sampling.top_p) = (self.temperature, self.top_k, self.top_p);
+        sampling.temperature = self.temperature;
+        sampling.top_k = self.top_k;
+        sampling.top_p = self.top_p;
         sampling
     }
 }
@@ -159,8 +163,10 @@ pub struct SamplingFlags {
 impl SamplingFlags {
     pub fn sampling(&self) -> Sampling {
         let mut sampling = self.distribution.sampling();
-        (sampling.max_tokens, sampling.seed) = (self.max_tokens, self.seed);
-        (sampling.stop, sampling.stop_ids) = (self.stop.clone(), self.stop_ids.clone());
+        sampling.max_tokens = self.max_tokens;
+        sampling.seed = self.seed;
+        sampling.stop = self.stop.clone();
+        sampling.stop_ids = self.stop_ids.clone();
         sampling.ignore_eos = self.ignore_eos;
         sampling
     }

@@ -143,8 +143,9 @@ impl DeviceFlags {
     /// The defaults for a model on this device.
     pub fn model_options(&self) -> brood_models::Options {
         let mut options = brood_models::Options::default();
-        (options.device, options.threads, options.cache_dir) =
-            (self.device.to_string(), self.threads, Some(self.cache.dir()));
+        options.device = self.device.to_string();
+        options.threads = self.threads;
+        options.cache_dir = Some(self.cache.dir());
         options
     }
 }

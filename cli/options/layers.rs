@@ -147,7 +147,8 @@ impl Layers<'_> {
             match self.decided.iter().position(|&other| other == arg || self.exclusive(arg, other)) {
                 Some(rival) if rival < higher => continue,
                 Some(rival) => {
-                    let (source, rival) = (&setting.source, name(self.decided[rival]));
+                    let source = &setting.source;
+                    let rival = name(self.decided[rival]);
                     return Err(Failure::Usage(format!("{source}: give {} or {rival}, not both", setting.flag)));
                 }
                 None => self.decided.push(arg),

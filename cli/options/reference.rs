@@ -53,7 +53,8 @@ fn describe(command: &clap::Command, path: &str, page: &mut String) {
 
 #[test]
 fn the_reference_is_current() {
-    let (mut root, mut page) = (tree(), INTRODUCTION.to_owned());
+    let mut root = tree();
+    let mut page = INTRODUCTION.to_owned();
     root.build();
     describe(&root, "brood", &mut page);
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference.md");

@@ -67,8 +67,10 @@ impl ServedFlags {
 
     pub fn served_models(&self, device: &DeviceFlags) -> Result<Vec<ServedModel>> {
         let mut options = device.model_options();
-        (options.slots, options.random_weights) = (self.batch as usize, self.random_weights);
-        let (mut served_models, mut names) = (Vec::new(), BTreeSet::new());
+        options.slots = self.batch as usize;
+        options.random_weights = self.random_weights;
+        let mut served_models = Vec::new();
+        let mut names = BTreeSet::new();
         for (name, path) in self.models.iter().map(|given| split(given)) {
             let name = name.unwrap_or(path.trim_end_matches('/'));
             check_model_name(name).map_err(|problem| Failure::Usage(format!("{problem}; write NAME=MODEL")))?;

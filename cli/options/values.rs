@@ -22,8 +22,8 @@ pub fn count(text: &str) -> Result<u64, String> {
     value.ok_or_else(|| "the number does not fit in 64 bits".to_owned())
 }
 
-fn count_within(text: &str, least: u64, most: u64) -> Result<u64, String> {
-    Some(count(text)?).filter(|value| (least..=most).contains(value)).ok_or(format!("must be from {least} to {most}"))
+fn count_within(text: &str, min: u64, max: u64) -> Result<u64, String> {
+    Some(count(text)?).filter(|value| (min..=max).contains(value)).ok_or(format!("must be from {min} to {max}"))
 }
 
 pub fn positive(text: &str) -> Result<NonZeroU64, String> {

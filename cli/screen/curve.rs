@@ -38,7 +38,8 @@ impl Curve {
 
     /// Lines of `columns` cells, after the labels of the axis. A cell has two dots across and four down.
     pub fn draw(&self, columns: usize) -> Vec<String> {
-        let (len, dots) = (self.points.len(), 2 * columns);
+        let len = self.points.len();
+        let dots = 2 * columns;
         if len < 2 || columns == 0 {
             return Vec::new();
         }

@@ -34,7 +34,8 @@ pub fn draw(curve: Option<&Curve>, sample: Option<&Sample>, bar: &Bar, (rows, co
     const WIDEST: usize = 100;
     let columns = columns.saturating_sub(1).clamp(1, WIDEST);
     let width = columns.saturating_sub(LABEL);
-    let (dim, bright) = (Style::new().for_stderr().dim(), Style::new().for_stderr().cyan());
+    let dim = Style::new().for_stderr().dim();
+    let bright = Style::new().for_stderr().cyan();
     let mut lines = curve.map(|curve| curve.draw(width)).unwrap_or_default();
     if let Some(Sample { prompt, text, truth }) = sample {
         let prompt: Vec<char> = flat(prompt).chars().collect();
@@ -46,7 +47,8 @@ pub fn draw(curve: Option<&Curve>, sample: Option<&Sample>, bar: &Bar, (rows, co
     let left = format!("{:>17}", left(bar.seconds_left));
     let length = width.saturating_sub(left.len());
     let filled = (bar.done.clamp(0.0, 1.0) * length as f64) as usize;
-    let (full, empty) = (bright.apply_to("━".repeat(filled)), dim.apply_to("─".repeat(length - filled)));
+    let full = bright.apply_to("━".repeat(filled));
+    let empty = dim.apply_to("─".repeat(length - filled));
     lines.push(format!("{:5.0}%  {full}{empty}{left}", (100.0 * bar.done).floor()));
     lines.push(format!("{:LABEL$}{}", "", bar.status));
     let shown = &lines[lines.len().saturating_sub(rows.saturating_sub(1))..];

@@ -56,7 +56,8 @@ impl<S: Subscriber> Layer<S> for LogLayer {
         // An event from the `log` crate, which rustls uses, carries its real target in a field.
         let normalized = event.normalized_metadata();
         let metadata = normalized.as_ref().unwrap_or(event.metadata());
-        let (target, level) = (metadata.target(), *metadata.level());
+        let target = metadata.target();
+        let level = *metadata.level();
         let told_already =
             level == Level::INFO && target.starts_with("brood_worker") && WORKERS_ARE_LOCAL.load(Ordering::Relaxed);
         if told_already && !self.requested.would_enable(target, &level) {

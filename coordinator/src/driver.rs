@@ -1,8 +1,8 @@
 //! Runs the state machine against real workers, a real clock and a real folder.
 //!
-//! In a small fleet the sockets and the machine share one thread, so a step's last answer becomes the next step's orders
-//! without a thread hop. A large fleet's sockets get threads of their own. Another thread writes the folder, and the
-//! caller's own gets the events.
+//! In a small fleet the sockets and the machine share one thread, so a step's last answer becomes the next step's
+//! orders without a thread hop. A large fleet's sockets get threads of their own. Another thread writes the folder, and
+//! the caller's own gets the events.
 
 use std::collections::HashMap;
 use std::panic::resume_unwind;
@@ -186,24 +186,24 @@ impl Driver {
         while keep_serving || !self.is_done() {
             let polls = core_to_spare && self.machine.expects_answers_soon();
             tokio::select! {
-                            biased;
-                            () = &mut stopped => break,
-                            written = &mut recorded, if self.finished.is_none() => {
-                                // If writing has failed, the recorder's result says why.
-                                let Ok(()) = written else { break };
-                                self.finished = Some(Instant::now());
-            self.released = self.sessions.len();
-                                self.handle(Input::Recorded);
-                            }
-                            _ = ticks.tick() => {
-                                self.handle(Input::Tick);
-                                // Counted from now, so that a huge fleet's ticks cannot crowd its answers out.
-                                ticks.reset();
-                            }
-                            Some(message) = messages.recv() => self.receive(message).await,
-                            // Yielding looks at the sockets without sleeping.
-                            () = tokio::task::yield_now(), if polls => {}
-                        }
+                biased;
+                () = &mut stopped => break,
+                written = &mut recorded, if self.finished.is_none() => {
+                    // If writing has failed, the recorder's result says why.
+                    let Ok(()) = written else { break };
+                    self.finished = Some(Instant::now());
+                    self.released = self.sessions.len();
+                    self.handle(Input::Recorded);
+                }
+                _ = ticks.tick() => {
+                    self.handle(Input::Tick);
+                    // Counted from now, so that a huge fleet's ticks cannot crowd its answers out.
+                    ticks.reset();
+                }
+                Some(message) = messages.recv() => self.receive(message).await,
+                // Yielding looks at the sockets without sleeping.
+                () = tokio::task::yield_now(), if polls => {}
+            }
             self.execute_commands().await?;
         }
         Ok(())

@@ -1,4 +1,5 @@
-// The charts of the objective and of speed. The server sends about as many points as there is room for, however long the run.
+// The charts of the objective and of speed. The server sends about as many points as there is room for, however long
+// the run.
 
 import { Chart, nearest } from "./chart.js";
 import { byId, onPress, press } from "./dom.js";

@@ -87,7 +87,8 @@ impl Bin {
     }
 }
 
-/// At most `limit` bins of 2^`shift` steps each. Their edges are multiples of that, so a growing curve does not shimmer.
+/// At most `limit` bins of 2^`shift` steps each. Their edges are multiples of that, so a growing curve does not
+/// shimmer.
 #[derive(Clone)]
 struct Bins {
     bins: Vec<Bin>,

@@ -98,7 +98,8 @@ mod tests {
     #[test]
     fn it_follows_a_file_that_grows_is_cut_and_goes() {
         let dir = tempfile::tempdir().unwrap();
-        let (path, later) = (dir.path().join("numbers"), Instant::now() + Duration::from_secs(600));
+        let path = dir.path().join("numbers");
+        let later = Instant::now() + Duration::from_secs(600);
         let mut tail = Tail::<Vec<u32>>::new(path.clone(), Vec::new());
         let stages: [(&str, &[u32], u64); 5] = [
             ("1\n2\n3", &[1, 2], 0),

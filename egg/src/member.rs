@@ -62,10 +62,10 @@ impl<'a> Member<'a> {
             let layer = shape.layer(index);
             self.states[index] = self.gru(&layer, &self.norm(layer.gru_norm, &x), &self.states[index]);
             x = zip(&x, &self.states[index], i8::saturating_add);
-            let wide: Vec<i8> = self.product(&[(layer.up, &self.norm(layer.mlp_norm, &x))]).map(sat).collect();
-            x = self.product(&[(layer.down, &wide)]).zip(&x).map(|(y, &x)| sat(y + i32::from(x))).collect();
+            let wide: Vec<i8> = self.linear(&[(layer.up, &self.norm(layer.mlp_norm, &x))]).map(sat).collect();
+            x = self.linear(&[(layer.down, &wide)]).zip(&x).map(|(y, &x)| sat(y + i32::from(x))).collect();
         }
-        let logits: Vec<i32> = self.product(&[(shape.head(), &self.norm(shape.head_norm(), &x))]).collect();
+        let logits: Vec<i32> = self.linear(&[(shape.head(), &self.norm(shape.head_norm(), &x))]).collect();
         std::array::from_fn(|byte| sat(logits[byte]))
     }
 
@@ -75,7 +75,8 @@ impl<'a> Member<'a> {
     }
 
     fn embed(&self, byte: u8) -> Vec<i8> {
-        let (table, row) = (self.model.shape().embedding(), usize::from(byte));
+        let table = self.model.shape().embedding();
+        let row = usize::from(byte);
         let offset = |column: usize| {
             self.perturbation.map_or(0, |p| {
                 p.sign * embedding_offset(p.noise[table.a + row], p.noise[table.b + column], p.scales[table.role])
@@ -99,8 +100,8 @@ impl<'a> Member<'a> {
         zip(x, &self.vector(gains), |x, gain| sat((i32::from(x) * i32::from(gain) * scale + 32768) >> 16))
     }
 
-    /// (Σ W·x ± (Σ x·b)·a) >> shift, over matrices that share their `a`.
-    fn product(&self, terms: &[(Matrix, &[i8])]) -> impl Iterator<Item = i32> {
+    /// A linear layer: (Σ W·x ± (Σ x·b)·a) >> shift, over matrices that share their `a`.
+    fn linear(&self, terms: &[(Matrix, &[i8])]) -> impl Iterator<Item = i32> {
         let first = terms[0].0;
         let gain = self.perturbation.map_or(0, |p| {
             p.sign
@@ -114,7 +115,7 @@ impl<'a> Member<'a> {
 
     fn gru(&self, layer: &Layer, u: &[i8], h: &[i8]) -> Vec<i8> {
         let biased = |terms: &[(Matrix, &[i8])], biases: Vector| -> Vec<i32> {
-            self.product(terms).zip(self.vector(biases)).map(|(y, bias)| sat(y + i32::from(bias)).into()).collect()
+            self.linear(terms).zip(self.vector(biases)).map(|(y, bias)| sat(y + i32::from(bias)).into()).collect()
         };
         let f: Vec<i32> = biased(&[(layer.wf, u), (layer.uf, h)], layer.bf).iter().map(|gate| gate + 128).collect();
         let gated = zip(&f, h, |f, h| ((f * i32::from(h)) >> 8) as i8);
@@ -124,7 +125,7 @@ impl<'a> Member<'a> {
     }
 }
 
-/// Runs both members of each of a shard's pairs on that pair's window of `text`.
+/// Runs both members of each of a shard's antithetic pairs on that pair's window of `text`.
 pub fn evaluate(model: &Model, shard: &Shard, text: &[u8]) -> Evaluation {
     let mut noise = vec![0; model.shape().noise_len()];
     Evaluation::from_losses(shard.pairs.iter().map(|pair| {

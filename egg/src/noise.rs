@@ -1,8 +1,9 @@
-//! How a pair's noise perturbs each kind of tensor. The − member of an antithetic pair subtracts what the + member adds.
+//! How a pair's noise perturbs each kind of tensor. The − member of an antithetic pair subtracts what the + member
+//! adds.
 
 use brood_es::Q16;
 
-/// What the + member adds to a product's output, in units of `a`, given `dot` = x·b: `dot`/128 at a scale of 1.
+/// What the + member adds to a linear layer's output, in units of `a`, given `dot` = x·b: `dot`/128 at a scale of 1.
 /// It stops at 16 bits so that devices can use their packed multiplies.
 #[inline]
 pub fn product_gain(dot: i32, scale: Q16) -> i32 {

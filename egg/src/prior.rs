@@ -17,7 +17,7 @@ const RUNS: usize = 512;
 const RUN: usize = 512;
 
 /// The most that a byte is said to cost, in 1/8 bit.
-const MOST_COST: u8 = 17 * 8;
+const MAX_COST: u8 = 17 * 8;
 
 /// What each byte costs under the frequencies of a sample of the text, in 1/8 bit. It is stored in hexadecimal.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,14 +31,15 @@ impl Prior {
         let runs = text.chunks(RUN).step_by(text.len().div_ceil(RUNS * RUN).max(1));
         runs.flatten().for_each(|&byte| counts[usize::from(byte)] += 1);
         let total = counts.iter().sum();
-        let cost = |count| ((log2(total) - log2(count)) >> 13).min(MOST_COST.into()) as u8;
-        Self(Box::new(counts.map(|count| if count == 0 { MOST_COST } else { cost(count) })))
+        let cost = |count| ((log2(total) - log2(count)) >> 13).min(MAX_COST.into()) as u8;
+        Self(Box::new(counts.map(|count| if count == 0 { MAX_COST } else { cost(count) })))
     }
 
     /// A byte that costs 10 bits gets weights of 0, and each bit less adds 16: they stay from −112 to 127.
     pub(crate) fn write(&self, shape: Shape, master: &mut [i32]) {
         for (byte, &cost) in self.0.iter().enumerate() {
-            let (row, weight) = (byte * shape.hidden(), ((80 - i32::from(cost.min(MOST_COST))) * 2).min(127));
+            let row = byte * shape.hidden();
+            let weight = ((80 - i32::from(cost.min(MAX_COST))) * 2).min(127);
             master[shape.embedding().at + row..][..CHANNELS].fill(LEVEL << 16);
             master[shape.head().at + row..][..CHANNELS].fill(weight << 16);
         }
@@ -70,7 +71,7 @@ mod tests {
     #[test]
     fn costs_follow_the_whole_of_a_long_text() {
         let text = [vec![b'a'; 3 << 20], vec![b'b'; 1 << 20]].concat();
-        assert_eq!([b'a', b'b', b'c'].map(|byte| Prior::of(&text).0[usize::from(byte)]), [3, 16, MOST_COST]);
+        assert_eq!([b'a', b'b', b'c'].map(|byte| Prior::of(&text).0[usize::from(byte)]), [3, 16, MAX_COST]);
     }
 
     #[test]

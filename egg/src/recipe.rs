@@ -23,24 +23,24 @@ pub enum Recipe {
 
 /// How a recipe treats the tensors of one role.
 #[derive(Clone, Copy)]
-pub(crate) struct Treatment {
+pub(crate) struct RoleSettings {
     /// A matrix starts uniform within plus and minus this, and a gain or a bias starts at it.
-    pub first: i32,
+    pub init: i32,
     /// In percent of the run's noise scale. Matrices that share their `a` must have the same.
     pub noise: u32,
-    /// In percent of the run's rate.
+    /// In percent of the run's learning rate.
     pub rate: i64,
     /// In percent of the run's weight decay.
     pub decay: i64,
 }
 
 /// Below 0.3 the perturbation of a gain or a bias rounds to nothing.
-pub(crate) const LEAST_NOISE: Q16 = Q16(19661);
+pub(crate) const MIN_NOISE: Q16 = Q16(19661);
 
 impl Recipe {
-    pub(crate) const fn treatment(self, role: Role) -> Treatment {
+    pub(crate) const fn for_role(self, role: Role) -> RoleSettings {
         use Role::*;
-        let (first, noise, rate, decay) = match (self, role) {
+        let (init, noise, rate, decay) = match (self, role) {
             // Each byte stands out from what the layers add to it.
             (Self::Two, Embedding) => (64, 100, 100, 100),
             // At the full rate gains shrink to mute the early noise, and the layers behind them stop learning.
@@ -56,7 +56,7 @@ impl Recipe {
             (_, Bf | Bh) => (0, 100, 100, 0),
             _ => (15, 100, 100, 100),
         };
-        Treatment { first, noise, rate, decay }
+        RoleSettings { init, noise, rate, decay }
     }
 
     /// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves.
@@ -65,8 +65,8 @@ impl Recipe {
     /// large. So the rate stops at S·√(2²⁰/tokens), where S is 2.25 under recipe 1 and 12 under recipe 2, and at 2.5. A
     /// window counts up to 64 bytes: longer ones added less.
     ///
-    /// Products shift by whole bits, so at a width of 128 a weight does √2 less than at 64 or 256. Recipe 2 then moves it
-    /// that much further.
+    /// Linear layers shift by whole bits, so at a width of 128 a weight does √2 less than at 64 or 256. Recipe 2 then
+    /// moves it that much further.
     pub(crate) fn default_rate(self, shape: Shape, steps: u64, population: u32, seq_len: u64) -> Q16 {
         // The slack is in Q32, from 1 up to 4.
         let (stable_quarters, slack) = match self {
@@ -81,8 +81,8 @@ impl Recipe {
 
     /// One role's noise scale, given the run's.
     pub(crate) fn noise(self, role: Role, run: Q16) -> Q16 {
-        let scale = Q16(run.0 * self.treatment(role).noise / 100);
-        if role.is_matrix() { scale } else { scale.max(LEAST_NOISE) }
+        let scale = Q16(run.0 * self.for_role(role).noise / 100);
+        if role.is_matrix() { scale } else { scale.max(MIN_NOISE) }
     }
 }
 

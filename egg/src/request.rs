@@ -127,7 +127,8 @@ impl Request {
         let (rate, weight_decay) = match rule {
             Rule::Accumulate => {
                 let fresh = recipe.default_rate(shape, steps, population, seq_len);
-                let suited = Q16(fresh.0 >> u32::from(context.origin.is_some()));
+                // A trained model has less far to go, and more to lose.
+                let suited = if context.origin.is_some() { Q16(fresh.0 / 2) } else { fresh };
                 (self.rate.unwrap_or(suited), self.weight_decay.unwrap_or(DEFAULT_WEIGHT_DECAY))
             }
             Rule::Threshold if self.rate.or(self.weight_decay).is_none() => (Q16(0), Q16(0)),
@@ -156,8 +157,11 @@ impl Request {
         let origin = run.origin.map(|digest| Origin { shape: run.shape, digest });
         let context = Context { origin, ..Context::default() };
         let mut changes = Vec::new();
-        let mut compare =
-            |name, was: String, now: String| changes.extend((was != now).then_some(Change { name, was, now }));
+        let mut compare = |name, was: String, now: String| {
+            if was != now {
+                changes.push(Change { name, was, now });
+            }
+        };
         let unset = || "not set".to_owned();
 
         // The run's recipe may lack another rule, and then the change of rule is what to report.
@@ -169,11 +173,13 @@ impl Request {
                 first.population_per_worker.map_or_else(unset, |n| n.to_string()),
                 now.to_string(),
             );
-            (pinned.population_per_worker, pinned.population) = (None, Some(run.population.into()));
+            pinned.population_per_worker = None;
+            pinned.population = Some(run.population.into());
         }
         if let (Some(now), None) = (self.minutes, self.steps) {
             compare("minutes", first.minutes.map_or_else(unset, |minutes| minutes.to_string()), now.to_string());
-            (pinned.minutes, pinned.steps) = (None, Some(run.steps));
+            pinned.minutes = None;
+            pinned.steps = Some(run.steps);
         }
         let now = pinned.resolve(&context)?;
         compare("layers", run.shape.layers().to_string(), now.shape.layers().to_string());

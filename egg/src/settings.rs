@@ -8,7 +8,7 @@ use brood_es::{PairRange, Q16, SettingsError, Shaping, StepSeed, check_populatio
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::prior::Prior;
-use crate::recipe::{LEAST_NOISE, Recipe};
+use crate::recipe::{MIN_NOISE, Recipe};
 use crate::role::ByRole;
 use crate::shape::Shape;
 use crate::shard::Shard;
@@ -63,7 +63,7 @@ pub struct Settings {
     /// The model's width and depth.
     #[serde(flatten)]
     pub shape: Shape,
-    /// Members in a step, two to a pair.
+    /// Members in a step, two to an antithetic pair.
     pub population: u32,
     /// Bytes that each member predicts in a step.
     pub seq_len: u32,
@@ -71,7 +71,7 @@ pub struct Settings {
     pub steps: u64,
     /// The update rule.
     pub rule: Rule,
-    /// The first step's rate; 0 under the threshold rule, which has none.
+    /// The first step's learning rate; 0 under the threshold rule, which has none.
     pub rate: Q16,
     /// The size of perturbations.
     pub noise_scale: Q16,
@@ -124,7 +124,7 @@ impl Settings {
 
     /// The first state of a run that does not start from another model.
     pub fn first_state(&self) -> State {
-        let mut state = State::drawn(self.recipe, self.shape, self.seed);
+        let mut state = State::random(self.recipe, self.shape, self.seed);
         if let Some(prior) = &self.prior {
             prior.write(self.shape, &mut state.master);
         }
@@ -139,7 +139,7 @@ impl Settings {
         within("seq-len", self.seq_len.into(), 1, Self::MAX_SEQ_LEN)?;
         within("steps", self.steps, 1, Self::MAX_STEPS)?;
         within("rate", self.rate, Q16(u32::from(self.rule == Rule::Accumulate)), Q16(16 << 16))?;
-        within("noise-scale", self.noise_scale, LEAST_NOISE, Q16(8 << 16))?;
+        within("noise-scale", self.noise_scale, MIN_NOISE, Q16(8 << 16))?;
         within("weight-decay", self.weight_decay, Q16(0), Q16(3277))?;
         Ok(self)
     }

@@ -56,7 +56,7 @@ impl Matrix {
         self.at..self.at + self.rows * self.columns
     }
 
-    /// The right shift that brings its products back to the range of int8: 4 + ⌈log2(columns) / 2⌉.
+    /// The right shift that brings its outputs back to the range of int8: 4 + ⌈log2(columns) / 2⌉.
     pub fn shift(&self) -> u32 {
         4 + self.columns.next_power_of_two().ilog2().div_ceil(2)
     }
@@ -145,8 +145,8 @@ pub struct Layer {
     pub down: Matrix,
 }
 
-/// Hands out consecutive places among the weights and in the noise.
-struct Places {
+/// Hands out consecutive offsets among the weights and in the noise.
+struct Offsets {
     weight: usize,
     noise: usize,
 }
@@ -156,13 +156,14 @@ fn take(next: &mut usize, len: usize) -> usize {
     *next - len
 }
 
-impl Places {
+impl Offsets {
     fn vector(&mut self, role: Role, len: usize) -> Vector {
         Vector { role, at: take(&mut self.weight, len), len, e: take(&mut self.noise, len) }
     }
 
     fn matrix(&mut self, role: Role, rows: usize, columns: usize) -> Matrix {
-        let (a, b) = (take(&mut self.noise, rows), take(&mut self.noise, columns));
+        let a = take(&mut self.noise, rows);
+        let b = take(&mut self.noise, columns);
         Matrix { role, at: take(&mut self.weight, rows * columns), rows, columns, a, b }
     }
 
@@ -174,7 +175,7 @@ impl Places {
 impl Shape {
     /// The widest model that the format allows.
     pub const MAX_HIDDEN: u64 = 2048;
-    /// Keeps a weight's index, and a place in a pair's noise, within 32 bits.
+    /// Keeps a weight's index, and an index into a pair's noise, within 32 bits.
     pub const MAX_PARAMETERS: u64 = (1 << 31) - 1;
 
     /// Checks a width and a depth.
@@ -209,8 +210,8 @@ impl Shape {
         self.before_layer(self.layers).noise
     }
 
-    /// Multiply-adds in the matrix products of one token, without the perturbation.
-    pub fn products_per_token(self) -> u64 {
+    /// Multiply-adds in the linear layers for one token, without the perturbation.
+    pub fn macs_per_token(self) -> u64 {
         (self.hidden * (12 * self.hidden * self.layers + VOCABULARY)) as u64
     }
 
@@ -231,15 +232,16 @@ impl Shape {
 
     /// The tensors of a layer, counted from 0.
     pub fn layer(self, index: usize) -> Layer {
-        let (hidden, mut places) = (self.hidden, self.before_layer(index));
-        let [gru_norm, bf, bh] = [Role::GruNorm, Role::Bf, Role::Bh].map(|role| places.vector(role, hidden));
-        let wf = places.matrix(Role::Wf, hidden, hidden);
-        let uf = places.beside(Role::Uf, wf);
-        let wh = places.matrix(Role::Wh, hidden, hidden);
-        let uh = places.beside(Role::Uh, wh);
-        let mlp_norm = places.vector(Role::MlpNorm, hidden);
-        let up = places.matrix(Role::Up, 4 * hidden, hidden);
-        let down = places.matrix(Role::Down, hidden, 4 * hidden);
+        let hidden = self.hidden;
+        let mut offsets = self.before_layer(index);
+        let [gru_norm, bf, bh] = [Role::GruNorm, Role::Bf, Role::Bh].map(|role| offsets.vector(role, hidden));
+        let wf = offsets.matrix(Role::Wf, hidden, hidden);
+        let uf = offsets.beside(Role::Uf, wf);
+        let wh = offsets.matrix(Role::Wh, hidden, hidden);
+        let uh = offsets.beside(Role::Uh, wh);
+        let mlp_norm = offsets.vector(Role::MlpNorm, hidden);
+        let up = offsets.matrix(Role::Up, 4 * hidden, hidden);
+        let down = offsets.matrix(Role::Down, hidden, 4 * hidden);
         Layer { gru_norm, bf, bh, wf, uf, wh, uh, mlp_norm, up, down }
     }
 
@@ -269,20 +271,20 @@ impl Shape {
         stem.into_iter().map(|(name, tensor)| (name.to_owned(), tensor)).chain(layers)
     }
 
-    fn stem(self) -> (Matrix, Vector, Matrix, Places) {
-        let mut places = Places { weight: 0, noise: 0 };
-        let embedding = places.matrix(Role::Embedding, VOCABULARY, self.hidden);
-        let head_norm = places.vector(Role::HeadNorm, self.hidden);
-        (embedding, head_norm, places.matrix(Role::Head, VOCABULARY, self.hidden), places)
+    fn stem(self) -> (Matrix, Vector, Matrix, Offsets) {
+        let mut offsets = Offsets { weight: 0, noise: 0 };
+        let embedding = offsets.matrix(Role::Embedding, VOCABULARY, self.hidden);
+        let head_norm = offsets.vector(Role::HeadNorm, self.hidden);
+        (embedding, head_norm, offsets.matrix(Role::Head, VOCABULARY, self.hidden), offsets)
     }
 
     fn layer_parameters(self) -> usize {
         (12 * self.hidden + 4) * self.hidden
     }
 
-    fn before_layer(self, index: usize) -> Places {
+    fn before_layer(self, index: usize) -> Offsets {
         let stem = self.stem().3;
-        Places { weight: stem.weight + index * self.layer_parameters(), noise: stem.noise + index * 20 * self.hidden }
+        Offsets { weight: stem.weight + index * self.layer_parameters(), noise: stem.noise + index * 20 * self.hidden }
     }
 }
 

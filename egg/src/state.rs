@@ -35,8 +35,12 @@ fn check<T>(shape: Shape, weights: &[T], in_range: impl Fn(&T) -> bool) -> Resul
     if weights.len() != shape.parameters() {
         return Err(StateError::Count { shape, found: weights.len() });
     }
-    let bad = shape.tensors().find(|(_, tensor)| !weights[tensor.range()].iter().all(&in_range));
-    bad.map_or(Ok(()), |(name, _)| Err(StateError::Range(name)))
+    for (name, tensor) in shape.tensors() {
+        if !weights[tensor.range()].iter().all(&in_range) {
+            return Err(StateError::Range(name));
+        }
+    }
+    Ok(())
 }
 
 /// An EGG model: int8 weights within ±127, in the order of [`Shape::tensors`].
@@ -94,17 +98,17 @@ impl State {
 
     /// A new run's state under recipe 1: matrices uniform within ±15, gains of 16 and no biases.
     pub fn initial(shape: Shape, seed: u64) -> Self {
-        Self::drawn(Recipe::One, shape, seed)
+        Self::random(Recipe::One, shape, seed)
     }
 
-    pub(crate) fn drawn(recipe: Recipe, shape: Shape, seed: u64) -> Self {
+    pub(crate) fn random(recipe: Recipe, shape: Shape, seed: u64) -> Self {
         let stream = split_mix(seed, 1);
         let mut master = Vec::with_capacity(shape.parameters());
         for (_, tensor) in shape.tensors() {
-            let first = recipe.treatment(tensor.role()).first;
+            let init = recipe.for_role(tensor.role()).init;
             master.extend(tensor.range().map(|index| match tensor {
-                Tensor::Matrix(_) => ((((split_mix(stream, index as u64) % 31) as i32 - 15) * first) << 16) / 15,
-                Tensor::Gain(_) | Tensor::Bias(_) => first << 16,
+                Tensor::Matrix(_) => ((((split_mix(stream, index as u64) % 31) as i32 - 15) * init) << 16) / 15,
+                Tensor::Gain(_) | Tensor::Bias(_) => init << 16,
             }));
         }
         Self { shape, master }
@@ -186,7 +190,8 @@ mod tests {
 
     #[test]
     fn the_digest_sees_a_flipped_bit_and_a_swap() {
-        let (mut flipped, mut swapped) = (state(), state());
+        let mut flipped = state();
+        let mut swapped = state();
         flipped.master[9] ^= 1;
         swapped.master.swap(0, state().shape.head_norm().at);
         assert_ne!(flipped.digest(), state().digest());

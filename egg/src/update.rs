@@ -104,10 +104,10 @@ impl Update {
         let own = |matrix, vector| if role.is_matrix() { matrix } else { vector };
         match self {
             Self::Accumulate { recipe, matrix, vector, decay } => {
-                let treatment = recipe.treatment(role);
+                let shares = recipe.for_role(role);
                 Move::Accumulate {
-                    per_vote: own(matrix, vector) * treatment.rate / 100,
-                    decay: decay * treatment.decay / 100,
+                    per_vote: own(matrix, vector) * shares.rate / 100,
+                    decay: decay * shares.decay / 100,
                 }
             }
             Self::Threshold { matrix, vector } => Move::Threshold(own(matrix, vector)),

@@ -31,7 +31,7 @@ impl StepSeed {
         split_mix(self.0, (pair as u64) << 32 | index as u64)
     }
 
-    /// Fills `values` with a pair's noise from place `start` on. Both are multiples of 8.
+    /// Fills `values` with a pair's noise from index `start` on. Both are multiples of 8.
     #[inline]
     pub fn fill(self, pair: u32, start: usize, values: &mut [i8]) {
         for (index, eight) in ((start / 8) as u32..).zip(values.as_chunks_mut::<8>().0) {

@@ -33,10 +33,10 @@ impl PairRange {
         self.start..self.end
     }
 
-    /// Consecutive parts of at most `most` pairs, which must not be 0.
-    pub fn parts(self, most: usize) -> impl Iterator<Item = Self> {
-        let end = move |start: u32| (start as usize).saturating_add(most).min(self.end as usize) as u32;
-        self.iter().step_by(most).map(move |start| Self::new(start, end(start)))
+    /// Consecutive parts of at most `max` pairs, which must not be 0.
+    pub fn parts(self, max: usize) -> impl Iterator<Item = Self> {
+        let end = move |start: u32| (start as usize).saturating_add(max).min(self.end as usize) as u32;
+        self.iter().step_by(max).map(move |start| Self::new(start, end(start)))
     }
 }
 

@@ -17,10 +17,10 @@ impl SettingsError {
     }
 }
 
-/// Returns `value` if it lies from `least` to `most`. `name` is its flag, without the dashes.
-pub fn within<T: PartialOrd + fmt::Display>(name: &str, value: T, least: T, most: T) -> Result<T, SettingsError> {
-    if value < least || value > most {
-        return Err(SettingsError(format!("{name} is {value}, but must be from {least} to {most}")));
+/// Returns `value` if it lies from `min` to `max`. `name` is its flag, without the dashes.
+pub fn within<T: PartialOrd + fmt::Display>(name: &str, value: T, min: T, max: T) -> Result<T, SettingsError> {
+    if value < min || value > max {
+        return Err(SettingsError(format!("{name} is {value}, but must be from {min} to {max}")));
     }
     Ok(value)
 }

@@ -167,7 +167,8 @@ fn acceptor(files: &TlsFiles) -> Result<TlsAcceptor, Error> {
     let chain = CertificateDer::pem_file_iter(&files.cert).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let chain = chain.map_err(|error| unusable(&files.cert, "certificate", &error))?;
     let key = PrivateKeyDer::from_pem_file(&files.key).map_err(|error| unusable(&files.key, "key", &error))?;
-    // rustls deprecates ring for lacking post-quantum key exchange. It is what tonic dials with here, and builds anywhere.
+    // rustls deprecates ring for lacking post-quantum key exchange. It is what tonic dials with here, and builds
+    // anywhere.
     #[allow(deprecated)]
     let mut config = ServerConfig::builder()
         .with_no_client_auth()

@@ -142,7 +142,7 @@ fn reflection() -> Result<Router, Error> {
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let (newer, older) =
-        (described().build_v1().map_err(cannot_serve)?, described().build_v1alpha().map_err(cannot_serve)?);
+    let newer = described().build_v1().map_err(cannot_serve)?;
+    let older = described().build_v1alpha().map_err(cannot_serve)?;
     Ok(Router::new().route_service(&all_methods(&newer), newer).route_service(&all_methods(&older), older))
 }

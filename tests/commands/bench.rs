@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::Desk;
+use crate::harness::Sandbox;
 use crate::tiny;
 
 #[test]
 fn bench_train_accounts_for_a_whole_step() {
-    let desk = Desk::new();
-    let report = desk.run("bench train --preset tiny --population 128 --steps 3 --json").json();
+    let sandbox = Sandbox::new();
+    let report = sandbox.run("bench train --preset tiny --population 128 --steps 3 --json").json();
     let number = |key: &str| report[key].as_f64().unwrap();
     let close = |one: f64, other: f64| assert!((one / other - 1.0).abs() < 1e-6, "{report}");
     assert_eq!(report["steps"], 3);
@@ -21,7 +21,7 @@ fn bench_train_accounts_for_a_whole_step() {
 
 #[test]
 fn bench_fleet_steps_its_stand_ins() {
-    let report = Desk::new().run("bench fleet --workers 3 --population 4096 --steps 3 --json").json();
+    let report = Sandbox::new().run("bench fleet --workers 3 --population 4096 --steps 3 --json").json();
     assert!(report["tokens_per_second"].as_f64().unwrap() > 0.0 && report["device"].is_string(), "{report}");
 }
 
@@ -33,8 +33,8 @@ fn config() -> Value {
 
 #[test]
 fn bench_decode_counts_the_bytes_of_a_config_alone() {
-    let desk = Desk::new();
-    desk.write("shape/config.json", config().to_string());
+    let sandbox = Sandbox::new();
+    sandbox.write("shape/config.json", config().to_string());
     let (weights, rows, gains) = (4.0 * 32.0 * 32.0 + 3.0 * 32.0 * 48.0 + 101.0 * 32.0, 357.0, 3.0 * 32.0 * 4.0);
     // The second outgrows the model's own context.
     for (flags, batch, prompt, weight_bytes) in [
@@ -42,7 +42,7 @@ fn bench_decode_counts_the_bytes_of_a_config_alone() {
         ("--model shape/config.json --dtype int8", 3.0, 20.0, weights + 4.0 * rows + gains),
     ] {
         let work = format!("--batch {batch} --prompt-tokens {prompt} --max-tokens 4");
-        let report = desk.run(&format!("bench decode {flags} {work} --random-weights --device cpu --json")).json();
+        let report = sandbox.run(&format!("bench decode {flags} {work} --random-weights --device cpu --json")).json();
         let number = |key: &str| report[key].as_f64().unwrap();
         let close = |one: f64, other: f64| assert!((one / other - 1.0).abs() < 1e-6, "{report}");
         // The middle token writes its keys and values, and reads them with those before it.
@@ -59,10 +59,10 @@ fn bench_decode_counts_the_bytes_of_a_config_alone() {
 
 #[test]
 fn bench_decode_times_stored_weights_and_names_what_it_lacks() {
-    let desk = Desk::new();
-    tiny::write(&desk.path("llama"), &tiny::sentence_piece());
+    let sandbox = Sandbox::new();
+    tiny::write(&sandbox.path("llama"), &tiny::sentence_piece());
     let text =
-        desk.run("bench decode --model llama --prompt-tokens 9 --max-tokens 2 --rounds 1").exits(0).stdout.clone();
+        sandbox.run("bench decode --model llama --prompt-tokens 9 --max-tokens 2 --rounds 1").exits(0).stdout.clone();
     assert!(
         ["9 prompt tokens", "tokens/s", "per token", "measured bandwidth"].iter().all(|part| text.contains(part)),
         "{text}"
@@ -77,6 +77,6 @@ fn bench_decode_times_stored_weights_and_names_what_it_lacks() {
         ("--model llama --temperature -1", "temperature"),
         ("--model llama --batch 4 --prompt-tokens 2048 --max-tokens 1", "before all prompts were read"),
     ] {
-        desk.run(&format!("bench decode {flags}")).exits(2).says(words);
+        sandbox.run(&format!("bench decode {flags}")).exits(2).says(words);
     }
 }

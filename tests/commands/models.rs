@@ -2,36 +2,36 @@
 
 use serde_json::json;
 
-use crate::harness::{Desk, Process, prose};
+use crate::harness::{Process, Sandbox, prose};
 
-fn desk_with_model() -> Desk {
-    let desk = Desk::new();
-    desk.write("model.safetensors", include_bytes!("../../models/tests/oracle/books-2x64.safetensors"));
-    desk
+fn desk_with_model() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("model.safetensors", include_bytes!("../../models/tests/oracle/books-2x64.safetensors"));
+    sandbox
 }
 
 #[test]
 fn eval_agrees_with_the_run_that_made_the_model() {
-    let desk = Desk::new();
-    desk.write("valid.txt", prose(3000).replace("bird", "fish"));
-    let hash = desk.train("run", "--steps 10 --valid valid.txt");
-    let loss = desk.summary("run")["valid_bits_per_byte"].as_f64().unwrap();
+    let sandbox = Sandbox::new();
+    sandbox.write("valid.txt", prose(3000).replace("bird", "fish"));
+    let hash = sandbox.train("run", "--steps 10 --valid valid.txt");
+    let loss = sandbox.summary("run")["valid_bits_per_byte"].as_f64().unwrap();
     for model in ["run", "run/model.safetensors"] {
-        let score = desk.run(&format!("eval --model {model} --data valid.txt --json")).json();
+        let score = sandbox.run(&format!("eval --model {model} --data valid.txt --json")).json();
         assert_eq!(
             [&score["bits_per_byte"], &score["bytes"], &score["weights_hash"]],
             [&json!(loss), &json!(2999), &json!(hash)]
         );
     }
-    let text = desk.run("eval --model run --data valid.txt").stdout;
+    let text = sandbox.run("eval --model run --data valid.txt").stdout;
     assert_eq!(text, format!("{loss:.4} bits per byte, over 2,999 bytes\n"));
 }
 
 #[test]
 fn generate_follows_its_sampling_flags() {
-    let desk = desk_with_model();
+    let sandbox = desk_with_model();
     let command = "generate --model model.safetensors --max-tokens 40";
-    let generate = |flags: &str| desk.run(&format!("{command} {flags} --json")).json();
+    let generate = |flags: &str| sandbox.run(&format!("{command} {flags} --json")).json();
     let greedy = generate("--prompt It --temperature 0");
     assert_eq!((&greedy["prompt_ids"], &greedy["finish_reason"]), (&json!([73, 116]), &json!("length")));
     assert_eq!(["token_ids", "logprobs"].map(|key| greedy[key].as_array().unwrap().len()), [40, 40]);
@@ -44,7 +44,7 @@ fn generate_follows_its_sampling_flags() {
     assert_ne!(generate("--prompt It --seed 1")["text"], generate("--prompt It --seed 2")["text"]);
 
     let text = greedy["text"].as_str().unwrap();
-    assert_eq!(desk.run(&format!("{command} --prompt It --temperature 0")).stdout, text);
+    assert_eq!(sandbox.run(&format!("{command} --prompt It --temperature 0")).stdout, text);
     let stopped = generate("--prompt It --temperature 0 --stop never --stop d");
     assert_eq!(
         (&stopped["text"], &stopped["finish_reason"]),
@@ -54,36 +54,37 @@ fn generate_follows_its_sampling_flags() {
 
 #[test]
 fn generate_ends_quietly_when_its_reader_does() {
-    let desk = desk_with_model();
+    let sandbox = desk_with_model();
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let ended = desk.command("generate --model model.safetensors --prompt It --max-tokens 1e5").stdout(writer).output();
+    let ended =
+        sandbox.command("generate --model model.safetensors --prompt It --max-tokens 1e5").stdout(writer).output();
     assert_eq!(ended.map(|ended| (ended.status.code(), ended.stderr)).unwrap(), (Some(0), Vec::new()));
 }
 
 #[test]
 fn a_result_that_cannot_be_written_is_a_failure() {
-    let desk = desk_with_model();
+    let sandbox = desk_with_model();
     let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
-    let ended = desk.command("generate --model model.safetensors --prompt It").stdout(full).output().unwrap();
+    let ended = sandbox.command("generate --model model.safetensors --prompt It").stdout(full).output().unwrap();
     assert_eq!(ended.status.code(), Some(1));
 }
 
 #[test]
 fn bad_models_and_prompts_are_refused() {
-    let desk = desk_with_model();
-    desk.write("cut.safetensors", &std::fs::read(desk.path("model.safetensors")).unwrap()[..9000]);
-    desk.write("folder/notes.txt", "x");
+    let sandbox = desk_with_model();
+    sandbox.write("cut.safetensors", &std::fs::read(sandbox.path("model.safetensors")).unwrap()[..9000]);
+    sandbox.write("folder/notes.txt", "x");
     for model in ["cut.safetensors", "text.txt", "absent", "folder"] {
-        desk.run(&format!("eval --model {model} --data text.txt")).exits(2).says(model);
-        desk.run(&format!("generate --model {model} --prompt It")).exits(2).says(model);
+        sandbox.run(&format!("eval --model {model} --data text.txt")).exits(2).says(model);
+        sandbox.run(&format!("generate --model {model} --prompt It")).exits(2).says(model);
     }
-    desk.run("eval --model model.safetensors --data folder").exits(2).says("too short");
+    sandbox.run("eval --model model.safetensors --data folder").exits(2).says("too short");
     for flags in
         ["", "--prompt a --prompt-ids 1", "--prompt-ids 256", "--prompt a --temperature -1", "--prompt a --top-p 2"]
     {
-        desk.run(&format!("generate --model model.safetensors {flags}")).exits(2);
+        sandbox.run(&format!("generate --model model.safetensors {flags}")).exits(2);
     }
-    let mut command = desk.command("generate --model model.safetensors --max-tokens 1 --json --prompt -a");
+    let mut command = sandbox.command("generate --model model.safetensors --max-tokens 1 --json --prompt -a");
     assert_eq!(Process::start(command.env("BROOD_PROMPT_IDS", "1")).wait().json()["prompt_ids"], json!([45, 97]));
 }

@@ -4,47 +4,50 @@ use std::fs::File;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Desk, Ended, Process};
+use crate::harness::{Exited, Process, Sandbox};
 use crate::tiny::{self, BOS, TURN};
 
 const COMMAND: &str = "generate --model llama --max-tokens 6 --seed 1";
 
-fn desk() -> Desk {
-    let desk = Desk::new();
-    tiny::write(&desk.path("llama"), &tiny::byte_level());
-    desk
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    tiny::write(&sandbox.path("llama"), &tiny::byte_level());
+    sandbox
 }
 
-fn run(desk: &Desk, name: &str, content: impl AsRef<[u8]>, flags: &str) -> Ended {
-    desk.write(name, content);
-    desk.run(&format!("{COMMAND} --prompts {name} {flags}"))
+fn run(sandbox: &Sandbox, name: &str, content: impl AsRef<[u8]>, flags: &str) -> Exited {
+    sandbox.write(name, content);
+    sandbox.run(&format!("{COMMAND} --prompts {name} {flags}"))
 }
 
 /// One field of each line.
 #[track_caller]
-fn column(ended: &Ended, key: &str) -> Value {
+fn column(ended: &Exited, key: &str) -> Value {
     ended.exits(0).stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()[key].take()).collect()
 }
 
 #[test]
 fn answers_come_in_order_and_are_those_of_each_prompt_alone() {
-    let desk = desk();
+    let sandbox = sandbox();
     let prompts = ["one", "a-much-longer-prompt-than-the-others", "é", "four", "5"];
-    let alone = |prompt| desk.run(&format!("{COMMAND} --prompt {prompt} --json")).json()["token_ids"].take();
+    let alone = |prompt| sandbox.run(&format!("{COMMAND} --prompt {prompt} --json")).json()["token_ids"].take();
     let alone = Value::from_iter(prompts.map(alone));
     for batch in [1, 2, 32] {
-        assert_eq!(column(&run(&desk, "p.txt", prompts.join("\n"), &format!("--batch {batch}")), "token_ids"), alone);
+        assert_eq!(
+            column(&run(&sandbox, "p.txt", prompts.join("\n"), &format!("--batch {batch}")), "token_ids"),
+            alone
+        );
     }
-    let mut piped = desk.command(&format!("{COMMAND} --prompts -"));
+    let mut piped = sandbox.command(&format!("{COMMAND} --prompts -"));
     assert_eq!(
-        column(&Process::start(piped.stdin(File::open(desk.path("p.txt")).unwrap())).wait(), "token_ids"),
+        column(&Process::start(piped.stdin(File::open(sandbox.path("p.txt")).unwrap())).wait(), "token_ids"),
         alone
     );
 }
 
 #[test]
 fn the_same_prompts_may_be_saved_in_many_ways() {
-    let desk = desk();
+    let sandbox = sandbox();
     let wide: Vec<u8> = "\u{feff}é\r\nb\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let files: [(&str, &[u8]); 10] = [
         ("plain.txt", "\u{feff}é\r\n\r\n  \n\u{feff}b\r\u{1a}".as_bytes()),
@@ -59,26 +62,29 @@ fn the_same_prompts_may_be_saved_in_many_ways() {
         ("array", b"[\n  [195, 169],\n  [98]\n]\n"),
     ];
     for (name, content) in files {
-        assert_eq!(column(&run(&desk, name, content, ""), "prompt_ids"), json!([[195, 169], [98]]), "{name}");
+        assert_eq!(column(&run(&sandbox, name, content, ""), "prompt_ids"), json!([[195, 169], [98]]), "{name}");
     }
-    assert_eq!(column(&run(&desk, "dialogue.txt", "\"b\"\n", ""), "prompt_ids"), json!([[34, 98, 34]]));
-    assert_eq!(column(&run(&desk, "braces.txt", "[b\n{b} ", ""), "prompt_ids"), json!([[91, 98], [123, 98, 125, 32]]));
+    assert_eq!(column(&run(&sandbox, "dialogue.txt", "\"b\"\n", ""), "prompt_ids"), json!([[34, 98, 34]]));
+    assert_eq!(
+        column(&run(&sandbox, "braces.txt", "[b\n{b} ", ""), "prompt_ids"),
+        json!([[91, 98], [123, 98, 125, 32]])
+    );
 }
 
 #[test]
 fn records_may_be_chats_name_their_field_and_keep_their_id() {
-    let desk = desk();
+    let sandbox = sandbox();
     let chats = r#"{"id": "x", "messages": [{"role": "user", "content": "b"}]} {"id": 7, "chat": "b", "seed": 2}"#;
-    let ended = run(&desk, "chats.jsonl", chats, "");
+    let ended = run(&sandbox, "chats.jsonl", chats, "");
     assert_eq!(column(&ended, "prompt_ids"), json!([[BOS, 85, 98, TURN, 65], [BOS, 85, 98, TURN, 65]]));
     assert_eq!(column(ended.says("\"seed\" field is ignored"), "id"), json!(["x", 7]));
-    let named = run(&desk, "q.jsonl", r#"{"question": "b", "text": "c"}"#, "--prompt-field question");
+    let named = run(&sandbox, "q.jsonl", r#"{"question": "b", "text": "c"}"#, "--prompt-field question");
     assert_eq!(column(&named, "prompt_ids"), json!([[98]]));
 }
 
 #[test]
 fn a_bad_prompt_is_named_before_any_is_run() {
-    let desk = desk();
+    let sandbox = sandbox();
     let long = format!("b\n\n{}", "b".repeat(tiny::CONTEXT + 1));
     let files: [(&str, &[u8], &str); 12] = [
         ("long.txt", long.as_bytes(), "long.txt:3: the prompt has 257 tokens"),
@@ -95,6 +101,6 @@ fn a_bad_prompt_is_named_before_any_is_run() {
         ("range.json", b"[[1], [272]]", "range.json: item 2: prompt id 272"),
     ];
     for (name, content, cause) in files {
-        assert_eq!(run(&desk, name, content, "").exits(2).says(cause).stdout, "", "{name}");
+        assert_eq!(run(&sandbox, name, content, "").exits(2).says(cause).stdout, "", "{name}");
     }
 }

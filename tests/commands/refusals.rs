@@ -1,17 +1,17 @@
 //! Bad usage and bad input end with status 2 and a message that names the cause, and leave no run behind.
 
-use crate::harness::{Desk, Process, QUICK};
+use crate::harness::{Process, QUICK, Sandbox};
 
 #[track_caller]
-fn refused(desk: &Desk, flags: &str, cause: &str) {
-    let run = desk.run(&format!("train --out run {flags}"));
+fn refused(sandbox: &Sandbox, flags: &str, cause: &str) {
+    let run = sandbox.run(&format!("train --out run {flags}"));
     assert_eq!(run.exits(2).says(cause).stdout, "");
-    assert!(!desk.path("run").exists());
+    assert!(!sandbox.path("run").exists());
 }
 
 #[test]
 fn bad_data_is_refused() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let cases: [(&str, &[u8], &str); 6] = [
         ("empty.txt", b"", "empty.txt: the corpus is empty"),
         ("short.txt", b"less than a window", "short.txt: 16 bytes to train on is shorter than a window of 65"),
@@ -21,17 +21,17 @@ fn bad_data_is_refused() {
         ("\u{1b}[2J.txt", b"", r"\u{1b}[2J.txt: the corpus is empty"),
     ];
     for (name, bytes, cause) in cases {
-        desk.write(name, bytes);
-        refused(&desk, &format!("--data {name}"), cause);
+        sandbox.write(name, bytes);
+        refused(&sandbox, &format!("--data {name}"), cause);
     }
-    refused(&desk, "--data absent.txt", "absent.txt: No such file");
-    refused(&desk, "--data text.txt --valid empty.txt", "empty.txt: the corpus is empty");
+    refused(&sandbox, "--data absent.txt", "absent.txt: No such file");
+    refused(&sandbox, "--data text.txt --valid empty.txt", "empty.txt: the corpus is empty");
 }
 
 #[test]
 fn bad_settings_are_refused() {
-    let desk = Desk::new();
-    desk.write("run.toml", "seed = 1\nlearning_rate = 2");
+    let sandbox = Sandbox::new();
+    sandbox.write("run.toml", "seed = 1\nlearning_rate = 2");
     let cases = [
         ("--population 255", "must be even"),
         ("--population 0", "population is 0"),
@@ -54,18 +54,18 @@ fn bad_settings_are_refused() {
         ("--data . --out .", "holds the data"),
     ];
     for (flags, cause) in cases {
-        refused(&desk, &format!("{QUICK} {flags}"), cause);
+        refused(&sandbox, &format!("{QUICK} {flags}"), cause);
     }
-    refused(&desk, "", "--data");
-    desk.run("").exits(2).says("Usage");
-    assert!(desk.run("train --help").exits(0).stdout.contains("--population-per-worker"));
+    refused(&sandbox, "", "--data");
+    sandbox.run("").exits(2).says("Usage");
+    assert!(sandbox.run("train --help").exits(0).stdout.contains("--population-per-worker"));
 }
 
 #[test]
 fn cuda_without_a_gpu_is_refused() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for command in ["train --data text.txt --out run", "worker --coordinator run/address", "bench train"] {
-        let mut command = desk.command(&format!("{command} --device cuda"));
+        let mut command = sandbox.command(&format!("{command} --device cuda"));
         Process::start(command.env("CUDA_VISIBLE_DEVICES", "")).wait().exits(2).says("GPU");
     }
 }

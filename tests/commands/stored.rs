@@ -9,28 +9,28 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::harness::Desk;
+use crate::harness::Sandbox;
 
 const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/commands/stored");
 const TRAIN: &str = "train --data text.txt --hidden 32 --layers 1 --population 512 --seq-len 32 --steps 16";
 
-fn desk_with(run: &str) -> Desk {
-    let desk = Desk::new();
+fn sandbox_with(run: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
     for file in fs::read_dir(Path::new(STORED).join(run)).unwrap().map(Result::unwrap) {
-        desk.write(&format!("{run}/{}", file.file_name().display()), fs::read(file.path()).unwrap());
+        sandbox.write(&format!("{run}/{}", file.file_name().display()), fs::read(file.path()).unwrap());
     }
-    desk
+    sandbox
 }
 
 /// `flags` are those that started the run, and `weights_hash` is where it ended when it was left alone.
 fn resumes(run: &str, flags: &str, weights_hash: &str) {
-    let desk = desk_with(run);
-    let stored = desk.metrics(run);
-    let resumed = desk.run(&format!("{TRAIN} {flags} --out {run} --json"));
+    let sandbox = sandbox_with(run);
+    let stored = sandbox.metrics(run);
+    let resumed = sandbox.run(&format!("{TRAIN} {flags} --out {run} --json"));
     assert_eq!(resumed.json()["weights_hash"], weights_hash);
     assert!(!["damaged", "torn"].iter().any(|word| resumed.stderr.contains(word)), "{}", resumed.stderr);
     // A step that was taken again would have other times.
-    let metrics = desk.metrics(run);
+    let metrics = sandbox.metrics(run);
     assert_eq!((stored.len(), metrics.len()), (7, 16));
     assert_eq!(metrics[..7], stored);
 }
@@ -52,12 +52,12 @@ fn models_score_and_generate_as_they_did() {
         ("recipe-1", "", "8af3b617b3ef6e7d", 4.943_734, b'e', -1.689_760),
         ("recipe-2", "", "cff01079a5716864", 3.689_009, b' ', -2.136_431),
     ] {
-        let desk = desk_with(run);
-        let score = desk.run(&format!("eval --model {run}/{file} --data text.txt --json")).json();
+        let sandbox = sandbox_with(run);
+        let score = sandbox.run(&format!("eval --model {run}/{file} --data text.txt --json")).json();
         assert!(score["weights_hash"].as_str().unwrap().starts_with(weights_hash), "{run}/{file}: {score}");
         assert!((score["bits_per_byte"].as_f64().unwrap() - bits_per_byte).abs() < 1e-6, "{run}/{file}: {score}");
         let sampling = "--temperature 0 --max-tokens 8";
-        let text = desk.run(&format!("generate --model {run}/{file} --prompt the {sampling} --json")).json();
+        let text = sandbox.run(&format!("generate --model {run}/{file} --prompt the {sampling} --json")).json();
         assert_eq!(text["token_ids"], json!(vec![token; 8]));
         assert!((text["logprobs"][7].as_f64().unwrap() - last_logprob).abs() < 1e-4, "{run}/{file}: {text}");
     }

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Desk, Process, QUICK, wait_until};
+use crate::harness::{Process, QUICK, Sandbox, wait_until};
 use crate::release::{Release, has_helm, template, text};
 use crate::{AWKWARD, tiny};
 
@@ -29,28 +29,29 @@ fn the_rendered_pods_survive_eviction_and_end_on_the_same_hash() {
         return;
     }
     const RUN: &str = "brood-run/run";
-    let (desk, file) = (Desk::new(), "it's $(HOME).txt");
-    desk.write(&format!("books/{file}"), fs::read(desk.path("text.txt")).unwrap());
+    let (sandbox, file) = (Sandbox::new(), "it's $(HOME).txt");
+    sandbox.write(&format!("books/{file}"), fs::read(sandbox.path("text.txt")).unwrap());
     let data = format!("/data/{file}");
     let run: Vec<_> = QUICK.split(' ').map(|word| if word == "text.txt" { &data } else { word }).collect();
     let workers = json!({"count": 2, "args": ["--device", "cpu", "--threads", 1]});
     let release =
         Release::render("brood", json!({"run": ([run, vec!["--steps", "400"]].concat()), "workers": workers}));
 
-    let start_coordinator = |pod, listen| Process::start(&mut release.command(&desk, "coordinator", pod, listen, ""));
+    let start_coordinator =
+        |pod, listen| Process::start(&mut release.command(&sandbox, "coordinator", pod, listen, ""));
     let mut coordinator = start_coordinator("first", "127.0.0.1:0");
-    wait_until("the address", || coordinator.has_ended() || desk.path(RUN).join("address").exists());
-    let address = fs::read_to_string(desk.path(RUN).join("address")).unwrap().trim().to_owned();
-    let start_worker = |pod| Process::start(&mut release.command(&desk, "workers", pod, "", &address));
+    wait_until("the address", || coordinator.has_ended() || sandbox.path(RUN).join("address").exists());
+    let address = fs::read_to_string(sandbox.path(RUN).join("address")).unwrap().trim().to_owned();
+    let start_worker = |pod| Process::start(&mut release.command(&sandbox, "workers", pod, "", &address));
     probes_pass(release.container("coordinator"), &address);
-    desk.run(&format!("worker --coordinator {address}")).exits(2).says("BROOD_TOKEN");
+    sandbox.run(&format!("worker --coordinator {address}")).exits(2).says("BROOD_TOKEN");
 
     let (mut evicted, stays) = (start_worker("a"), start_worker("b"));
-    wait_until("a step", || desk.steps(RUN) > 0);
+    wait_until("a step", || sandbox.steps(RUN) > 0);
     coordinator.signal("TERM");
     let log = coordinator.wait().exits(143).stderr.clone();
     assert!(!log.contains("is not a setting"), "{log}");
-    assert_eq!(desk.metrics(RUN)[0]["workers"], 2);
+    assert_eq!(sandbox.metrics(RUN)[0]["workers"], 2);
     // The Job would take a 0 for the end of the run, and replace no more pods.
     evicted.signal("TERM");
     evicted.wait().exits(143);
@@ -59,7 +60,7 @@ fn the_rendered_pods_survive_eviction_and_end_on_the_same_hash() {
     for worker in [start_worker("c"), stays] {
         worker.wait().exits(0);
     }
-    assert_eq!(desk.weights_hash(RUN), desk.train("calm", "--steps 400"));
+    assert_eq!(sandbox.weights_hash(RUN), sandbox.train("calm", "--steps 400"));
     coordinator.signal("TERM");
     coordinator.wait().exits(0);
 
@@ -67,8 +68,8 @@ fn the_rendered_pods_survive_eviction_and_end_on_the_same_hash() {
     let _coordinator = start_coordinator("third", &address);
     start_worker("d").wait().exits(0);
     probes_pass(release.container("coordinator"), &address);
-    let pod = release.command(&desk, "coordinator", "third", "", &address);
-    let mut exec = desk.command("status --json");
+    let pod = release.command(&sandbox, "coordinator", "third", "", &address);
+    let mut exec = sandbox.command("status --json");
     exec.envs(pod.get_envs().map(|(name, value)| (name, value.unwrap())));
     assert_eq!(Process::start(&mut exec).wait().json()["step"], 400);
 }
@@ -78,9 +79,9 @@ fn a_decode_pod_serves_the_models_on_its_claim_and_drains_within_the_grace() {
     if !has_helm() {
         return;
     }
-    let desk = Desk::new();
-    desk.write("books/text.txt", fs::read(desk.path("text.txt")).unwrap());
-    tiny::write(&desk.path("shelf/llama"), &tiny::byte_level());
+    let sandbox = Sandbox::new();
+    sandbox.write("books/text.txt", fs::read(sandbox.path("text.txt")).unwrap());
+    tiny::write(&sandbox.path("shelf/llama"), &tiny::byte_level());
     let args = ["--device", "cpu", "--context", "8"];
     let decode = json!({"count": 1, "claim": "shelf", "models": ["/models/llama"], "args": args});
     let release = Release::render("brood", json!({"decode": decode, "graceSeconds": 300}));
@@ -89,11 +90,11 @@ fn a_decode_pod_serves_the_models_on_its_claim_and_drains_within_the_grace() {
         ["295"; 2]
     );
 
-    let mut coordinator = Process::start(&mut release.command(&desk, "coordinator", "a", "127.0.0.1:0", ""));
-    wait_until("the address", || coordinator.has_ended() || desk.path("brood-run/run/address").exists());
-    let address = fs::read_to_string(desk.path("brood-run/run/address")).unwrap();
-    let start_pod = |pod| release.command(&desk, "decode", pod, "", address.trim());
-    let is_ready = || Process::start(&mut release.probe(&desk, "decode", "b", address.trim())).wait().status == 0;
+    let mut coordinator = Process::start(&mut release.command(&sandbox, "coordinator", "a", "127.0.0.1:0", ""));
+    wait_until("the address", || coordinator.has_ended() || sandbox.path("brood-run/run/address").exists());
+    let address = fs::read_to_string(sandbox.path("brood-run/run/address")).unwrap();
+    let start_pod = |pod| release.command(&sandbox, "decode", pod, "", address.trim());
+    let is_ready = || Process::start(&mut release.probe(&sandbox, "decode", "b", address.trim())).wait().status == 0;
     let mut other = Process::start(start_pod("c").arg("--name=another.host"));
     coordinator.wait_for_log("another.host serves ");
     assert!(!is_ready(), "another pod's worker does not count");
@@ -101,8 +102,8 @@ fn a_decode_pod_serves_the_models_on_its_claim_and_drains_within_the_grace() {
     other.wait().exits(143);
     let mut pod = Process::start(&mut start_pod("b"));
     wait_until("the pod to be ready", is_ready);
-    let mut ask = desk.command("generate --server brood-run/run --prompt abc --ignore-eos --json --model");
-    ask.arg(desk.path("shelf/llama")).env("BROOD_API_KEY", &release.variables("coordinator")["BROOD_API_KEY"]);
+    let mut ask = sandbox.command("generate --server brood-run/run --prompt abc --ignore-eos --json --model");
+    ask.arg(sandbox.path("shelf/llama")).env("BROOD_API_KEY", &release.variables("coordinator")["BROOD_API_KEY"]);
     assert_eq!(Process::start(&mut ask).wait().json()["token_ids"].as_array().unwrap().len(), 5);
     pod.signal("TERM");
     pod.wait().exits(143);

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::clients::or_skip;
-use crate::harness::{BROOD, Desk, Ended, Process};
+use crate::harness::{BROOD, Exited, Process, Sandbox};
 
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/brood");
 
@@ -19,12 +19,12 @@ pub fn has_helm() -> bool {
 }
 
 /// `helm template` with `values`, in which `corpus.claim` is `books` unless they say otherwise.
-pub fn template(name: &str, values: &str) -> Ended {
-    let desk = Desk::new();
-    desk.write("base.yaml", "corpus: {claim: books}");
-    desk.write("values.yaml", values);
-    let mut helm = desk.command_as("helm".as_ref(), "template -f base.yaml -f values.yaml");
-    Process::start(helm.args([name, CHART]).env("KUBECONFIG", desk.path("no-cluster"))).wait()
+pub fn template(name: &str, values: &str) -> Exited {
+    let sandbox = Sandbox::new();
+    sandbox.write("base.yaml", "corpus: {claim: books}");
+    sandbox.write("values.yaml", values);
+    let mut helm = sandbox.command_as("helm".as_ref(), "template -f base.yaml -f values.yaml");
+    Process::start(helm.args([name, CHART]).env("KUBECONFIG", sandbox.path("no-cluster"))).wait()
 }
 
 /// The objects of a release.
@@ -84,25 +84,25 @@ impl Release {
 
     /// The container of the pod named `pod` as a local command. Its volumes are folders on the desk, named for their
     /// claims. `listen` stands for the coordinator's own address and `service` for the Service's.
-    pub fn command(&self, desk: &Desk, role: &str, pod: &str, listen: &str, service: &str) -> Command {
+    pub fn command(&self, sandbox: &Sandbox, role: &str, pod: &str, listen: &str, service: &str) -> Command {
         let words = self.words(role);
         assert_eq!(words[0], "brood");
-        self.inside(desk, role, pod, [listen, service], BROOD, &words[1..])
+        self.inside(sandbox, role, pod, [listen, service], BROOD, &words[1..])
     }
 
     /// The command of that container's readiness probe.
-    pub fn probe(&self, desk: &Desk, role: &str, pod: &str, service: &str) -> Command {
+    pub fn probe(&self, sandbox: &Sandbox, role: &str, pod: &str, service: &str) -> Command {
         let words = list(&self.container(role)["readinessProbe"]["exec"]["command"]);
         let words: Vec<_> = words.iter().map(|word| expand(text(word), &self.variables(role))).collect();
         let path = format!("{}:{}", Path::new(BROOD).parent().unwrap().display(), std::env::var("PATH").unwrap());
-        let mut command = self.inside(desk, role, pod, ["", service], &words[0], &words[1..]);
+        let mut command = self.inside(sandbox, role, pod, ["", service], &words[0], &words[1..]);
         command.env("PATH", path);
         command
     }
 
     fn inside(
         &self,
-        desk: &Desk,
+        sandbox: &Sandbox,
         role: &str,
         pod: &str,
         addresses: [&str; 2],
@@ -112,7 +112,7 @@ impl Release {
         let [listen, service] = addresses;
         let (container, spec) = (self.container(role), self.of_kind("Service").unwrap());
         let dialled = format!("{}:{}", text(&spec["metadata"]["name"]), spec["spec"]["ports"][0]["port"]);
-        let mounts = self.mounts(desk, role, pod);
+        let mounts = self.mounts(sandbox, role, pod);
         let localise = |word: &str| {
             let (flag, value) = word.split_at(word.find('=').map_or(0, |at| at + 1));
             let mounted = mounts.iter().find_map(|(at, folder)| Some(format!("{folder}{}", value.strip_prefix(at)?)));
@@ -129,17 +129,18 @@ impl Release {
         let mut command = Command::new(program);
         command.args(words.iter().map(|word| localise(word))).env_clear().envs(INJECTED).stdin(Stdio::null());
         command.envs(self.variables(role).iter().map(|(name, value)| (name, localise(value))));
-        command.current_dir(container["workingDir"].as_str().map_or_else(|| desk.path(""), |dir| localise(dir).into()));
+        command
+            .current_dir(container["workingDir"].as_str().map_or_else(|| sandbox.path(""), |dir| localise(dir).into()));
         command
     }
 
-    fn mounts(&self, desk: &Desk, role: &str, pod: &str) -> Vec<(&str, String)> {
+    fn mounts(&self, sandbox: &Sandbox, role: &str, pod: &str) -> Vec<(&str, String)> {
         let mut mounts = Vec::new();
         for mount in list(&self.container(role)["volumeMounts"]) {
             let volume = list(&self.pod(role)["volumes"]).iter().find(|volume| volume["name"] == mount["name"]);
             let folder = match volume.unwrap()["persistentVolumeClaim"]["claimName"].as_str() {
-                Some(claim) => desk.path(claim),
-                None => desk.path(pod).join(text(&mount["name"])),
+                Some(claim) => sandbox.path(claim),
+                None => sandbox.path(pod).join(text(&mount["name"])),
             };
             std::fs::create_dir_all(&folder).unwrap();
             mounts.push((text(&mount["mountPath"]), folder.to_str().unwrap().to_owned()));

@@ -1,4 +1,4 @@
-//! The Slurm script, with stand-ins for `srun`, `squeue` and `scontrol`.
+//! The Slurm script, with mocks for `srun`, `squeue` and `scontrol`.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -7,26 +7,26 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::{BROOD, Desk, Ended, Process, QUICK, wait_until};
+use crate::harness::{BROOD, Exited, Process, QUICK, Sandbox, wait_until};
 use crate::{AWKWARD, tiny};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/slurm/brood.sbatch");
-const STAND_INS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/stand-ins");
+const MOCKS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/mocks");
 const SECRETS: &str = "state/brood/test-7";
-/// Tasks as the stand-in for `srun` takes them: `--gres=gpu:2` with three tasks on one node and one on the other.
+/// Tasks as the mock for `srun` takes them: `--gres=gpu:2` with three tasks on one node and one on the other.
 const GRES: &str = "0:0:0,1:0,1 0:1:0,1:0,1 0:2:0,1:0,1 1:0:0,1:0,1";
 const TWO_CPUS: &str = "0:0:: 1:0::";
 
 /// Job 7, which runs a copy of the script from a spool folder as Slurm does.
-fn job(desk: &Desk, tasks: &str, flags: &str) -> Command {
-    desk.write("spool/slurm_script", fs::read(SCRIPT).unwrap());
-    let mut command = desk.command_as(Path::new("bash"), &format!("spool/slurm_script {flags}"));
+fn job(sandbox: &Sandbox, tasks: &str, flags: &str) -> Command {
+    sandbox.write("spool/slurm_script", fs::read(SCRIPT).unwrap());
+    let mut command = sandbox.command_as(Path::new("bash"), &format!("spool/slurm_script {flags}"));
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SLURM_")) {
         command.env_remove(name);
     }
-    command.env("PATH", format!("{STAND_INS}:{}", std::env::var("PATH").unwrap())).env_remove("BROOD_DEVICE");
+    command.env("PATH", format!("{MOCKS}:{}", std::env::var("PATH").unwrap())).env_remove("BROOD_DEVICE");
     command.envs([("SLURM_JOB_ID", "7"), ("SLURM_CLUSTER_NAME", "test"), ("TASKS", tasks)]);
-    command.envs([("BROOD_BIN", BROOD), ("BROOD_THREADS", "1")]).env("XDG_STATE_HOME", desk.path("state"));
+    command.envs([("BROOD_BIN", BROOD), ("BROOD_THREADS", "1")]).env("XDG_STATE_HOME", sandbox.path("state"));
     command
 }
 
@@ -38,7 +38,7 @@ impl Running {
         Self(Some(Process::start(command)))
     }
 
-    fn signal(mut self, name: &str) -> Ended {
+    fn signal(mut self, name: &str) -> Exited {
         let mut process = self.0.take().unwrap();
         process.signal(name);
         process.wait()
@@ -55,9 +55,9 @@ impl Drop for Running {
 }
 
 /// Runs a job on the recorder, and returns the coordinator's call and then those of its `workers`.
-fn record(desk: &Desk, command: &mut Command, workers: usize) -> Vec<Vec<String>> {
+fn record(sandbox: &Sandbox, command: &mut Command, workers: usize) -> Vec<Vec<String>> {
     Process::start(command.env("BROOD_BIN", "recorder").env("CALLS", (1 + workers).to_string())).wait().exits(0);
-    let mut files: Vec<_> = fs::read_dir(desk.path("calls")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut files: Vec<_> = fs::read_dir(sandbox.path("calls")).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
     files
         .iter()
@@ -77,8 +77,8 @@ fn gpus(workers: &[Vec<String>]) -> Vec<String> {
     gpus
 }
 
-fn requeues(desk: &Desk) -> String {
-    fs::read_to_string(desk.path("scontrol.log")).unwrap_or_default()
+fn requeues(sandbox: &Sandbox) -> String {
+    fs::read_to_string(sandbox.path("scontrol.log")).unwrap_or_default()
 }
 
 #[test]
@@ -92,8 +92,8 @@ fn each_gpu_gets_one_worker_however_it_was_asked_for() {
         // --ntasks-per-gpu=2 on one node.
         ("0:0:0:0 0:1:0:0 0:2:0:1 0:3:0:1 1:0:0,1:0,1", ""),
     ] {
-        let desk = Desk::new();
-        let calls = record(&desk, job(&desk, tasks, "--out out").env("SLURM_GPUS_PER_TASK", per_task), 4);
+        let sandbox = Sandbox::new();
+        let calls = record(&sandbox, job(&sandbox, tasks, "--out out").env("SLURM_GPUS_PER_TASK", per_task), 4);
         assert_eq!(calls[0], ["coordinator", "--out=out", "4"], "{tasks}");
         assert_eq!(gpus(&calls[1..]), ["n0/0", "n0/1", "n1/0", "n1/1"], "{tasks}");
     }
@@ -101,8 +101,8 @@ fn each_gpu_gets_one_worker_however_it_was_asked_for() {
 
 #[test]
 fn decode_workers_take_the_last_gpus_and_are_not_waited_for() {
-    let desk = Desk::new();
-    let calls = record(&desk, job(&desk, GRES, "--out out --decode-workers 2 --model=a --model").arg("b=c d"), 4);
+    let sandbox = Sandbox::new();
+    let calls = record(&sandbox, job(&sandbox, GRES, "--out out --decode-workers 2 --model=a --model").arg("b=c d"), 4);
     assert_eq!(calls[0], ["coordinator", "--out=out", "2"]);
     let models = |call: &Vec<String>| call.iter().filter(|word| word.starts_with("--model")).cloned().collect();
     let both = vec!["--model=a", "--model=b=c d"];
@@ -112,10 +112,10 @@ fn decode_workers_take_the_last_gpus_and_are_not_waited_for() {
 
 #[test]
 fn words_stay_text_and_an_old_address_is_not_dialled() {
-    let desk = Desk::new();
-    desk.write("out/address", "127.0.0.1:2\n");
+    let sandbox = Sandbox::new();
+    sandbox.write("out/address", "127.0.0.1:2\n");
     let cache = format!("--cache-dir={}", AWKWARD.concat());
-    let calls = record(&desk, job(&desk, "0:0::", "--threads 3 --out out --data").args(AWKWARD).arg(&cache), 1);
+    let calls = record(&sandbox, job(&sandbox, "0:0::", "--threads 3 --out out --data").args(AWKWARD).arg(&cache), 1);
     assert_eq!(calls[0], [&["coordinator", "--out=out", "--data"][..], &AWKWARD, &[&cache, "1"]].concat());
     let flags = ["--name", "n0-0", "--device", "cpu", "--coordinator=127.0.0.1:1", "--threads=3", &cache];
     assert_eq!(calls[1][1..8], flags);
@@ -131,55 +131,55 @@ fn the_script_has_no_substitution_that_can_lose_a_signal() {
 
 #[test]
 fn a_job_that_meets_its_time_limit_is_requeued_and_ends_on_the_same_hash() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let flags = format!("{QUICK} --steps 1000 --out run");
-    let first = Running::start(&mut job(&desk, TWO_CPUS, &flags));
+    let first = Running::start(&mut job(&sandbox, TWO_CPUS, &flags));
     // The warning comes before the first step, as it can for a short job.
-    wait_until("the secrets", || desk.path(SECRETS).join("api-key").exists());
+    wait_until("the secrets", || sandbox.path(SECRETS).join("api-key").exists());
     let ended = first.signal("USR1");
     ended.exits(143).says("export BROOD_API_KEY=$(cat ");
-    assert_eq!(requeues(&desk), "requeue 7\n");
-    assert!((1..1000).contains(&desk.steps("run")));
+    assert_eq!(requeues(&sandbox), "requeue 7\n");
+    assert!((1..1000).contains(&sandbox.steps("run")));
 
-    let token = desk.path(SECRETS).join("token");
+    let token = sandbox.path(SECRETS).join("token");
     assert_eq!(token.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert!(!ended.stderr.contains(fs::read_to_string(&token).unwrap().trim()));
 
-    Process::start(&mut job(&desk, GRES, &format!("{flags} --device cpu"))).wait().exits(0);
-    assert_eq!(desk.weights_hash("run"), desk.train("calm", "--steps 1000"));
-    assert!(!desk.path(SECRETS).exists());
-    let again = Process::start(&mut job(&desk, TWO_CPUS, &flags)).wait();
-    assert!(again.exits(0).stdout.contains(&desk.weights_hash("run")));
-    assert_eq!(requeues(&desk), "requeue 7\n");
+    Process::start(&mut job(&sandbox, GRES, &format!("{flags} --device cpu"))).wait().exits(0);
+    assert_eq!(sandbox.weights_hash("run"), sandbox.train("calm", "--steps 1000"));
+    assert!(!sandbox.path(SECRETS).exists());
+    let again = Process::start(&mut job(&sandbox, TWO_CPUS, &flags)).wait();
+    assert!(again.exits(0).stdout.contains(&sandbox.weights_hash("run")));
+    assert_eq!(requeues(&sandbox), "requeue 7\n");
 }
 
 #[test]
 fn a_running_job_keeps_its_secrets_and_its_folder_and_a_cancelled_one_stays_cancelled() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let flags = format!("{QUICK} --steps 1000000 --out run");
-    desk.write(&format!("{SECRETS}/api-key"), "from-the-first-start\n");
-    let running = Running::start(job(&desk, TWO_CPUS, &flags).env("JOB_STATE", "COMPLETING"));
-    wait_until("a step", || desk.steps("run") > 0);
+    sandbox.write(&format!("{SECRETS}/api-key"), "from-the-first-start\n");
+    let running = Running::start(job(&sandbox, TWO_CPUS, &flags).env("JOB_STATE", "COMPLETING"));
+    wait_until("a step", || sandbox.steps("run") > 0);
 
-    let rival = Process::start(job(&desk, TWO_CPUS, &flags).env("SLURM_JOB_ID", "8")).wait();
+    let rival = Process::start(job(&sandbox, TWO_CPUS, &flags).env("SLURM_JOB_ID", "8")).wait();
     assert!(!rival.exits(2).says("another coordinator").stderr.contains("starting"));
-    desk.run("status --server run/address").exits(2);
-    let status = desk.run(&format!("status --server run/address --json --api-key-file {SECRETS}/api-key")).json();
+    sandbox.run("status --server run/address").exits(2);
+    let status = sandbox.run(&format!("status --server run/address --json --api-key-file {SECRETS}/api-key")).json();
     assert_eq!(status["workers"].as_array().unwrap().len(), 2);
-    assert_eq!(fs::read_to_string(desk.path(SECRETS).join("api-key")).unwrap(), "from-the-first-start\n");
+    assert_eq!(fs::read_to_string(sandbox.path(SECRETS).join("api-key")).unwrap(), "from-the-first-start\n");
 
     running.signal("TERM").exits(143).says("the run is saved");
-    assert_eq!(requeues(&desk), "");
+    assert_eq!(requeues(&sandbox), "");
 }
 
 #[test]
 fn a_job_serves_its_run_and_its_decode_workers_model() {
-    let desk = Desk::new();
-    tiny::write(&desk.path("llama"), &tiny::byte_level());
+    let sandbox = Sandbox::new();
+    tiny::write(&sandbox.path("llama"), &tiny::byte_level());
     let flags = format!("{QUICK} --steps 1000000 --out run --worker-timeout 1000 --model chat=llama --context 8");
-    let running = Running::start(job(&desk, TWO_CPUS, &flags).env("BROOD_API_KEY", "pear"));
-    let ask = |command: &str| Process::start(desk.command(command).env("BROOD_API_KEY", "pear")).wait();
-    wait_until("a step", || desk.steps("run") > 0);
+    let running = Running::start(job(&sandbox, TWO_CPUS, &flags).env("BROOD_API_KEY", "pear"));
+    let ask = |command: &str| Process::start(sandbox.command(command).env("BROOD_API_KEY", "pear")).wait();
+    wait_until("a step", || sandbox.steps("run") > 0);
     wait_until("both models", || ask("status --server run --json").json()["models"] == json!(["chat", "live"]));
     let answer = ask("generate --server run --model chat --prompt abc --ignore-eos --json").json();
     assert_eq!(answer["token_ids"].as_array().unwrap().len(), 5);
@@ -188,30 +188,30 @@ fn a_job_serves_its_run_and_its_decode_workers_model() {
 
 #[test]
 fn a_task_of_an_array_requeues_only_itself_and_given_secrets_are_used() {
-    let desk = Desk::new();
-    let mut command = job(&desk, "0:0::", &format!("{QUICK} --steps 1000000 --out run"));
+    let sandbox = Sandbox::new();
+    let mut command = job(&sandbox, "0:0::", &format!("{QUICK} --steps 1000000 --out run"));
     command.envs([("SLURM_ARRAY_JOB_ID", "7"), ("SLURM_ARRAY_TASK_ID", "3")]);
     let running = Running::start(command.envs([("BROOD_TOKEN", "plum"), ("BROOD_API_KEY", "pear")]));
-    wait_until("a step", || desk.steps("run") > 0);
-    Process::start(desk.command("status --server run/address").env("BROOD_API_KEY", "pear")).wait().exits(0);
+    wait_until("a step", || sandbox.steps("run") > 0);
+    Process::start(sandbox.command("status --server run/address").env("BROOD_API_KEY", "pear")).wait().exits(0);
     running.signal("TERM").exits(143);
-    assert_eq!(requeues(&desk), "requeue 7_3\n");
-    assert!(!desk.path("state").exists());
+    assert_eq!(requeues(&sandbox), "requeue 7_3\n");
+    assert!(!sandbox.path("state").exists());
 }
 
 #[test]
 fn a_job_that_made_no_new_step_is_not_requeued() {
-    let desk = Desk::new();
-    desk.write("out/metrics.jsonl", "{}\n{}\n");
-    let running = Running::start(job(&desk, "0:0::", "--out out").envs([("BROOD_BIN", "recorder"), ("CALLS", "9")]));
-    wait_until("the worker", || desk.path("calls/n0-0").exists());
+    let sandbox = Sandbox::new();
+    sandbox.write("out/metrics.jsonl", "{}\n{}\n");
+    let running = Running::start(job(&sandbox, "0:0::", "--out out").envs([("BROOD_BIN", "recorder"), ("CALLS", "9")]));
+    wait_until("the worker", || sandbox.path("calls/n0-0").exists());
     running.signal("TERM").exits(143).says("before any new step");
-    assert_eq!(requeues(&desk), "");
+    assert_eq!(requeues(&sandbox), "");
 }
 
 #[test]
 fn a_failure_ends_the_job_without_a_requeue() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for (flags, status, message) in [
         ("--data text.txt", 2, "give --out"),
         ("--out --data text.txt", 2, "--out needs a value"),
@@ -224,18 +224,18 @@ fn a_failure_ends_the_job_without_a_requeue() {
         ("--out run --data absent.txt", 2, "absent.txt"),
         ("--out run --data text.txt --threads many", 1, "every worker has ended"),
     ] {
-        Process::start(&mut job(&desk, TWO_CPUS, flags)).wait().exits(status).says(message);
+        Process::start(&mut job(&sandbox, TWO_CPUS, flags)).wait().exits(status).says(message);
     }
-    Process::start(job(&desk, TWO_CPUS, "--out run").env("BROOD_BIN", "absent")).wait().exits(2).says("BROOD_BIN");
-    assert_eq!(requeues(&desk), "");
+    Process::start(job(&sandbox, TWO_CPUS, "--out run").env("BROOD_BIN", "absent")).wait().exits(2).says("BROOD_BIN");
+    assert_eq!(requeues(&sandbox), "");
 }
 
 #[test]
 fn the_program_is_found_in_a_checkout() {
-    let desk = Desk::new();
-    fs::create_dir_all(desk.path("target/release")).unwrap();
-    symlink(BROOD, desk.path("target/release/brood")).unwrap();
-    let mut command = job(&desk, "0:0::", &format!("{QUICK} --steps 2 --out run"));
-    Process::start(command.env_remove("BROOD_BIN").env("PATH", format!("{STAND_INS}:/usr/bin:/bin"))).wait().exits(0);
-    assert_eq!(desk.steps("run"), 2);
+    let sandbox = Sandbox::new();
+    fs::create_dir_all(sandbox.path("target/release")).unwrap();
+    symlink(BROOD, sandbox.path("target/release/brood")).unwrap();
+    let mut command = job(&sandbox, "0:0::", &format!("{QUICK} --steps 2 --out run"));
+    Process::start(command.env_remove("BROOD_BIN").env("PATH", format!("{MOCKS}:/usr/bin:/bin"))).wait().exits(0);
+    assert_eq!(sandbox.steps("run"), 2);
 }

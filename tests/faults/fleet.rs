@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use brood_proto::{Credentials, Server, Status, WorkerStatus};
 
-use crate::harness::{Desk, Ended, Process, wait_until};
+use crate::harness::{Exited, Process, Sandbox, wait_until};
 use crate::proxy::Proxy;
 
 pub const STEPS: u64 = 400;
@@ -12,31 +12,31 @@ pub const RUN: &str = "--data text.txt --hidden 32 --layers 1 --population 128 -
 
 /// What the undisturbed run, on one worker, ends on: its hash and each step's loss.
 static UNDISTURBED: LazyLock<(String, Vec<String>)> = LazyLock::new(|| {
-    let desk = Desk::new();
-    desk.run(&format!("train {RUN} --threads 1")).exits(0);
-    result(&desk)
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("train {RUN} --threads 1")).exits(0);
+    result(&sandbox)
 });
 
-fn result(desk: &Desk) -> (String, Vec<String>) {
+fn result(sandbox: &Sandbox) -> (String, Vec<String>) {
     let line =
         |line: &serde_json::Value| format!("{} {} {}", line["step"], line["train_bits_per_byte"], line["moved_up"]);
-    (desk.weights_hash("run"), desk.metrics("run").iter().map(line).collect())
+    (sandbox.weights_hash("run"), sandbox.metrics("run").iter().map(line).collect())
 }
 
 pub struct Fleet {
-    pub desk: Desk,
+    pub sandbox: Sandbox,
     /// What workers dial unless told otherwise.
     pub proxy: Proxy,
 }
 
 impl Fleet {
     pub fn new() -> Self {
-        let desk = Desk::new();
-        Self { proxy: Proxy::new(desk.path("run/address")), desk }
+        let sandbox = Sandbox::new();
+        Self { proxy: Proxy::new(sandbox.path("run/address")), sandbox }
     }
 
     pub fn coordinator(&self, flags: &str) -> Process {
-        self.desk.start(&format!("coordinator {RUN} {flags}"))
+        self.sandbox.start(&format!("coordinator {RUN} {flags}"))
     }
 
     pub fn worker(&self, name: &str) -> Process {
@@ -44,20 +44,20 @@ impl Fleet {
     }
 
     pub fn worker_at(&self, name: &str, server: &str) -> Process {
-        self.desk.start(&format!("worker --coordinator {server} --name {name} --threads 1"))
+        self.sandbox.start(&format!("worker --coordinator {server} --name {name} --threads 1"))
     }
 
     pub fn address(&self) -> String {
-        wait_until("the address", || self.desk.path("run/address").exists());
-        Server::File(self.desk.path("run/address")).address().unwrap()
+        wait_until("the address", || self.sandbox.path("run/address").exists());
+        Server::File(self.sandbox.path("run/address")).address().unwrap()
     }
 
     /// Waits until the run has taken this many steps more.
     #[track_caller]
     pub fn wait_for_steps(&self, more: u64) {
-        let goal = self.desk.steps("run") + more;
+        let goal = self.sandbox.steps("run") + more;
         assert!(goal < STEPS, "the run went too fast for the test");
-        wait_until("more steps", || self.desk.steps("run") >= goal);
+        wait_until("more steps", || self.sandbox.steps("run") >= goal);
     }
 
     pub fn status(&self) -> Status {
@@ -75,20 +75,20 @@ impl Fleet {
 
     /// Lets the run finish, and checks that it and the workers end as in an undisturbed one.
     #[track_caller]
-    pub fn finish(&self, coordinator: Process, workers: impl IntoIterator<Item = Process>) -> Ended {
+    pub fn finish(&self, coordinator: Process, workers: impl IntoIterator<Item = Process>) -> Exited {
         self.proxy.speed_up();
         let ended = coordinator.wait();
         ended.exits(0);
         for worker in workers {
             worker.wait().exits(0);
         }
-        assert!(result(&self.desk) == *UNDISTURBED, "the run differs from the undisturbed one:\n{}", ended.stderr);
+        assert!(result(&self.sandbox) == *UNDISTURBED, "the run differs from the undisturbed one:\n{}", ended.stderr);
         ended
     }
 
     /// Finishes the run with `brood train`.
     #[track_caller]
-    pub fn resume(&self) -> Ended {
-        self.finish(self.desk.start(&format!("train {RUN} --threads 1")), [])
+    pub fn resume(&self) -> Exited {
+        self.finish(self.sandbox.start(&format!("train {RUN} --threads 1")), [])
     }
 }

@@ -25,21 +25,21 @@ fn workers_outlive_a_coordinator_that_restarts_on_the_same_address() {
 #[test]
 fn workers_ahead_of_the_journal_follow_the_address_file_to_a_new_coordinator() {
     let fleet = Fleet::new();
-    fleet.desk.write("route", &fleet.proxy.address);
+    fleet.sandbox.write("route", &fleet.proxy.address);
     let mut coordinator = fleet.coordinator("--workers 2 --snapshot-every 1000");
     let workers = ["a", "b"].map(|name| fleet.worker_at(name, "./route"));
     fleet.wait_for_steps(30);
     coordinator.signal("KILL");
     coordinator.wait();
-    let journal = fs::read(fleet.desk.path("run/journal-00000000")).unwrap();
-    fleet.desk.write("run/journal-00000000", &journal[..journal.len() / 3]);
-    fs::remove_file(fleet.desk.path("run/address")).unwrap();
+    let journal = fs::read(fleet.sandbox.path("run/journal-00000000")).unwrap();
+    fleet.sandbox.write("run/journal-00000000", &journal[..journal.len() / 3]);
+    fs::remove_file(fleet.sandbox.path("run/address")).unwrap();
 
-    let moved = Fleet { proxy: Proxy::new(fleet.desk.path("run/address")), desk: fleet.desk };
+    let moved = Fleet { proxy: Proxy::new(fleet.sandbox.path("run/address")), sandbox: fleet.sandbox };
     drop(fleet.proxy);
     let coordinator = moved.coordinator("--workers 2");
     moved.address();
-    moved.desk.write("route", &moved.proxy.address);
+    moved.sandbox.write("route", &moved.proxy.address);
     ["a", "b"].into_iter().for_each(|name| moved.wait_for_worker(name, |worker| worker.pairs > 0));
     moved.finish(coordinator, workers);
 }
@@ -55,7 +55,7 @@ fn a_worker_waits_for_a_late_coordinator_and_leaves_a_finished_run_at_once() {
 
 #[test]
 fn a_worker_gives_up_after_the_stated_time() {
-    let ended = Fleet::new().desk.run("worker --coordinator run/address --connect-timeout 0.3");
+    let ended = Fleet::new().sandbox.run("worker --coordinator run/address --connect-timeout 0.3");
     ended.exits(1).says("gave up on the coordinator at run/address after 0.3 s");
 }
 
@@ -63,7 +63,7 @@ fn a_worker_gives_up_after_the_stated_time() {
 fn a_second_coordinator_on_the_folder_is_refused() {
     let fleet = Fleet::new();
     let (coordinator, address) = (fleet.coordinator(""), fleet.address());
-    fleet.desk.run(&format!("coordinator {RUN}")).exits(2).says("another coordinator is using run");
+    fleet.sandbox.run(&format!("coordinator {RUN}")).exits(2).says("another coordinator is using run");
     assert_eq!(fleet.address(), address);
     fleet.finish(coordinator, [fleet.worker("a")]);
 }

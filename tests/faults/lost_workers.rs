@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::flawed::{Flaw, Flawed};
+use crate::faulty_worker::{DeviceFault, FaultyWorker};
 use crate::fleet::Fleet;
 use crate::proxy::Proxy;
 
@@ -41,7 +41,7 @@ fn a_frozen_worker_is_dropped_and_comes_back() {
 #[test]
 fn a_worker_cut_off_without_a_reset_is_dropped_and_comes_back() {
     let fleet = Fleet::new();
-    let link = Proxy::new(fleet.desk.path("run/address"));
+    let link = Proxy::new(fleet.sandbox.path("run/address"));
     let mut coordinator = fleet.coordinator("--workers 2 --worker-timeout 1.5");
     let workers = [fleet.worker_at("far", &link.address), fleet.worker("near")];
     fleet.wait_for_steps(5);
@@ -58,13 +58,13 @@ fn a_worker_cut_off_without_a_reset_is_dropped_and_comes_back() {
 fn an_overdue_shard_goes_to_another_worker_whatever_the_heartbeats_say() {
     let fleet = Fleet::new();
     let (coordinator, other) = (fleet.coordinator(&format!("--workers 2 {NO_TIMEOUT}")), fleet.worker("other"));
-    let hung = Flawed::start(&fleet, "hung", Flaw::None);
+    let hung = FaultyWorker::start(&fleet, "hung", DeviceFault::None);
     fleet.wait_for_steps(5);
-    hung.set(Flaw::Hangs);
+    hung.set(DeviceFault::Hangs);
     fleet.wait_for_worker("hung", |worker| worker.health == "overdue");
     let ended = fleet.finish(coordinator, [other]);
     assert!(!ended.stderr.contains("hung left"), "{}", ended.stderr);
-    hung.set(Flaw::None);
+    hung.set(DeviceFault::None);
     hung.finishes();
 }
 
@@ -72,14 +72,14 @@ fn an_overdue_shard_goes_to_another_worker_whatever_the_heartbeats_say() {
 fn a_compile_or_a_shard_that_outlasts_the_timeout_is_not_taken_for_a_hang() {
     let fleet = Fleet::new();
     let coordinator = fleet.coordinator("--worker-timeout 3");
-    let only = Flawed::start(&fleet, "only", Flaw::Compiles);
+    let only = FaultyWorker::start(&fleet, "only", DeviceFault::Compiles);
     fleet.wait_for_worker("only", |worker| worker.health == "preparing");
     std::thread::sleep(Duration::from_secs(4));
-    only.set(Flaw::None);
+    only.set(DeviceFault::None);
     fleet.wait_for_steps(5);
-    only.set(Flaw::Hangs);
+    only.set(DeviceFault::Hangs);
     std::thread::sleep(Duration::from_secs(4));
-    only.set(Flaw::None);
+    only.set(DeviceFault::None);
     let ended = fleet.finish(coordinator, []);
     assert!(!ended.stderr.contains("only left"), "{}", ended.stderr);
     only.finishes();
@@ -89,21 +89,22 @@ fn a_compile_or_a_shard_that_outlasts_the_timeout_is_not_taken_for_a_hang() {
 fn a_worker_ten_times_slower_gets_a_share_to_match() {
     let (fleet, pair_time) = (Fleet::new(), Duration::from_millis(1));
     let coordinator = fleet.coordinator("--workers 2");
-    let [slow, fast] = ["slow", "fast"].map(|name| Flawed::start(&fleet, name, Flaw::TakesPerPair(pair_time)));
+    let [slow, fast] =
+        ["slow", "fast"].map(|name| FaultyWorker::start(&fleet, name, DeviceFault::TakesPerPair(pair_time)));
     fleet.wait_for_worker("slow", |worker| (0.4..0.6).contains(&worker.share));
-    slow.set(Flaw::TakesPerPair(10 * pair_time));
+    slow.set(DeviceFault::TakesPerPair(10 * pair_time));
     fleet.wait_for_steps(15);
     fleet.wait_for_worker("slow", |worker| (0.03..0.15).contains(&worker.share));
-    [&slow, &fast].into_iter().for_each(|worker| worker.set(Flaw::None));
+    [&slow, &fast].into_iter().for_each(|worker| worker.set(DeviceFault::None));
     fleet.finish(coordinator, []);
-    [slow, fast].into_iter().for_each(Flawed::finishes);
+    [slow, fast].into_iter().for_each(FaultyWorker::finishes);
 }
 
 #[test]
 fn a_worker_that_cannot_keep_up_with_the_updates_is_shown_as_too_slow() {
     let fleet = Fleet::new();
     let (coordinator, other) = (fleet.coordinator("--workers 2"), fleet.worker("other"));
-    let slow = Flawed::start(&fleet, "slow", Flaw::TakesPerUpdate(Duration::from_millis(150)));
+    let slow = FaultyWorker::start(&fleet, "slow", DeviceFault::TakesPerUpdate(Duration::from_millis(150)));
     fleet.wait_for_worker("slow", |worker| worker.health == "too slow" && worker.share == 0.0);
     fleet.finish(coordinator, [other]).says("slow is too slow");
     slow.finishes();
@@ -123,8 +124,9 @@ fn after_the_start_timeout_a_run_starts_with_those_who_came_and_others_join_it()
 fn devices_with_different_granules_share_a_run() {
     let fleet = Fleet::new();
     let coordinator = fleet.coordinator("--workers 2");
-    let workers = [("narrow", 5), ("wide", 48)].map(|(name, pairs)| Flawed::start(&fleet, name, Flaw::Granule(pairs)));
+    let workers = [("narrow", 5), ("wide", 48)]
+        .map(|(name, pairs)| FaultyWorker::start(&fleet, name, DeviceFault::Granule(pairs)));
     ["narrow", "wide"].into_iter().for_each(|name| fleet.wait_for_worker(name, |worker| worker.pairs > 0));
     fleet.finish(coordinator, []);
-    workers.into_iter().for_each(Flawed::finishes);
+    workers.into_iter().for_each(FaultyWorker::finishes);
 }

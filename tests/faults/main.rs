@@ -5,7 +5,7 @@ mod harness;
 
 mod all_reduce;
 mod audits;
-mod flawed;
+mod faulty_worker;
 mod fleet;
 mod lost_coordinator;
 mod lost_workers;

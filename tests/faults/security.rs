@@ -18,7 +18,7 @@ const TOKEN: &str = "token-of-the-workers";
 const KEY: &str = "key-of-the-clients";
 
 fn start_with(fleet: &Fleet, arguments: &str, variables: &[(&str, &str)]) -> Process {
-    Process::start(fleet.desk.command(arguments).envs(variables.iter().copied()))
+    Process::start(fleet.sandbox.command(arguments).envs(variables.iter().copied()))
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn workers_and_clients_prove_their_own_secrets_and_no_secret_is_kept() {
 
     let worker = start_with(&fleet, worker, &[("BROOD_TOKEN", TOKEN)]);
     let logs = [fleet.finish(coordinator, []).stderr, worker.wait().exits(0).stderr.clone()];
-    let files = fs::read_dir(fleet.desk.path("run")).unwrap().map(|entry| fs::read(entry.unwrap().path()).unwrap());
+    let files = fs::read_dir(fleet.sandbox.path("run")).unwrap().map(|entry| fs::read(entry.unwrap().path()).unwrap());
     for text in files.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).chain(logs) {
         assert!(!text.contains(TOKEN) && !text.contains(KEY));
     }
@@ -60,17 +60,17 @@ fn tls_admits_only_those_who_trust_the_certificate() {
     let fleet = Fleet::new();
     for name in ["ours", "theirs"] {
         let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-        fleet.desk.write(&format!("{name}.pem"), made.cert.pem());
-        fleet.desk.write(&format!("{name}.key"), made.signing_key.serialize_pem());
+        fleet.sandbox.write(&format!("{name}.pem"), made.cert.pem());
+        fleet.sandbox.write(&format!("{name}.key"), made.signing_key.serialize_pem());
     }
     fleet.coordinator("--tls-cert ours.pem --tls-key theirs.key").wait().exits(2).says("ours.pem");
     let coordinator = fleet.coordinator("--tls-cert ours.pem --tls-key ours.key");
-    let worker = |flags: &str| fleet.desk.start(&format!("worker --coordinator {} {flags}", fleet.address()));
+    let worker = |flags: &str| fleet.sandbox.start(&format!("worker --coordinator {} {flags}", fleet.address()));
     worker("--connect-timeout 0.2").wait().exits(1).says("--tls-ca");
     worker("--tls-ca theirs.pem").wait().exits(2).says("cannot trust");
-    assert_eq!(fleet.desk.run("status --server run/address --tls-ca ours.pem --json").json()["step"], 0);
+    assert_eq!(fleet.sandbox.run("status --server run/address --tls-ca ours.pem --json").json()["step"], 0);
     fleet.finish(coordinator, [worker("--tls-ca ours.pem")]);
-    fleet.desk.train("local", "--steps 2 --tls-cert ours.pem --tls-key ours.key");
+    fleet.sandbox.train("local", "--steps 2 --tls-cert ours.pem --tls-key ours.key");
 }
 
 /// Joins as a worker that sends `first` after its Hello, and `answer` for each shard. Returns how it was sent away.
@@ -133,8 +133,8 @@ fn a_malformed_message_drops_that_peer_and_not_the_run() {
         (report::Kind::Hello(hello("again", 0)).into(), "hello twice"),
     ];
     for (instance, (first, reason)) in (0..).zip(openings) {
-        let farewell = misbehave(&fleet, hello("\x1b[2Jrude", instance), Some(first), |_| Done::default());
-        assert!(farewell.contains(reason), "{farewell}");
+        let reason_given = misbehave(&fleet, hello("\x1b[2Jrude", instance), Some(first), |_| Done::default());
+        assert!(reason_given.contains(reason), "{reason_given}");
     }
     fn evaluation(advantages: Vec<u8>, objective_sum: f64) -> Done {
         let result = done::Result::Evaluation(EvaluateResult { advantages: advantages.into(), objective_sum });
@@ -151,8 +151,8 @@ fn a_malformed_message_drops_that_peer_and_not_the_run() {
         |_| Done { result: Some(done::Result::Skipped("no".into())), ..Done::default() },
     ];
     for (instance, answer) in (10..).zip(answers) {
-        let farewell = misbehave(&fleet, hello("rude", instance), None, answer);
-        assert!(farewell.contains("malformed"), "{farewell}");
+        let reason_given = misbehave(&fleet, hello("rude", instance), None, answer);
+        assert!(reason_given.contains("malformed"), "{reason_given}");
     }
     TcpStream::connect(fleet.address()).unwrap().write_all(&[0xff; 100]).unwrap();
     let ended = fleet.finish(coordinator, [fleet.worker("a")]);

@@ -17,7 +17,7 @@ fn stopped() -> Fleet {
 }
 
 fn newest(fleet: &Fleet, prefix: &str) -> PathBuf {
-    let paths = fs::read_dir(fleet.desk.path("run")).unwrap().map(|entry| entry.unwrap().path());
+    let paths = fs::read_dir(fleet.sandbox.path("run")).unwrap().map(|entry| entry.unwrap().path());
     paths.filter(|path| path.file_name().unwrap().to_str().unwrap().starts_with(prefix)).max().unwrap()
 }
 
@@ -43,7 +43,7 @@ fn a_damaged_snapshot_falls_back_to_the_older_one() {
 
 /// A limit on the size of files makes writes fail part of the way, as a full disk does, and needs no privilege.
 fn run_out_of_room(fleet: &Fleet, limit_kib: u32, file: &str) {
-    let mut shell = fleet.desk.command_as(Path::new("sh"), "-c");
+    let mut shell = fleet.sandbox.command_as(Path::new("sh"), "-c");
     shell
         .arg(format!("trap '' XFSZ; ulimit -f {}; exec \"$0\" train {RUN} --snapshot-every 1000", 2 * limit_kib))
         .arg(BROOD);
@@ -52,17 +52,17 @@ fn run_out_of_room(fleet: &Fleet, limit_kib: u32, file: &str) {
         .exits(1)
         .says(&format!("cannot write run/{file}"))
         .says("the same command resumes");
-    assert!(!fleet.desk.path("run/.draft").exists());
+    assert!(!fleet.sandbox.path("run/.draft").exists());
 }
 
 #[test]
 fn a_full_disk_stops_the_run_with_a_clear_error_and_loses_nothing() {
     let fleet = stopped();
-    let steps = fleet.desk.steps("run");
+    let steps = fleet.sandbox.steps("run");
     // The model takes 29 KiB, a snapshot 113, and the whole run's metrics a little more.
     run_out_of_room(&fleet, 20, "model.safetensors");
     run_out_of_room(&fleet, 60, "snapshot-");
-    assert!(fleet.desk.steps("run") >= steps);
+    assert!(fleet.sandbox.steps("run") >= steps);
     run_out_of_room(&fleet, 114, "metrics.jsonl");
     fleet.resume();
 }

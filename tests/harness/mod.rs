@@ -11,19 +11,19 @@ use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
 pub const BROOD: &str = env!("CARGO_BIN_EXE_brood");
-/// A model and a population whose steps take a few milliseconds, on the text that every [`Desk`] has.
+/// A model and a population whose steps take a few milliseconds, on the text that every [`Sandbox`] has.
 pub const QUICK: &str = "--data text.txt --hidden 32 --layers 1 --population 256 --seq-len 16";
 /// Long enough for a loaded machine. Only a test that is about to fail waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A scratch folder with `text.txt` in it. Commands run there, on the CPU, with their own cache and loopback port.
-pub struct Desk(TempDir);
+pub struct Sandbox(TempDir);
 
-impl Desk {
+impl Sandbox {
     pub fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        desk.write("text.txt", prose(60_000));
-        desk
+        let sandbox = Self(tempfile::tempdir().unwrap());
+        sandbox.write("text.txt", prose(60_000));
+        sandbox
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -56,7 +56,7 @@ impl Desk {
         Process::start(&mut self.command(arguments))
     }
 
-    pub fn run(&self, arguments: &str) -> Ended {
+    pub fn run(&self, arguments: &str) -> Exited {
         self.start(arguments).wait()
     }
 
@@ -145,11 +145,11 @@ impl Process {
     }
 
     #[track_caller]
-    pub fn wait(mut self) -> Ended {
+    pub fn wait(mut self) -> Exited {
         wait_until("the process to end", || self.has_ended());
         let status = self.child.wait().unwrap();
         let status = status.code().unwrap_or_else(|| -status.signal().unwrap());
-        Ended { status, stdout: read(&self.stdout), stderr: self.log() }
+        Exited { status, stdout: read(&self.stdout), stderr: self.log() }
     }
 }
 
@@ -167,14 +167,14 @@ fn read(file: &NamedTempFile) -> String {
 }
 
 #[derive(Debug)]
-pub struct Ended {
+pub struct Exited {
     /// The exit status, or minus the signal that killed the process.
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Ended {
+impl Exited {
     #[track_caller]
     pub fn exits(&self, status: i32) -> &Self {
         assert_eq!(self.status, status, "its log:\n{}", self.stderr);
@@ -199,7 +199,7 @@ impl Ended {
 pub fn wait_until(what: &str, mut happened: impl FnMut() -> bool) {
     let started = Instant::now();
     while !happened() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::fleet::{desk, question, serve};
+use crate::fleet::{question, sandbox, serve};
 
 fn items(list: &Value) -> &[Value] {
     list.as_array().unwrap()
@@ -10,9 +10,9 @@ fn items(list: &Value) -> &[Value] {
 
 #[test]
 fn completions_are_those_of_a_local_run() {
-    let desk = desk();
-    let (_server, api) = serve(&desk, "--model egg llama bare --batch 2");
-    let local = |flags: &str| desk.run(&format!("generate --max-tokens 12 --threads 1 --json {flags}")).json();
+    let sandbox = sandbox();
+    let (_server, api) = serve(&sandbox, "--model egg llama bare --batch 2");
+    let local = |flags: &str| sandbox.run(&format!("generate --max-tokens 12 --threads 1 --json {flags}")).json();
 
     let expected = local("--model llama --prompt a --seed 1 --temperature 0.8 --top-k 40 --top-p 0.9 --ignore-eos");
     let sampling = json!({
@@ -45,7 +45,7 @@ fn completions_are_those_of_a_local_run() {
 
 #[test]
 fn a_stream_adds_up_to_the_whole_answer_and_shows_no_part_of_a_stop() {
-    let (_server, api) = serve(&desk(), "--model egg");
+    let (_server, api) = serve(&sandbox(), "--model egg");
     let text = api.complete(&question(json!({ "max_tokens": 60 }))).text();
     let stop: String = text.chars().skip(30).take(4).collect();
     let options = json!({ "include_usage": true });
@@ -68,10 +68,10 @@ fn a_stream_adds_up_to_the_whole_answer_and_shows_no_part_of_a_stop() {
 
 #[test]
 fn a_chat_uses_the_template_and_top_logprobs_do_not_change_it() {
-    let desk = desk();
-    let (_server, api) = serve(&desk, "--model llama egg");
+    let sandbox = sandbox();
+    let (_server, api) = serve(&sandbox, "--model llama egg");
     let local =
-        desk.run("generate --model llama --system x --chat yz --seed 1 --max-tokens 9 --ignore-eos --json").json();
+        sandbox.run("generate --model llama --system x --chat yz --seed 1 --max-tokens 9 --ignore-eos --json").json();
     let parts = ["y", "z"].map(|text| json!({ "type": "text", "text": text }));
     let mut body = json!({
         "model": "llama", "seed": 1, "max_completion_tokens": 9, "ignore_eos": true, "logprobs": true, "top_logprobs": 3,

@@ -4,22 +4,22 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::json;
 
-use crate::fleet::{Answer, coordinator, desk, endless, question, serve};
+use crate::fleet::{Answer, coordinator, endless, question, sandbox, serve};
 use crate::harness::wait_until;
 
 #[test]
 fn when_a_worker_dies_a_request_moves_unless_it_has_sent_something() {
-    let desk = desk();
-    let (_coordinator, api) = coordinator(&desk, "");
-    let mut first = api.worker(&desk, "a", "");
+    let sandbox = sandbox();
+    let (_coordinator, api) = coordinator(&sandbox, "");
+    let mut first = api.worker(&sandbox, "a", "");
     let expected = api.complete(&question(json!({}))).text();
     let begun = api.follow(&endless("egg"));
-    let printing = desk.start(&format!("generate --server {} --model egg --prompt a --max-tokens 4e9", api.address));
+    let printing = sandbox.start(&format!("generate --server {} --model egg --prompt a --max-tokens 4e9", api.address));
     wait_until("text", || !printing.output().is_empty());
     first.freeze();
     let unanswered = [false, true].map(|stream| api.send(&question(json!({ "stream": stream }))));
     api.wait_for("a", |worker| worker.sequences == 4);
-    let _second = api.worker(&desk, "b", "");
+    let _second = api.worker(&sandbox, "b", "");
     first.signal("KILL");
     begun.fails("the worker was lost");
     printing.wait().exits(1).says("the worker was lost");
@@ -29,9 +29,9 @@ fn when_a_worker_dies_a_request_moves_unless_it_has_sent_something() {
 #[test]
 fn five_hundred_clients_end_in_whole_answers_or_errors_when_a_worker_is_killed_halfway() {
     brood_gateway::allow_many_connections();
-    let desk = desk();
-    let (_coordinator, api) = coordinator(&desk, "");
-    let mut workers = ["a", "b"].map(|name| api.worker(&desk, name, "--batch 16"));
+    let sandbox = sandbox();
+    let (_coordinator, api) = coordinator(&sandbox, "");
+    let mut workers = ["a", "b"].map(|name| api.worker(&sandbox, name, "--batch 16"));
     let (expected, ended) = (api.complete(&question(json!({}))).text(), AtomicUsize::new(0));
     let answers = std::thread::scope(|scope| {
         let ask = |number: usize| {
@@ -54,13 +54,13 @@ fn five_hundred_clients_end_in_whole_answers_or_errors_when_a_worker_is_killed_h
 
 #[test]
 fn a_stopped_worker_finishes_its_requests_and_takes_no_more() {
-    let desk = desk();
-    let (_coordinator, api) = coordinator(&desk, "");
-    let mut first = api.worker(&desk, "a", "--drain-timeout 1000");
+    let sandbox = sandbox();
+    let (_coordinator, api) = coordinator(&sandbox, "");
+    let mut first = api.worker(&sandbox, "a", "--drain-timeout 1000");
     let held = api.follow(&endless("egg"));
     first.signal("TERM");
     api.wait_for("a", |worker| worker.health == "draining");
-    let mut second = api.worker(&desk, "b", "--drain-timeout 0.05");
+    let mut second = api.worker(&sandbox, "b", "--drain-timeout 0.05");
     let later = [(); 2].map(|()| api.follow(&endless("egg")));
     api.wait_for("b", |worker| worker.sequences == 2);
     held.goes_on();
@@ -73,10 +73,10 @@ fn a_stopped_worker_finishes_its_requests_and_takes_no_more() {
 
 #[test]
 fn a_stopped_coordinator_finishes_its_requests_and_its_workers_join_the_next() {
-    let desk = desk();
-    let [(mut first, api), (_second, next)] = [(); 2].map(|()| coordinator(&desk, ""));
-    desk.write("address", &api.address);
-    let mut worker = desk.start("worker --coordinator ./address --name a --model egg");
+    let sandbox = sandbox();
+    let [(mut first, api), (_second, next)] = [(); 2].map(|()| coordinator(&sandbox, ""));
+    sandbox.write("address", &api.address);
+    let mut worker = sandbox.start("worker --coordinator ./address --name a --model egg");
     api.wait_for("a", |_| true);
     let expected = api.complete(&question(json!({}))).text();
     worker.freeze();
@@ -86,7 +86,7 @@ fn a_stopped_coordinator_finishes_its_requests_and_its_workers_join_the_next() {
     wait_until("the drain", || api.get("/health").status == 503);
     api.complete(&question(json!({}))).refuses(503, "stopping");
     // The file names the next coordinator before the first one's port is free for a stranger to take.
-    desk.write("address", &next.address);
+    sandbox.write("address", &next.address);
     worker.signal("CONT");
     assert_eq!(Answer::read(open).text(), expected);
     first.wait().exits(143);
@@ -96,7 +96,7 @@ fn a_stopped_coordinator_finishes_its_requests_and_its_workers_join_the_next() {
 
 #[test]
 fn a_request_that_outlasts_the_drain_ends_in_an_error() {
-    let (mut server, api) = serve(&desk(), "--model egg --drain-timeout 0.05");
+    let (mut server, api) = serve(&sandbox(), "--model egg --drain-timeout 0.05");
     let held = api.follow(&endless("egg"));
     server.signal("TERM");
     held.fails("the server is stopping");
@@ -105,9 +105,9 @@ fn a_request_that_outlasts_the_drain_ends_in_an_error() {
 
 #[test]
 fn a_worker_with_another_model_under_a_served_name_is_refused() {
-    let desk = desk();
-    let (_server, api) = serve(&desk, "--model egg");
-    let refused = desk.run(&format!("worker --coordinator {} --model egg=llama", api.address));
+    let sandbox = sandbox();
+    let (_server, api) = serve(&sandbox, "--model egg");
+    let refused = sandbox.run(&format!("worker --coordinator {} --model egg=llama", api.address));
     refused.exits(2).says("a different model").says("tokens, not 256");
     assert_eq!(api.get("/v1/models/egg").json()["chat"], false);
 }

@@ -11,18 +11,18 @@ use std::time::Duration;
 use brood_proto::{Credentials, Server, WorkerStatus};
 use serde_json::{Value, json};
 
-use crate::harness::{Desk, Process, wait_until};
+use crate::harness::{Process, Sandbox, wait_until};
 use crate::tiny;
 
 /// The model `egg` never ends a text, and a seed gives the same one in any batch. `llama` has a chat template, and
 /// `bare` has no tokenizer.
-pub fn desk() -> Desk {
-    let desk = Desk::new();
-    desk.write("egg", include_bytes!("../../models/tests/oracle/books-2x64.safetensors"));
-    tiny::write(&desk.path("llama"), &tiny::sentence_piece());
-    desk.write("bare/config.json", tiny::config().to_string());
-    desk.write("bare/model.safetensors", tiny::weights(&tiny::tensors()));
-    desk
+pub fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("egg", include_bytes!("../../models/tests/oracle/books-2x64.safetensors"));
+    tiny::write(&sandbox.path("llama"), &tiny::sentence_piece());
+    sandbox.write("bare/config.json", tiny::config().to_string());
+    sandbox.write("bare/model.safetensors", tiny::weights(&tiny::tensors()));
+    sandbox
 }
 
 /// A short completion from `egg`, with `more` parameters.
@@ -58,15 +58,15 @@ pub fn listen(command: &mut Command) -> (Process, Api) {
 }
 
 /// `brood serve`, once it is healthy.
-pub fn serve(desk: &Desk, flags: &str) -> (Process, Api) {
-    let (process, api) = listen(&mut desk.command(&format!("serve {flags}")));
+pub fn serve(sandbox: &Sandbox, flags: &str) -> (Process, Api) {
+    let (process, api) = listen(&mut sandbox.command(&format!("serve {flags}")));
     wait_until("health", || api.get("/health").status == 200);
     (process, api)
 }
 
 /// A coordinator without a run, which takes no slow worker for a lost one.
-pub fn coordinator(desk: &Desk, flags: &str) -> (Process, Api) {
-    listen(&mut desk.command(&format!("coordinator --worker-timeout 1000 --drain-timeout 1000 {flags}")))
+pub fn coordinator(sandbox: &Sandbox, flags: &str) -> (Process, Api) {
+    listen(&mut sandbox.command(&format!("coordinator --worker-timeout 1000 --drain-timeout 1000 {flags}")))
 }
 
 impl Api {
@@ -111,7 +111,7 @@ impl Api {
     }
 
     /// Reads a stream on another thread, from its first token on.
-    pub fn follow(&self, body: &Value) -> Followed {
+    pub fn follow(&self, body: &Value) -> StreamReader {
         let response = self.open("POST", "/v1/completions", body.to_string());
         assert_eq!(response.status(), 200);
         let (leaving, lines) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
@@ -121,12 +121,12 @@ impl Api {
             let events = lines.take_while(|_| !leaves.load(SeqCst)).filter(|line| !line.is_empty());
             events.inspect(|_| _ = count.fetch_add(1, SeqCst)).last()
         });
-        Followed { leaving, lines, reading }
+        StreamReader { leaving, lines, reading }
     }
 
     /// A decode worker with `egg`, once it has joined.
-    pub fn worker(&self, desk: &Desk, name: &str, flags: &str) -> Process {
-        let worker = desk.start(&format!("worker --coordinator {} --name {name} --model egg {flags}", self.address));
+    pub fn worker(&self, sandbox: &Sandbox, name: &str, flags: &str) -> Process {
+        let worker = sandbox.start(&format!("worker --coordinator {} --name {name} --model egg {flags}", self.address));
         self.wait_for(name, |_| true);
         worker
     }
@@ -182,13 +182,13 @@ impl Answer {
     }
 }
 
-pub struct Followed {
+pub struct StreamReader {
     leaving: Arc<AtomicBool>,
     lines: Arc<AtomicUsize>,
     reading: JoinHandle<Option<String>>,
 }
 
-impl Followed {
+impl StreamReader {
     /// Waits for 200 more tokens.
     #[track_caller]
     pub fn goes_on(&self) {

@@ -4,12 +4,12 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use crate::fleet::{Answer, coordinator, desk, endless, question, serve};
+use crate::fleet::{Answer, coordinator, endless, question, sandbox, serve};
 use crate::harness::wait_until;
 
 #[test]
 fn a_bad_request_is_told_what_is_wrong() {
-    let (_server, api) = serve(&desk(), "--model egg llama bare");
+    let (_server, api) = serve(&sandbox(), "--model egg llama bare");
     let cases = [
         (json!({ "model": "other" }), 404, "bare, egg, llama", json!("model")),
         (json!({ "presence_penalty": 1 }), 400, "presence_penalty is not supported", json!("presence_penalty")),
@@ -39,9 +39,9 @@ fn a_bad_request_is_told_what_is_wrong() {
 #[test]
 fn a_full_queue_says_when_to_retry_and_clients_that_leave_free_their_places() {
     brood_gateway::allow_many_connections();
-    let desk = desk();
-    let (_coordinator, api) = coordinator(&desk, "");
-    let _worker = api.worker(&desk, "a", "--batch 1");
+    let sandbox = sandbox();
+    let (_coordinator, api) = coordinator(&sandbox, "");
+    let _worker = api.worker(&sandbox, "a", "--batch 1");
     let running = api.follow(&endless("egg"));
     let long = question(json!({ "max_tokens": 1 << 18 }));
     let mut waiting: Vec<_> = (0..1025).map(|_| api.send(&long)).collect();
@@ -63,9 +63,9 @@ fn a_full_queue_says_when_to_retry_and_clients_that_leave_free_their_places() {
 
 #[test]
 fn a_client_that_does_not_read_holds_up_no_other_and_gets_an_error() {
-    let desk = desk();
-    let (_coordinator, api) = coordinator(&desk, "");
-    let _worker = api.worker(&desk, "a", "--batch 1");
+    let sandbox = sandbox();
+    let (_coordinator, api) = coordinator(&sandbox, "");
+    let _worker = api.worker(&sandbox, "a", "--batch 1");
     let mut body = endless("egg");
     (body["logprobs"], body["temperature"]) = (json!(20), json!(0));
     let stalled = api.send(&body);

@@ -5,14 +5,14 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::clients::{has_program, has_python_package, output_of};
-use crate::fleet::{desk, listen, question, serve};
+use crate::fleet::{listen, question, sandbox, serve};
 
 #[test]
 fn the_official_python_client_works() {
     if has_python_package("openai") {
-        let desk = desk();
+        let sandbox = sandbox();
         let (mut server, api) =
-            listen(desk.command("serve --model egg llama --drain-timeout 0.05").env("BROOD_API_KEY", "plum"));
+            listen(sandbox.command("serve --model egg llama --drain-timeout 0.05").env("BROOD_API_KEY", "plum"));
         server.wait_for_log("serves egg");
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/serving/openai_client.py");
         output_of(Command::new("python3").args([script, &api.address, "plum", &server.id().to_string()]));
@@ -23,7 +23,7 @@ fn the_official_python_client_works() {
 #[test]
 fn grpcurl_finds_the_services_and_streams() {
     if has_program("grpcurl") {
-        let (_server, api) = serve(&desk(), "--model egg");
+        let (_server, api) = serve(&sandbox(), "--model egg");
         let grpcurl = |data: Value, method: &str| {
             let mut command = Command::new("grpcurl");
             command.args(["-plaintext", "-connect-timeout", "120", "-d", &data.to_string(), &api.address, method]);

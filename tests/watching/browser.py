@@ -69,7 +69,7 @@ def prompt_live(page: Page) -> None:
     expect(page.locator("#answer .error")).to_have_count(0)
 
 
-def chat_with_stand_in(page: Page) -> None:
+def chat_with_mock(page: Page) -> None:
     """No real model can be made to say markup and then fail, so its routes are played here."""
     asked = []
     endings = ["data: [DONE]\n\n", 'data: {"error":{"message":"<i>gone"}}\n\n', ""]
@@ -105,7 +105,7 @@ def live(page: Page, key: str, worker: str) -> None:
     expect(page.locator("#sample .passage").last).to_contain_text("<script>alert(1)</script>")
     expect(readout_at(page, 0.5)).to_contain_text(re.compile(r"Training\d\.\d{4}"))
     prompt_live(page)
-    chat_with_stand_in(page)
+    chat_with_mock(page)
 
     page.context.set_offline(True)
     expect(page.locator("#phase")).to_have_text("offline")

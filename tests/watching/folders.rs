@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::harness::{Desk, wait_until};
+use crate::harness::{Sandbox, wait_until};
 use crate::server::{Server, endless, wait_for_steps};
 
 fn column(values: &Value, key: &str) -> Vec<Value> {
@@ -13,25 +13,25 @@ fn column(values: &Value, key: &str) -> Vec<Value> {
 
 #[test]
 fn finished_runs_are_shown_as_their_files_have_them() {
-    let desk = Desk::new();
-    desk.train("sweep/a", "--steps 30 --seed 18446744073709551615");
-    desk.train("other/a", "--steps 5");
-    fs::create_dir_all(desk.path("sweep/notes")).unwrap();
-    desk.write("sweep/b/run.json", "{");
-    let intact = fs::read_to_string(desk.path("other/a/metrics.jsonl")).unwrap();
-    desk.write("other/a/metrics.jsonl", intact.replacen("\"step\":2,", "", 1));
+    let sandbox = Sandbox::new();
+    sandbox.train("sweep/a", "--steps 30 --seed 18446744073709551615");
+    sandbox.train("other/a", "--steps 5");
+    fs::create_dir_all(sandbox.path("sweep/notes")).unwrap();
+    sandbox.write("sweep/b/run.json", "{");
+    let intact = fs::read_to_string(sandbox.path("other/a/metrics.jsonl")).unwrap();
+    sandbox.write("other/a/metrics.jsonl", intact.replacen("\"step\":2,", "", 1));
 
-    let server = Server::start(&mut desk.command("dashboard sweep other/a ./sweep/a"));
+    let server = Server::start(&mut sandbox.command("dashboard sweep other/a ./sweep/a"));
     let runs = server.runs();
     assert_eq!(column(&runs.clone().into(), "name"), ["sweep/a", "b", "other/a"]);
     assert_eq!(runs[0]["phase"], "finished");
-    assert_eq!(runs[0]["weights_hash"], desk.weights_hash("sweep/a"));
+    assert_eq!(runs[0]["weights_hash"], sandbox.weights_hash("sweep/a"));
     assert!(runs[0]["settings"].to_string().contains(r#"["seed","18446744073709551615"]"#));
     assert!(runs[0]["settings"].to_string().contains(r#"["recipe","2"]"#));
     assert!(runs[1]["problem"].as_str().unwrap().contains("run.json"));
     assert_eq!(runs[2]["problem"], "metrics.jsonl is damaged: 1 of its lines are left out");
 
-    let (curves, metrics) = (server.json("/dashboard/runs/0/curves?axis=tokens"), desk.metrics("sweep/a").into());
+    let (curves, metrics) = (server.json("/dashboard/runs/0/curves?axis=tokens"), sandbox.metrics("sweep/a").into());
     let narrow = |values: &[Value]| values.iter().map(|value| value.as_f64().unwrap() as f32).collect::<Vec<_>>();
     for (shown, key) in [("x", "tokens"), ("train", "train_bits_per_byte")] {
         assert_eq!(narrow(curves[shown].as_array().unwrap()), narrow(&column(&metrics, key)));
@@ -43,20 +43,20 @@ fn finished_runs_are_shown_as_their_files_have_them() {
 
 #[test]
 fn another_processs_run_is_followed_through_a_stop_and_a_resume() {
-    let desk = Desk::new();
-    let first = Server::start(&mut desk.command(&endless("train")));
-    wait_for_steps(&desk, 5);
-    let server = Server::start(&mut desk.command("dashboard run"));
+    let sandbox = Sandbox::new();
+    let first = Server::start(&mut sandbox.command(&endless("train")));
+    wait_for_steps(&sandbox, 5);
+    let server = Server::start(&mut sandbox.command("dashboard run"));
     let seen = server.runs()[0]["step"].as_u64().unwrap();
     wait_until("the dashboard to go on", || server.runs()[0]["step"].as_u64().unwrap() > seen);
     first.stop();
     assert_eq!(server.runs()[0]["phase"], "stopped");
 
-    let second = Server::start(&mut desk.command(&endless("train")));
-    wait_for_steps(&desk, 5);
+    let second = Server::start(&mut sandbox.command(&endless("train")));
+    wait_for_steps(&sandbox, 5);
     second.stop();
     let run = &server.runs()[0];
-    assert_eq!((&run["step"], &run["problem"]), (&desk.steps("run").into(), &Value::Null));
+    assert_eq!((&run["step"], &run["problem"]), (&sandbox.steps("run").into(), &Value::Null));
     let mut events = column(&server.json("/dashboard/runs/0/story")["events"], "event");
     events.retain(|event| event == "started" || event == "stopped");
     assert_eq!(events, ["started", "stopped", "started", "stopped"]);
@@ -64,21 +64,21 @@ fn another_processs_run_is_followed_through_a_stop_and_a_resume() {
 
 #[test]
 fn what_is_no_run_is_refused() {
-    let desk = Desk::new();
-    desk.write("empty/notes.txt", "");
-    desk.run("dashboard lost").exits(2).says("lost: No such file").says("give the --out folder of a run");
-    desk.run("dashboard text.txt").exits(2).says("give the --out folder of a run");
-    desk.run("dashboard empty").exits(2).says("neither it nor a folder in it has a run.json");
-    (0..65).for_each(|number| desk.write(&format!("many/{number}/run.json"), ""));
-    desk.run("dashboard many").exits(2).says("over 64 runs");
+    let sandbox = Sandbox::new();
+    sandbox.write("empty/notes.txt", "");
+    sandbox.run("dashboard lost").exits(2).says("lost: No such file").says("give the --out folder of a run");
+    sandbox.run("dashboard text.txt").exits(2).says("give the --out folder of a run");
+    sandbox.run("dashboard empty").exits(2).says("neither it nor a folder in it has a run.json");
+    (0..65).for_each(|number| sandbox.write(&format!("many/{number}/run.json"), ""));
+    sandbox.run("dashboard many").exits(2).says("over 64 runs");
 }
 
 #[test]
 fn only_the_bare_page_is_open_to_all() {
-    let desk = Desk::new();
-    desk.train("run", "--steps 2");
-    let open = Server::start(&mut desk.command("dashboard run"));
-    let locked = Server::start(desk.command("dashboard run").env("BROOD_API_KEY", "plum"));
+    let sandbox = Sandbox::new();
+    sandbox.train("run", "--steps 2");
+    let open = Server::start(&mut sandbox.command("dashboard run"));
+    let locked = Server::start(sandbox.command("dashboard run").env("BROOD_API_KEY", "plum"));
     for path in ["/dashboard/state", "/dashboard/runs/0/curves", "/dashboard/runs/0/story"] {
         assert_eq!(open.fetch(path, &["origin: http://localhost:1"]).0, 403);
         assert_eq!(locked.fetch(path, &["authorization: Bearer pear"]).0, 401);

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::harness::{Desk, Process, QUICK, wait_until};
+use crate::harness::{Process, QUICK, Sandbox, wait_until};
 
 /// A name that breaks out of markup and of a Prometheus label.
 pub const ODD_NAME: &str = r#"<img/src=x/onerror=alert(1)>"}\"#;
@@ -17,13 +17,13 @@ pub fn endless(command: &str) -> String {
 }
 
 /// Waits until that run has taken `more` steps than it has now.
-pub fn wait_for_steps(desk: &Desk, more: u64) {
-    let goal = desk.steps("run") + more;
-    wait_until("more steps", || desk.steps("run") >= goal);
+pub fn wait_for_steps(sandbox: &Sandbox, more: u64) {
+    let goal = sandbox.steps("run") + more;
+    wait_until("more steps", || sandbox.steps("run") >= goal);
 }
 
-pub fn start_worker(desk: &Desk, name: &str) -> Process {
-    desk.start(&format!("worker --coordinator run/address --threads 1 --name {name}"))
+pub fn start_worker(sandbox: &Sandbox, name: &str) -> Process {
+    sandbox.start(&format!("worker --coordinator run/address --threads 1 --name {name}"))
 }
 
 pub struct Server {

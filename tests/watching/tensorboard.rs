@@ -5,16 +5,16 @@ use std::fs;
 use std::process::Command;
 
 use crate::clients::{has_python_package, output_of};
-use crate::harness::Desk;
+use crate::harness::Sandbox;
 use crate::server::{Server, endless, wait_for_steps};
 
 /// Checks that TensorBoard has the steps and the values of `metrics.jsonl`, as far as it is meant to have every step.
 #[track_caller]
-fn check(desk: &Desk) {
+fn check(sandbox: &Sandbox) {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/watching/scalars.py");
-    let read = output_of(Command::new("python3").arg(script).arg(desk.path("run")));
+    let read = output_of(Command::new("python3").arg(script).arg(sandbox.path("run")));
     let mut scalars: HashMap<String, Vec<(u64, f32)>> = serde_json::from_str(&read).unwrap();
-    let metrics = desk.metrics("run");
+    let metrics = sandbox.metrics("run");
     for tag in ["loss/train_bits_per_byte", "loss/valid_bits_per_byte", "speed/workers", "update/moved_up"] {
         let (key, mut found) = (tag.split_once('/').unwrap().1, scalars.remove(tag).unwrap());
         found.retain(|&(step, _)| step <= 10_000);
@@ -29,22 +29,22 @@ fn it_has_each_step_once_right_after_a_resume_and_later() {
     if !has_python_package("tensorboard") {
         return;
     }
-    let desk = Desk::new();
-    let command = |name| desk.command(&format!("{} --eval-every 7 --snapshot-every 3600", endless(name)));
+    let sandbox = Sandbox::new();
+    let command = |name| sandbox.command(&format!("{} --eval-every 7 --snapshot-every 3600", endless(name)));
     let killed = Server::start(&mut command("train"));
-    wait_for_steps(&desk, 40);
+    wait_for_steps(&sandbox, 40);
     drop(killed);
 
     // As after a power cut, half of the steps that TensorBoard has are lost, and have to be taken again.
-    let (before, metrics) = (desk.steps("run"), fs::read(desk.path("run/metrics.jsonl")).unwrap());
-    desk.write("run/metrics.jsonl", &metrics[..metrics.len() / 2]);
+    let (before, metrics) = (sandbox.steps("run"), fs::read(sandbox.path("run/metrics.jsonl")).unwrap());
+    sandbox.write("run/metrics.jsonl", &metrics[..metrics.len() / 2]);
     let resumed = Server::start(&mut command("coordinator"));
-    assert!(desk.steps("run") < before);
-    check(&desk);
+    assert!(sandbox.steps("run") < before);
+    check(&sandbox);
     drop(resumed);
 
     let again = Server::start(&mut command("train"));
-    wait_for_steps(&desk, before);
+    wait_for_steps(&sandbox, before);
     again.stop();
-    check(&desk);
+    check(&sandbox);
 }

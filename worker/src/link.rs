@@ -120,7 +120,8 @@ impl<'a> Link<'a> {
 
     /// The next order. For `spin` it polls the socket instead of sleeping, which spares a short step the wake-up.
     pub fn receive(&mut self, spin: Duration) -> Result<ReceivedOrder, SessionEnd> {
-        let (orders, began) = (&mut self.orders, Instant::now());
+        let orders = &mut self.orders;
+        let began = Instant::now();
         let received = self.reactor.wait(self.stop.run_until_cancelled(async {
             while orders.is_empty() && began.elapsed() < spin {
                 yield_now().await;
@@ -167,7 +168,8 @@ impl<'a> Link<'a> {
         dataset: &wire::Dataset,
         mut write: impl FnMut(&[u8]) -> Result<(), SessionEnd>,
     ) -> Result<(), SessionEnd> {
-        let (reactor, stop) = (self.reactor, self.stop);
+        let reactor = self.reactor;
+        let stop = self.stop;
         let opened =
             reactor.wait(stop.run_until_cancelled(self.client.fetch(dataset.clone()))).ok_or(SessionEnd::Stopped)?;
         let lost = |status: Status| self.ended().unwrap_or(status.into());
@@ -208,7 +210,8 @@ impl Reader {
     }
 
     async fn read(&self, mut incoming: Streaming<Order>) -> Result<std::convert::Infallible, SessionEnd> {
-        let (mut chunks, mut heartbeats) = (Vec::new(), JoinSet::new());
+        let mut chunks = Vec::new();
+        let mut heartbeats = JoinSet::new();
         loop {
             let order = incoming.message().await?.ok_or_else(|| SessionEnd::Lost("it ended the session".into()))?;
             match order.kind.ok_or_else(|| SessionEnd::malformed("an order of no known kind"))? {

@@ -50,7 +50,8 @@ pub enum Exit {
 
 fn default_name() -> String {
     static COUNT: AtomicU32 = AtomicU32::new(0);
-    let (system, count) = (rustix::system::uname(), COUNT.fetch_add(1, Ordering::Relaxed));
+    let system = rustix::system::uname();
+    let count = COUNT.fetch_add(1, Ordering::Relaxed);
     format!("{}-{}-{count}", system.nodename().to_string_lossy(), std::process::id())
 }
 
@@ -78,7 +79,8 @@ impl Backoff {
 
     /// The next pause, unless it is time to give up. Given a name to `log_as`, it logs the first failure under that.
     pub fn pause(&mut self, options: &Options, log_as: Option<&str>, cause: &str) -> Result<Duration, Error> {
-        let (server, limit) = (&options.server, options.give_up_after.as_secs_f64());
+        let server = &options.server;
+        let limit = options.give_up_after.as_secs_f64();
         if self.lost_at.elapsed() > options.give_up_after {
             return Err(Error::Failure(format!("gave up on the coordinator at {server} after {limit} s: {cause}")));
         }

@@ -27,7 +27,8 @@ pub fn warnings(settings: &Settings, fleet: &FleetSize) -> Vec<String> {
             "the budget leaves only {steps}, too few to learn much; raise it, or lower --population or --seq-len"
         ));
     }
-    let (each, enough) = (u64::from(settings.population) / fleet.workers.max(1), 2 * u64::from(fleet.granule));
+    let each = u64::from(settings.population) / fleet.workers.max(1);
+    let enough = 2 * u64::from(fleet.granule);
     if 3 * each < 2 * enough {
         warnings.push(format!(
             "each GPU gets {} members, too little work to keep it busy; use --population {} or more",

@@ -11,8 +11,10 @@ use crate::screen::units::{counted, grouped, short, time};
 /// The model's size, and the size of a step.
 pub fn describe(settings: &Settings) -> [(&'static str, String); 2] {
     let Settings { shape, population, seq_len, .. } = *settings;
-    let (layers, parameters) = (counted(shape.layers() as u64, "layer"), grouped(shape.parameters() as u64));
-    let (population, tokens) = (grouped(population.into()), grouped(settings.tokens_per_step()));
+    let layers = counted(shape.layers() as u64, "layer");
+    let parameters = grouped(shape.parameters() as u64);
+    let population = grouped(population.into());
+    let tokens = grouped(settings.tokens_per_step());
     [
         ("model", format!("EGG, {layers} × {} hidden, {parameters} parameters", shape.hidden())),
         ("step", format!("population {population} × seq-len {seq_len} = {tokens} tokens")),

@@ -79,7 +79,8 @@ fn corpora(flags: &RunFlags, cache_dir: &Path) -> Result<(Corpus, Option<Corpus>
 
 fn check_lengths(flags: &RunFlags, train: u64, held_out: u64, seq_len: u32) -> Result<()> {
     if train <= seq_len.into() {
-        let (train, window) = (counted(train, "byte"), seq_len + 1);
+        let train = counted(train, "byte");
+        let window = seq_len + 1;
         let cause = format!("{train} to train on is shorter than a window of {window}; add text, or lower --seq-len");
         return Err(Failure::file(&flags.text.data[0], cause));
     }

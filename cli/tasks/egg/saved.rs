@@ -27,7 +27,8 @@ pub fn model(path: &Path) -> Result<Model> {
     if votes * saved.fitness.len() as f64 > QUICK_REPLAY && saved.step > 0 {
         saved.fitness.clear();
     }
-    let (step, steps) = (grouped(saved.step + saved.fitness.len() as u64), grouped(settings.steps));
+    let step = grouped(saved.step + saved.fitness.len() as u64);
+    let steps = grouped(settings.steps);
     log::line(&format!("{} has not finished; this is its model after step {step} of {steps}", path.display()));
     Ok(replay(&saved, &settings, None)?.model())
 }

@@ -21,7 +21,8 @@ pub struct StoredRun {
 impl StoredRun {
     pub fn read(manifest: &Manifest) -> Result<Self, Error> {
         if manifest.task != TASK {
-            let (path, task) = (manifest.path().display(), &manifest.task);
+            let path = manifest.path().display();
+            let task = &manifest.task;
             return Err(usage(format!("{path}: this is a run of the task {task:?}, and not of EGG")));
         }
         manifest.details()
@@ -85,7 +86,8 @@ impl Inputs {
         let stored = StoredRun::read(&manifest)?;
         let changes = self.changes(&manifest, &stored)?;
         if !changes.is_empty() {
-            let (dir, changes) = (folder.dir().display(), changes.join(", "));
+            let dir = folder.dir().display();
+            let changes = changes.join(", ");
             return Err(usage(format!(
                 "{dir} holds a different run: {changes}. Choose a new --out, \
                  with --init-from {dir} to go on from this run's weights"

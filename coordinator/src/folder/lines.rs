@@ -40,7 +40,8 @@ pub(super) fn last_whole_line(path: &Path) -> io::Result<(Vec<u8>, u64)> {
     // A power cut may leave any length of zeros at the end.
     let mut reach = 1 << 12;
     loop {
-        let (start, mut found) = (length.saturating_sub(reach), None);
+        let start = length.saturating_sub(reach);
+        let mut found = None;
         let _ = read_lines(file.try_clone()?, start..length, |line, at| {
             if line.ends_with(b"\n") && (at > start || start == 0) {
                 found = Some((line.to_vec(), at + line.len() as u64));

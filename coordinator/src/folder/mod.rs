@@ -1,8 +1,8 @@
 //! The run folder: its lock, and what is read from it and written to it.
 //!
-//! Writes come in an order that any stop leaves usable. A step goes to TensorBoard's file, then to the metrics, and only
-//! then comes the journal entry that starts from it; the journal is synced before a snapshot is written; and old files go
-//! only after that.
+//! Writes come in an order that any stop leaves usable. A step goes to TensorBoard's file, then to the metrics, and
+//! only then comes the journal entry that starts from it; the journal is synced before a snapshot is written; and old
+//! files go only after that.
 
 mod events;
 mod files;

@@ -166,7 +166,8 @@ impl StateMachine {
         if wrong.is_empty() {
             return Verdict::Agreed;
         }
-        let (step, count) = (self.step(), wrong.len());
+        let step = self.step();
+        let count = wrong.len();
         self.emit(Event::Warning(format!("the all-reduce of step {step} gave wrong votes; {count} workers restore")));
         self.break_group("its sum was wrong".into());
         for id in wrong {

@@ -76,7 +76,8 @@ impl StateMachine {
         let step = self.step();
         let Some((&id, worker)) = self.workers.iter_mut().find(|(_, worker)| worker.reaches(step)) else { return };
         worker.sampling = true;
-        // Copying the weights takes a small part of the time of a transfer, so this keeps a large model's samples cheap.
+        // Copying the weights takes a small part of the time of a transfer, so this keeps a large model's samples
+        // cheap.
         self.periodic.next_sample = self.now + every.as_secs_f64().max(5.0 * self.plan.transfer_time());
         self.send(id, order::Kind::Sample(SampleRequest { seed: split_mix(self.plan.run.id, step) }));
     }

@@ -212,7 +212,9 @@ impl Router {
                     _ if self.is_quiet(worker) => "silent",
                     _ => "healthy",
                 };
-                let (name, device, health) = (worker.name.clone(), worker.device.clone(), health.into());
+                let name = worker.name.clone();
+                let device = worker.device.clone();
+                let health = health.into();
                 status.workers.push(WorkerStatus { name, device, health, models, sequences, ..Default::default() });
             } else if let Some(trainer) = status.workers.iter_mut().find(|trainer| trainer.name == worker.name) {
                 trainer.models = models;

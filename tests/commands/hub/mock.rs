@@ -36,12 +36,12 @@ pub struct State {
     stalled: Vec<TcpStream>,
 }
 
-pub struct Hub {
+pub struct MockHub {
     pub endpoint: String,
     state: Arc<Mutex<State>>,
 }
 
-impl Hub {
+impl MockHub {
     pub fn start(files: Vec<(&str, Vec<u8>)>) -> Self {
         let files = files.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect();
         let state = Arc::new(Mutex::new(State { files, ..State::default() }));

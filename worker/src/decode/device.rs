@@ -15,8 +15,8 @@ use super::handoff::Handoff;
 use super::intake::PreparedRequest;
 use super::weights::Version;
 
-/// Every stream of the worker, and every cancellation, waits for a forward pass. On a CPU this many tokens already use the
-/// weights well.
+/// Every stream of the worker, and every cancellation, waits for a forward pass. On a CPU this many tokens already use
+/// the weights well.
 const CPU_PROMPT_TOKENS: usize = 64;
 
 #[derive(Default)]
@@ -227,7 +227,8 @@ mod tests {
     /// Two slots, and a request for each of these prompt lengths. Returns the first `steps` steps' entries.
     fn run(room: usize, lengths: &[usize], steps: usize) -> Result<Vec<ProgressEntry>, Error> {
         let model = crate::egg::loader(State::initial(Shape::new(32, 1).unwrap(), 0).model())(2).unwrap();
-        let (mut batch, mut output) = (Batch::new(model, true), Vec::new());
+        let mut batch = Batch::new(model, true);
+        let mut output = Vec::new();
         batch.decoder = Box::new(OutOfMemory(batch.decoder, room));
         for (request, &length) in (0..).zip(lengths) {
             let choice = Choice { request, index: 0, place: 0, top_logprobs: None };

@@ -1,4 +1,5 @@
-//! What passes between one session and the device's thread. A forward pass costs that thread one lock, and seldom a wake-up.
+//! What passes between one session and the device's thread. A forward pass costs that thread one lock, and seldom a
+//! wake-up.
 
 use std::mem::take;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -74,7 +75,8 @@ impl Handoff {
         }
     }
 
-    /// Counts a `quiet` spell against a device that is in a forward pass, and returns all that is counted against that pass.
+    /// Counts a `quiet` spell against a device that is in a forward pass, and returns all that is counted against that
+    /// pass.
     pub fn count_quiet(&self, quiet: Duration) -> Duration {
         let pass_time = &mut self.lock().pass_time;
         *pass_time = pass_time.map(|pass_time| pass_time + quiet);
@@ -106,7 +108,8 @@ mod tests {
 
     #[test]
     fn only_the_time_in_one_pass_counts_against_the_device() {
-        let (handoff, second) = (Handoff::default(), Duration::from_secs(1));
+        let handoff = Handoff::default();
+        let second = Duration::from_secs(1);
         assert_eq!(handoff.count_quiet(second), Duration::ZERO);
         for _ in 0..2 {
             handoff.swap(&mut Vec::new(), false).unwrap();

@@ -28,7 +28,8 @@ pub(super) fn prepare(id: u64, request: GenerateRequest, sources: &Sources) -> R
     version.reader.check(&sampling).map_err(|error| error.to_string())?;
     let step = version.copy.as_ref().map(|(step, _)| *step);
     let ids_only = !version.reader.has_text();
-    let (mut starts, mut tokens) = (Vec::new(), 0);
+    let mut starts = Vec::new();
+    let mut tokens = 0;
     for given in request.prompts {
         let prompt_ids = version.reader.prompt_ids(&prompt(given)).map_err(|error| error.to_string())?;
         tokens += prompt_ids.len();
@@ -55,7 +56,10 @@ fn sampling(request: &GenerateRequest) -> Sampling {
     sampling.max_tokens = request.max_tokens.map_or(sampling.max_tokens, |most| most as usize);
     sampling.temperature = request.temperature.unwrap_or(sampling.temperature);
     sampling.top_p = request.top_p.unwrap_or(sampling.top_p);
-    (sampling.top_k, sampling.seed, sampling.ignore_eos) = (request.top_k as usize, request.seed, request.ignore_eos);
-    (sampling.stop, sampling.stop_ids) = (request.stop.clone(), request.stop_ids.clone());
+    sampling.top_k = request.top_k as usize;
+    sampling.seed = request.seed;
+    sampling.ignore_eos = request.ignore_eos;
+    sampling.stop = request.stop.clone();
+    sampling.stop_ids = request.stop_ids.clone();
     sampling
 }

@@ -144,7 +144,8 @@ impl Sessions {
             tokio::select! {
                 order = next_order(&mut orders) => match order? {
                     decode_order::Kind::Assignment(Assignment { id, request }) => {
-                        let (request, sources) = (request.unwrap_or_default(), self.sources.clone());
+                        let request = request.unwrap_or_default();
+                        let sources = self.sources.clone();
                         wanted.insert(id, tokenizing.spawn_blocking(move || intake::prepare(id, request, &sources)));
                     }
                     decode_order::Kind::Cancel(id) => {
@@ -157,7 +158,8 @@ impl Sessions {
                     decode_order::Kind::HeartbeatMillis(_) => {}
                 },
                 Some(done) = tokenizing.join_next_with_id() => {
-                    let (task, prepared) = done.unwrap_or_else(|error| (error.id(), Err("the prompt cannot be read".into())));
+                    let (task, prepared) =
+                        done.unwrap_or_else(|error| (error.id(), Err("the prompt cannot be read".into())));
                     let Some((id, _)) = wanted.extract_if(|_, handle| handle.id() == task).next() else { continue };
                     match prepared.map_err(progress_entry::Kind::Refused) {
                         Ok(prepared) => handoff.assign(prepared),

@@ -178,7 +178,9 @@ impl Task for EggTask {
             let text = &text[(seed % text.len().saturating_sub(PROMPT_BYTES + SAMPLE_BYTES).max(1) as u64) as usize..];
             let (prompt, truth) = text.split_at(PROMPT_BYTES.min(text.len() / 2));
             let mut sampling = Sampling::default();
-            (sampling.max_tokens, sampling.temperature, sampling.seed) = (SAMPLE_BYTES, SAMPLE_TEMPERATURE, Some(seed));
+            sampling.max_tokens = SAMPLE_BYTES;
+            sampling.temperature = SAMPLE_TEMPERATURE;
+            sampling.seed = Some(seed);
             let ids = Prompt::Ids(prompt.iter().map(|&byte| byte.into()).collect());
             let text = models::generate(&state.model(), &ids, &sampling).ok()?.complete().ok()?.text;
             let [prompt, truth] = [prompt, &truth[..SAMPLE_BYTES.min(truth.len())]].map(String::from_utf8_lossy);
@@ -256,7 +258,8 @@ mod tests {
         let settings = request.resolve(&Context::default()).unwrap();
         let device = Device::open(DeviceChoice::Cpu, &DeviceOptions::default()).unwrap();
         // The trainer holds another state than it was given, which shows whether it is loaded again.
-        let (first, planted) = (settings.first_state().digest(), State::initial(settings.shape, 9));
+        let first = settings.first_state().digest();
+        let planted = State::initial(settings.shape, 9);
         let cache = tempfile::tempdir().unwrap();
         let corpus = brood_corpus::Cache::new(cache.path()).store(&[0; 100]).unwrap();
         let is_loaded_after = |history: &dyn Fn(&mut EggTask)| {

@@ -23,9 +23,10 @@ pub(super) enum Fault {
 
 impl Simulation {
     pub(super) fn draw_fault(&mut self) -> Fault {
-        let (index, span) = (self.rng.below(self.workers.len()), self.rng.between(0.05, 1.5));
-        let (directions, silently) =
-            (self.rng.pick(&[[true, true], [true, false], [false, true]]), self.rng.chance(0.3));
+        let index = self.rng.below(self.workers.len());
+        let span = self.rng.between(0.05, 1.5);
+        let directions = self.rng.pick(&[[true, true], [true, false], [false, true]]);
+        let silently = self.rng.chance(0.3);
         self.rng.pick(&[
             Fault::Kill(index),
             Fault::Freeze(index, span),

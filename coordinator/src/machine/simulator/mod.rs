@@ -91,7 +91,8 @@ impl Simulation {
         simulation.at(0.0, SimEvent::Tick);
         (0..simulation.workers.len()).for_each(|index| simulation.at(0.0, SimEvent::Dial(index)));
         for _ in 0..simulation.scenario.faults {
-            let (time, fault) = (simulation.rng.between(0.0, simulation.scenario.faults_end), simulation.draw_fault());
+            let time = simulation.rng.between(0.0, simulation.scenario.faults_end);
+            let fault = simulation.draw_fault();
             simulation.at(time, SimEvent::Inject(fault));
             if let Fault::Slow(index, _) = fault {
                 simulation.at(time + 5.0, SimEvent::Inject(Fault::Slow(index, 1.0)));
@@ -114,13 +115,15 @@ impl Simulation {
     }
 
     fn run_until(&mut self, done: impl Fn(&Self) -> bool) {
-        let (mut furthest, mut reached) = (0, self.now);
+        let mut furthest = 0;
+        let mut reached = self.now;
         while !done(self) {
             let ((time, _), event) = self.event_queue.pop_first().unwrap();
             self.now = f64::from_bits(time);
             self.process(event);
             if self.disk.entries.len() > furthest {
-                (furthest, reached) = (self.disk.entries.len(), self.now);
+                furthest = self.disk.entries.len();
+                reached = self.now;
             }
             let state = || self.machine.as_ref().map(|it| (it.phase, &it.progress, &it.workers));
             assert!(self.now - reached < self.stall_limit, "stuck at step {furthest}: {:?}", state());
@@ -131,7 +134,8 @@ impl Simulation {
     fn finish(&mut self) {
         self.run_until(|simulation| simulation.disk.summary.is_some());
         self.run_until(|simulation| simulation.workers.iter().all(|worker| worker.finished));
-        let (summary, truth) = (self.disk.summary.as_ref().unwrap(), self.disk.truth.last().unwrap());
+        let summary = self.disk.summary.as_ref().unwrap();
+        let truth = self.disk.truth.last().unwrap();
         assert!(summary.weights_hash == format!("{truth:064x}") || self.disk.was_misled());
         assert_eq!(self.disk.last_metrics, summary.steps);
     }

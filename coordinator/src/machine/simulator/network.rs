@@ -96,7 +96,9 @@ impl Simulation {
     pub(super) fn replace(&mut self, index: usize, pause: Seconds) {
         self.disconnect(index, pause);
         let worker = &mut self.workers[index];
-        (worker.instance, worker.name, worker.misbehaved) = (self.rng.next_u64(), None, false);
+        worker.instance = self.rng.next_u64();
+        worker.name = None;
+        worker.misbehaved = false;
     }
 
     pub(super) fn deliver(&mut self, index: usize, order: order::Kind) {

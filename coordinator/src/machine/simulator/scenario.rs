@@ -118,7 +118,8 @@ impl Scenario {
         scenario.update_share = rng.pick(&[0.02, 0.2, 0.6]);
         scenario.restore_time = rng.pick(&[0.005, 0.005, 0.1, 0.7]);
         scenario.nccl_missing = rng.chance(0.1);
-        (scenario.faults, scenario.faults_end) = (rng.below(9), rng.between(0.3, 2.5));
+        scenario.faults = rng.below(9);
+        scenario.faults_end = rng.between(0.3, 2.5);
         scenario
     }
 }

@@ -117,7 +117,8 @@ fn a_lost_shard_costs_little_whatever_the_heartbeats_say() {
     for (update, limit) in [(UpdateMode::Broadcast, 1.5), (UpdateMode::AllReduce, 7.0)] {
         for fault in faults {
             let mut scenario = Scenario::healthy(vec![0.3; 3], 300, 60);
-            (scenario.options.update, scenario.options.worker_timeout) = (update, Duration::from_secs(6));
+            scenario.options.update = update;
+            scenario.options.worker_timeout = Duration::from_secs(6);
             let mut simulation = Simulation::healthy(scenario);
             simulation.run_to_step(10);
             simulation.inject(fault);
@@ -187,7 +188,8 @@ fn a_worker_that_cannot_keep_up_gets_one_snapshot_and_holds_nobody_up() {
 #[test]
 fn a_joiner_whose_updates_outlast_a_step_gets_in_through_one_pause() {
     let mut scenario = Scenario::healthy(vec![0.4; 16], 320, 200);
-    (scenario.options.update, scenario.update_share) = (UpdateMode::AllReduce, 0.3);
+    scenario.options.update = UpdateMode::AllReduce;
+    scenario.update_share = 0.3;
     let mut simulation = Simulation::healthy(scenario);
     simulation.run_to_step(30);
     simulation.inject(Fault::Kill(3));
@@ -215,7 +217,9 @@ fn a_joiner_gets_in_although_snapshots_come_faster_than_it_restores() {
 fn a_thousand_workers_end_on_the_undisturbed_state() {
     for update in [UpdateMode::Broadcast, UpdateMode::AllReduce] {
         let mut scenario = Scenario::healthy(vec![50.0; 1000], 2000, 8);
-        (scenario.options.update, scenario.options.audit, scenario.update_share) = (update, 0.01, 0.0005);
+        scenario.options.update = update;
+        scenario.options.audit = 0.01;
+        scenario.update_share = 0.0005;
         let mut simulation = Simulation::healthy(scenario);
         simulation.run_to_step(3);
         simulation.after(0.01, SimEvent::Inject(Fault::Kill(17)));

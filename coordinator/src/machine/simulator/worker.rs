@@ -68,7 +68,9 @@ impl Simulation {
             match order {
                 order::Kind::Chunk(chunk) => worker.chunks.extend(chunk.bytes),
                 order::Kind::Run(run) => {
-                    let (granule, state, digest) = (worker.granule, worker.name, worker.state);
+                    let granule = worker.granule;
+                    let state = worker.name;
+                    let digest = worker.state;
                     let compile = if state.is_some() { 0.0 } else { self.rng.pick(&[0.01, 0.01, 0.01, 0.05, 1.2]) };
                     let ready = Ready { run: run.id, state, seconds_per_pair: self.pair_time(index), granule, digest };
                     self.reply(index, compile, vec![report::Kind::Ready(ready)]);
@@ -124,7 +126,8 @@ impl Simulation {
 
     fn enter_collective(&mut self, index: usize, call: CallId, ranks: u32, value: u64, work: Work, done: Done) {
         let worker = &mut self.workers[index];
-        (worker.busy, worker.blocked) = (true, Some(Blocked { call, work, done, since: self.now }));
+        worker.busy = true;
+        worker.blocked = Some(Blocked { call, work, done, since: self.now });
         if call.1 <= worker.aborted_group {
             return self.work_on(index);
         }
@@ -156,7 +159,8 @@ impl Simulation {
     }
 
     fn apply(&mut self, index: usize, work: Work, mut done: Done, votes: u64, time: Seconds) {
-        let (update, from) = (work.update.as_ref().unwrap(), work.state.unwrap());
+        let update = work.update.as_ref().unwrap();
+        let from = work.state.unwrap();
         let flip = if self.corrupts(index, Corruption::Weights) { self.rng.next_u64() } else { 0 };
         let worker = &mut self.workers[index];
         worker.state = toy::apply(worker.state, votes, update.energy) ^ flip;

@@ -15,7 +15,7 @@ use brood_worker::{Backend, Exit, Options, Task, TaskSpec};
 use crate::fleet::Fleet;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Flaw {
+pub enum DeviceFault {
     None,
     /// Says that it runs this many pairs at once, as a GPU does.
     Granule(u32),
@@ -35,48 +35,48 @@ pub enum Flaw {
 }
 
 #[derive(Clone)]
-struct Switch(Arc<Mutex<Flaw>>);
+struct Switch(Arc<Mutex<DeviceFault>>);
 
 impl Switch {
-    fn get(&self) -> Flaw {
+    fn get(&self) -> DeviceFault {
         *self.0.lock().unwrap()
     }
 
-    fn set(&self, flaw: Flaw) {
-        *self.0.lock().unwrap() = flaw;
+    fn set(&self, fault: DeviceFault) {
+        *self.0.lock().unwrap() = fault;
     }
 
-    fn wait_out(&self, flaw: Flaw) {
-        while self.get() == flaw {
+    fn wait_out(&self, fault: DeviceFault) {
+        while self.get() == fault {
             thread::sleep(Duration::from_millis(5));
         }
     }
 }
 
-pub struct Flawed {
+pub struct FaultyWorker {
     switch: Switch,
     stop: Stop,
     thread: Option<JoinHandle<std::result::Result<Exit, Error>>>,
 }
 
-impl Flawed {
-    pub fn start(fleet: &Fleet, name: &str, flaw: Flaw) -> Self {
+impl FaultyWorker {
+    pub fn start(fleet: &Fleet, name: &str, fault: DeviceFault) -> Self {
         let options = Options {
             server: Server::Address(fleet.proxy.address.clone()),
             credentials: Credentials::default(),
-            cache_dir: fleet.desk.path("cache"),
+            cache_dir: fleet.sandbox.path("cache"),
             name: Some(name.into()),
             give_up_after: Duration::from_secs(60),
         };
         let one_thread = DeviceOptions { threads: NonZeroUsize::new(1), ..DeviceOptions::default() };
-        let (switch, stop) = (Switch(Arc::new(Mutex::new(flaw))), Stop::new());
+        let (switch, stop) = (Switch(Arc::new(Mutex::new(fault))), Stop::new());
         let (backend, stopped) =
             (Wrapped(Device::open(DeviceChoice::Cpu, &one_thread).unwrap(), switch.clone()), stop.clone());
         Self { switch, stop, thread: Some(thread::spawn(move || brood_worker::run(backend, &options, &stopped))) }
     }
 
-    pub fn set(&self, flaw: Flaw) {
-        self.switch.set(flaw);
+    pub fn set(&self, fault: DeviceFault) {
+        self.switch.set(fault);
     }
 
     #[track_caller]
@@ -91,9 +91,9 @@ impl Flawed {
     }
 }
 
-impl Drop for Flawed {
+impl Drop for FaultyWorker {
     fn drop(&mut self) {
-        self.set(Flaw::None);
+        self.set(DeviceFault::None);
         self.stop.cancel();
     }
 }
@@ -106,12 +106,12 @@ impl Backend for Wrapped<Device> {
     }
 
     fn is_gpu(&self) -> bool {
-        matches!(self.1.get(), Flaw::Granule(_))
+        matches!(self.1.get(), DeviceFault::Granule(_))
     }
 
     fn task(&self, spec: TaskSpec<'_>) -> Result<Box<dyn Task>> {
-        let granule = if let Flaw::Granule(pairs) = self.1.get() { pairs } else { 1 };
-        self.1.wait_out(Flaw::Compiles);
+        let granule = if let DeviceFault::Granule(pairs) = self.1.get() { pairs } else { 1 };
+        self.1.wait_out(DeviceFault::Compiles);
         let trainer = |state: &State| Ok(Box::new(Wrapped(self.0.trainer(state)?, self.1.clone())) as Box<dyn Trainer>);
         Ok(Box::new(EggTask::new(spec, granule, trainer)?))
     }
@@ -135,21 +135,21 @@ impl Trainer for Wrapped<Box<dyn Trainer>> {
     }
 
     fn evaluate(&mut self, shard: &Shard, text: &Text) -> Result<Evaluation> {
-        self.1.wait_out(Flaw::Hangs);
+        self.1.wait_out(DeviceFault::Hangs);
         let mut evaluation = self.0.evaluate(shard, text)?;
         match self.1.get() {
-            Flaw::TakesPerPair(time) => thread::sleep(time * shard.pairs.len() as u32),
-            Flaw::WrongAdvantages => evaluation.advantages[0] += 50_000,
+            DeviceFault::TakesPerPair(time) => thread::sleep(time * shard.pairs.len() as u32),
+            DeviceFault::WrongAdvantages => evaluation.advantages[0] += 50_000,
             _ => {}
         }
         Ok(evaluation)
     }
 
     fn sum_votes(&mut self, seed: StepSeed, first: u32, fitness: &[i8]) -> Result<()> {
-        self.1.wait_out(Flaw::HangsInUpdate);
+        self.1.wait_out(DeviceFault::HangsInUpdate);
         match self.1.get() {
-            Flaw::TakesPerUpdate(time) => thread::sleep(time),
-            Flaw::WrongVotes if fitness.len() < 64 => return self.0.sum_votes(seed, first + 1, fitness),
+            DeviceFault::TakesPerUpdate(time) => thread::sleep(time),
+            DeviceFault::WrongVotes if fitness.len() < 64 => return self.0.sum_votes(seed, first + 1, fitness),
             _ => {}
         }
         self.0.sum_votes(seed, first, fitness)
@@ -164,12 +164,12 @@ impl Trainer for Wrapped<Box<dyn Trainer>> {
     }
 
     fn apply(&mut self, update: Update) -> Result<Applied> {
-        if let flaw @ (Flaw::FlipsOneBit | Flaw::FlipsBits) = self.1.get() {
+        if let fault @ (DeviceFault::FlipsOneBit | DeviceFault::FlipsBits) = self.1.get() {
             let state = self.0.state()?;
             let mut master = state.master().to_vec();
             master[77] = (master[77] ^ (1 << 18)).clamp(-127 << 16, 127 << 16);
             self.0.restore(&State::new(state.shape(), master).unwrap())?;
-            self.1.set(if flaw == Flaw::FlipsBits { flaw } else { Flaw::None });
+            self.1.set(if fault == DeviceFault::FlipsBits { fault } else { DeviceFault::None });
         }
         self.0.apply(update)
     }
