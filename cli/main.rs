@@ -13,6 +13,7 @@ use std::io::Write;
 use failure::Failure;
 
 fn main() {
+    brood_kernels::OptionName::show_as_flags();
     screen::log::log_panics();
     let installed = screen::subscriber::install();
     let command = options::parse(std::env::args_os().collect(), &std::env::vars_os().collect());

@@ -142,11 +142,6 @@ int cuFuncSetAttribute(emulator::Function* function, int attribute, unsigned val
     return value > SHARED_BYTES ? INVALID_VALUE : 0;
 }
 
-int cuLaunchKernel(emulator::Function* function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned,
-                   unsigned shared_bytes, char*, void** arguments, void**) {
-    return submit({function, x, y, threads, shared_bytes, false, {}}, arguments);
-}
-
 int cuLaunchKernelEx(const Config* config, emulator::Function* function, void** arguments, void**) {
     const bool starts_early = config->attribute_count > 0;
     return submit(

@@ -6,18 +6,18 @@
 #define SHARING_KERNEL(threads, blocks) KERNEL(threads)
 
 // Kernels run one after another here, so all that can be checked is that a thread waits before it reads their work.
-inline void let_next_start() {}
-inline void await_earlier() { emulator::threads[threadIdx.x].has_awaited = true; }
+inline void pdl_launch_dependents() {}
+inline void pdl_wait() { emulator::threads[threadIdx.x].has_awaited = true; }
 
 template <class Value>
-Value fresh_value(const void* global) {
+Value load_after_wait(const void* global) {
     assert(emulator::threads[threadIdx.x].has_awaited);
     return *static_cast<const Value*>(global);
 }
 
-inline float fresh(const float* global) { return fresh_value<float>(global); }
-inline float4 fresh4(const void* global) { return fresh_value<float4>(global); }
-inline float4 fixed4(const float* global) { return *reinterpret_cast<const float4*>(global); }
+inline float load_activation(const float* global) { return load_after_wait<float>(global); }
+inline float4 load_activation4(const void* global) { return load_after_wait<float4>(global); }
+inline float4 load_constant4(const float* global) { return *reinterpret_cast<const float4*>(global); }
 
 template <class Value>
 Value* shared_pointer(u32 offset) {
@@ -25,21 +25,21 @@ Value* shared_pointer(u32 offset) {
     return reinterpret_cast<Value*>(emulator::shared + offset);
 }
 
-inline void copy_or_zero(u32 shared, const void* global, bool is_there) {
+inline void cp_async_zfill(u32 shared, const void* global, bool is_there) {
     static const uint4 ZEROS = {};
-    copy_async(shared, is_there ? global : &ZEROS);
+    cp_async(shared, is_there ? global : &ZEROS);
 }
 
-inline void copy_once(u32 shared, const void* global, u32 bytes, u32 barrier, bool chosen) {
-    copy_bulk(shared, global, bytes, barrier, chosen);
+inline void tma_load_evict_first(u32 shared, const void* global, u32 bytes, u32 barrier, bool is_issuer) {
+    tma_load(shared, global, bytes, barrier, is_issuer);
 }
 
 template <int PENDING>
-void await_copies() {
-    wait_for_copies<PENDING>();
+void cp_async_wait() {
+    cp_async_wait_fenced<PENDING>();
 }
 
-inline void load_transposed(u32 (&a)[4], u32 shared) {
+inline void ldmatrix_trans(u32 (&a)[4], u32 shared) {
     const u32* rows = emulator::gather(shared);
     const auto half = [&](int row) {
         return u32(reinterpret_cast<u16*>(emulator::shared_at(rows[row], 16))[lane() / 4]);
@@ -50,10 +50,10 @@ inline void load_transposed(u32 (&a)[4], u32 shared) {
     }
 }
 
-inline float quick_reciprocal(float x) { return 1 / x; }
-inline float quick_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_exp2(float x) { return exp2f(x); }
 
-inline u32 narrow_pair(Dtype dtype, float low, float high) {
+inline u32 pack_halves(Dtype dtype, float low, float high) {
     u16 halves[2];
     narrow(dtype == F16 ? F16 : BF16, halves, 0, low), narrow(dtype == F16 ? F16 : BF16, halves, 1, high);
     return halves[0] | u32(halves[1]) << 16;
@@ -63,16 +63,16 @@ inline u32 subtract_bf16(u32 a, u32 b) {
     const auto half = [&](int bit) {
         return widen_half(BF16, a >> bit & 0xffff) - widen_half(BF16, b >> bit & 0xffff);
     };
-    return narrow_pair(BF16, half(0), half(16));
+    return pack_halves(BF16, half(0), half(16));
 }
 
-// The 16 rows of `a` and the 8 of `b`, each one slab, as the tensor cores see them.
+// The 16 rows of `a` and the 8 of `b`, each one K step, as the tensor cores see them.
 struct Slabs {
     float rows[24][16];
 };
 
 template <Dtype FORMAT>
-__attribute__((noinline, optimize("O3"), no_sanitize("alignment"))) void float_mma(float (&d)[4], const u32 (&a)[4],
+__attribute__((noinline, optimize("O3"), no_sanitize("alignment"))) void mma_float(float (&d)[4], const u32 (&a)[4],
                                                                                    u32 b0, u32 b1) {
     constexpr int PER_WORD = FORMAT == F32 ? 1 : 2;
     const int group = lane() / 4, word = lane() % 4;
@@ -93,12 +93,12 @@ __attribute__((noinline, optimize("O3"), no_sanitize("alignment"))) void float_m
     }
 }
 
-inline void pin_sum(float&) {}
+inline void fence_accumulator(float&) {}
 
 template <Dtype FORMAT>
-void float_warpgroup_mma(float (*d)[4], const u32 (&a)[4], u64 b) {
+void wgmma_float(float (*d)[4], const u32 (&a)[4], u64 b) {
     for (int eight = 0; eight < 16; ++eight) {
         const u32 at = described(b, 0) + eight * described(b, 32) + 4 * lane();
-        float_mma<FORMAT>(d[eight], a, shared_word(at), shared_word(at + described(b, 16)));
+        mma_float<FORMAT>(d[eight], a, shared_word(at), shared_word(at + described(b, 16)));
     }
 }

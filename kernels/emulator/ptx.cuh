@@ -13,10 +13,10 @@ int add_products(u32 a, u32 b, int c) {
     return c;
 }
 
-inline int dot4(u32 a, u32 b, int c) { return add_products<i8, i8>(a, b, c); }
-inline int dot4_unsigned(u32 a, u32 b, int c) { return add_products<u8, i8>(a, b, c); }
-inline int dot2(u32 a, u32 b, int side, int c) { return add_products<short, i8>(a, b >> 16 * side, c); }
-inline u32 dot2_unsigned(u32 a, u32 b, int side, u32 c) {
+inline int dp4a(u32 a, u32 b, int c) { return add_products<i8, i8>(a, b, c); }
+inline int dp4a_unsigned(u32 a, u32 b, int c) { return add_products<u8, i8>(a, b, c); }
+inline int dp2a(u32 a, u32 b, int side, int c) { return add_products<short, i8>(a, b >> 16 * side, c); }
+inline u32 dp2a_unsigned(u32 a, u32 b, int side, u32 c) {
     return add_products<unsigned short, u8>(a, b >> 16 * side, c);
 }
 
@@ -49,17 +49,17 @@ struct Copies {
 
 static Copies copies[emulator::MOST_THREADS];
 
-inline void copy_async(u32 shared, const void* global) {
+inline void cp_async(u32 shared, const void* global) {
     Copies& own = copies[threadIdx.x];
     assert(own.started - own.landed < Copies::MOST && u64(global) % 16 == 0);
     u8* to = static_cast<u8*>(memset(emulator::shared_at(shared, 16), 0xff, 16));
     own.ring[own.started++ % Copies::MOST] = {to, global, own.committed};
 }
 
-inline void commit_copies() { ++copies[threadIdx.x].committed; }
+inline void cp_async_commit() { ++copies[threadIdx.x].committed; }
 
 template <int PENDING>
-void wait_for_copies() {
+void cp_async_wait_fenced() {
     for (Copies& own = copies[threadIdx.x]; own.landed != own.started; ++own.landed) {
         const auto& copy = own.ring[own.landed % Copies::MOST];
         if (copy.group + PENDING >= own.committed) break;
@@ -83,25 +83,25 @@ static Barrier& barrier_at(u32 address) {
     return barriers[(emulator::shared_at(address, 8) - emulator::shared) / 8 % 64];
 }
 
-inline void init_barrier(u32 barrier, u32 arrivals) { barrier_at(barrier) = {arrivals, arrivals}; }
+inline void mbarrier_init(u32 barrier, u32 arrivals) { barrier_at(barrier) = {arrivals, arrivals}; }
 
-inline void arrive(u32 address, bool chosen) {
+inline void mbarrier_arrive(u32 address, bool is_issuer) {
     Barrier& barrier = barrier_at(address);
-    if (chosen && --barrier.missing == 0) barrier = {barrier.arrivals, barrier.arrivals, barrier.phase + 1};
+    if (is_issuer && --barrier.missing == 0) barrier = {barrier.arrivals, barrier.arrivals, barrier.phase + 1};
 }
 
-inline void wait_for_phase(u32 address, u32 parity) {
+inline void mbarrier_wait(u32 address, u32 parity) {
     __syncwarp();
     for (Barrier& barrier = barrier_at(address); barrier.phase % 2 == parity;) {
         if (barrier.copies.empty()) emulator::stop(emulator::Stop::poll);
         for (const auto& copy : std::exchange(barrier.copies, {}))
-            memcpy(copy.to, copy.from, copy.bytes), arrive(address, true);
+            memcpy(copy.to, copy.from, copy.bytes), mbarrier_arrive(address, true);
     }
     __syncwarp();
 }
 
-inline void copy_bulk(u32 shared, const void* global, u32 bytes, u32 address, bool chosen) {
-    if (!chosen) return;
+inline void tma_load(u32 shared, const void* global, u32 bytes, u32 address, bool is_issuer) {
+    if (!is_issuer) return;
     Barrier& barrier = barrier_at(address);
     assert(barrier.copies.size() < barrier.missing && (u64(global) | bytes) % 16 == 0 && bytes > 0);
     u8* to = static_cast<u8*>(memset(emulator::shared_at(shared, bytes), 0xff, bytes));
@@ -110,7 +110,7 @@ inline void copy_bulk(u32 shared, const void* global, u32 bytes, u32 address, bo
 
 inline u32 shared_word(u32 address) { return *reinterpret_cast<const u32*>(emulator::shared_at(address, 4)); }
 
-inline void load_matrices(u32 (&b)[4], u32 shared) {
+inline void ldmatrix(u32 (&b)[4], u32 shared) {
     const u32* rows = emulator::gather(shared);
     for (int matrix = 0; matrix < 4; ++matrix)
         b[matrix] = shared_word(rows[8 * matrix + lane() / 4] + 4 * (lane() % 4));
@@ -144,26 +144,26 @@ __attribute__((noinline)) static void multiply_eight(int* d, const Operands& a, 
     }
 }
 
-inline void warp_mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
+inline void mma_int8(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
     const Operands& all = share({a[0], a[1], a[2], a[3], b0, b1});
     const u32 *low = all.words[4] + 8 * (lane() % 4), *high = all.words[5] + 8 * (lane() % 4);
     multiply_eight(d, all, {{low, high}, {low + 4, high + 4}});
 }
 
 template <class Word>
-void pin(Word&) {}
+void fence_register(Word&) {}
 
-inline void warpgroup_begin() {}
-inline void warpgroup_commit() {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() {}
 
 template <int PENDING>
-void warpgroup_wait() {}
+void wgmma_wait() {}
 
 // The bytes in the field of a matrix's description that starts at `bit`.
 inline u32 described(u64 matrix, int bit) { return u32(matrix >> bit) % 16384 * 16; }
 
 template <int SUMS>
-void warpgroup_mma(int (&d)[SUMS], const u32 (&a)[4], u64 b) {
+void wgmma_int8(int (&d)[SUMS], const u32 (&a)[4], u64 b) {
     const Operands& all = share({a[0], a[1], a[2], a[3]});
     for (int eight = 0; eight < SUMS / 4; ++eight) {
         const u32 first = described(b, 0) + eight * described(b, 32) + 32 * (lane() % 4);

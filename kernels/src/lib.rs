@@ -1,21 +1,17 @@
-//! Devices, and the fast CPU and CUDA code that gives the bits of the scalar model in `brood-es`.
+//! Devices, and the fast CPU and CUDA code of brood.
 //!
+//! - `runtime` opens devices, and has their threads, NVRTC, kernel launches and the all-reduce.
+//! - `egg` trains EGG, to the bits of the scalar model in `brood-egg`.
+//! - [`llm`] runs pretrained floating-point models.
+//!
+//! The last two each have a `cpu` and a `cuda` back end, and a `.cu` file lies beside the Rust that launches it.
 //! This crate is internal to brood: its API may change in any release.
 
-mod cpu;
-mod cuda;
-pub mod decode;
-mod device;
+mod egg;
 mod error;
-mod group;
-mod scalar;
-mod trainer;
-#[cfg(test)]
-mod twin;
+pub mod llm;
+mod runtime;
 
-pub use cuda::GpuVotes;
-pub use device::{Device, DeviceChoice, DeviceOptions};
-pub use error::{Error, Result};
-pub use group::Group;
-pub use scalar::ScalarTrainer;
-pub use trainer::{Text, Trainer, Votes};
+pub use egg::{ScalarTrainer, Text, Trainer};
+pub use error::{Error, OptionName, Result};
+pub use runtime::{Device, DeviceChoice, DeviceOptions, GpuVotes, Group, ProfilerRange, Votes};

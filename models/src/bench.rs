@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use brood_es::noise::split_mix;
-use brood_kernels::decode::Traffic;
+use brood_kernels::llm::Traffic;
 
 use crate::engine::Decoder;
 use crate::error::{Error, Result};

@@ -1,5 +1,7 @@
 //! What can go wrong with a model.
 
+pub(crate) use brood_kernels::OptionName;
+
 /// A failure, in words for its user.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

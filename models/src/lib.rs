@@ -23,6 +23,7 @@ mod egg;
 pub mod engine;
 mod error;
 mod evaluate;
+mod files;
 mod generate;
 mod hub;
 mod model;

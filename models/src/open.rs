@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::egg::{self, EggDecoder};
 use crate::engine::{self, Decoder, LoadOptions};
-use crate::error::{Error, Result};
+use crate::error::{Error, OptionName, Result};
 use crate::hub::{Download, HubId, Repository};
 use crate::model::Model;
 use crate::options::{Options, check_for_egg};
@@ -38,10 +38,12 @@ pub fn load_with_context(
     }
     let is_config = is_config(name);
     if is_config && !options.random_weights {
-        return Err(Error::file(name, "a config has no weights; name the model's folder, or pass --random-weights"));
+        let advice = format!("name the model's folder, or pass {}", OptionName("random_weights"));
+        return Err(Error::file(name, format!("a config has no weights; {advice}")));
     }
     if is_config && options.tokenizer.is_some() {
-        return Err(Error::file(name, "a config alone takes no --tokenizer; name a folder that has it as config.json"));
+        let problem = format!("a config alone cannot take {}", OptionName("tokenizer"));
+        return Err(Error::file(name, format!("{problem}; name a folder that has it as config.json")));
     }
     // What can fail quickly comes before the download of the weights.
     let (load_options, device) = (LoadOptions { least_context, ..options.for_checkpoint()? }, options.open_device()?);

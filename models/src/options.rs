@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use brood_kernels::{Device, DeviceOptions};
 
 use crate::engine::LoadOptions;
-use crate::error::{Error, Result};
+use crate::error::{Error, OptionName, Result};
 
 const MOST_SLOTS: usize = 4096;
 
@@ -83,5 +83,5 @@ pub fn check_for_egg(options: &Options) -> Result<()> {
         }
         _ => return Ok(()),
     };
-    Err(Error::Input(format!("--{name} does not apply to an EGG model: {reason}")))
+    Err(Error::Input(format!("{} does not apply to an EGG model: {reason}", OptionName(name))))
 }

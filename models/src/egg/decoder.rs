@@ -6,7 +6,7 @@ use brood_egg::member::Member;
 use brood_egg::{Model, VOCABULARY};
 
 use super::draw::{draw, logprob};
-use crate::engine::{Decoder, Draw, Feed, Limits, Output, Want};
+use crate::engine::{Decoder, Feed, Limits, Output, SamplingParams, Want};
 use crate::error::{Error, Result};
 
 /// A logit is worth 1/16 bit.
@@ -81,7 +81,7 @@ impl<M: Borrow<Model> + Send> Decoder for EggDecoder<M> {
         self.slots[slot].position
     }
 
-    fn draw(&self, logits: &[f32], how: Draw) -> (u32, f32) {
+    fn draw(&self, logits: &[f32], how: SamplingParams) -> (u32, f32) {
         let id = draw(logits, how);
         (id, logprob(logits, id))
     }

@@ -1,8 +1,8 @@
 //! Draws a byte from EGG's logits, on the host.
 
-use crate::engine::Draw;
+use crate::engine::SamplingParams;
 
-pub(super) fn draw(logits: &[f32], draw: Draw) -> u32 {
+pub(super) fn draw(logits: &[f32], draw: SamplingParams) -> u32 {
     let mut ids: Vec<usize> = (0..logits.len()).collect();
     ids.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
     if draw.temperature == 0.0 {
@@ -39,7 +39,7 @@ mod tests {
         let (logits, mut counts) = (PROBABILITIES.map(|p| p.ln() + 3.0), [0; 4]);
         for number in 0..DRAWS {
             let random = brood_es::noise::split_mix(1, number.into());
-            let id = draw(&logits, Draw { temperature, top_k, top_p, random });
+            let id = draw(&logits, SamplingParams { temperature, top_k, top_p, random });
             assert!((logprob(&logits, id) - PROBABILITIES[id as usize].ln()).abs() < 1e-6);
             counts[id as usize] += 1;
         }
@@ -63,6 +63,6 @@ mod tests {
 
     #[test]
     fn greedy_takes_the_lowest_of_equal_tokens() {
-        assert_eq!(draw(&[0.0, 2.0, 2.0, 1.0, 2.0], Draw::GREEDY), 1);
+        assert_eq!(draw(&[0.0, 2.0, 2.0, 1.0, 2.0], SamplingParams::GREEDY), 1);
     }
 }

@@ -2,56 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use brood_kernels::decode::{Dtype, Values};
+use brood_kernels::llm::{Dtype, Values};
 use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::error::{Error, Result};
+use crate::files::{self, MAX_SETTINGS_BYTES, unreadable};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-const MAX_JSON_BYTES: u64 = 16 << 20;
-const LFS_POINTER: &[u8] = b"version https://git-lfs";
-const IS_POINTER: &str = "this is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder";
-
-fn unreadable(path: &Path, error: io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::NotFound => Error::file(path, "the file is missing; download it again"),
-        _ => Error::file(path, format!("cannot be read: {error}")),
-    }
-}
-
-/// Opens a plain file. Opening a pipe could wait for ever.
-fn open(path: &Path) -> Result<File> {
-    if !fs::metadata(path).map_err(|error| unreadable(path, error))?.is_file() {
-        return Err(Error::file(path, "this is not a file"));
-    }
-    File::open(path).map_err(|error| unreadable(path, error))
-}
-
-pub(super) fn read_json(path: &Path) -> Result<Map<String, Value>> {
-    let mut bytes = Vec::new();
-    open(path)?.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes).map_err(|error| unreadable(path, error))?;
-    if bytes.len() as u64 > MAX_JSON_BYTES {
-        return Err(Error::file(
-            path,
-            format!("the file is over {} MiB, too large to be settings", MAX_JSON_BYTES >> 20),
-        ));
-    }
-    if bytes.starts_with(LFS_POINTER) {
-        return Err(Error::file(path, IS_POINTER));
-    }
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    serde_json::from_slice(json).map_err(|error| Error::file(path, format!("not a JSON object: {error}")))
-}
 
 struct Shard {
     path: PathBuf,
@@ -115,8 +81,7 @@ pub(super) struct Checkpoint(pub(super) BTreeMap<String, Tensor>);
 impl Checkpoint {
     /// Reads the headers alone. Other safetensors files in the folder are left unopened.
     pub(super) fn open(folder: &Path) -> Result<Self> {
-        // A dangling link counts, so that the error names it.
-        let has = |name: &str| folder.join(name).symlink_metadata().is_ok();
+        let has = |name: &str| files::is_present(&folder.join(name));
         if has(SINGLE) {
             return read_shard(&folder.join(SINGLE)).map(Self);
         }
@@ -126,7 +91,7 @@ impl Checkpoint {
             return Err(Error::file(folder, format!("the folder has no {SINGLE} and no {INDEX}; {advice}")));
         }
         let index_path = folder.join(INDEX);
-        let index = read_json(&index_path)?;
+        let index = files::read_json(&index_path, MAX_SETTINGS_BYTES)?;
         let homes = index.get("weight_map").and_then(Value::as_object);
         let homes = homes.ok_or_else(|| Error::file(&index_path, "it has no weight_map; download it again"))?;
         let shards = homes.values().map(|home| shard_name(&index_path, home)).collect::<Result<BTreeSet<_>>>()?;
@@ -151,14 +116,12 @@ fn shard_name<'a>(index: &Path, home: &'a Value) -> Result<&'a str> {
 }
 
 fn read_shard(path: &Path) -> Result<BTreeMap<String, Tensor>> {
-    let file = open(path)?;
+    let file = files::open(path)?;
     #[allow(unsafe_code)]
     // SAFETY: the map is only read, as numbers for which any bits are valid. As with every mapped file, it must not
     // be cut short while it is in use.
     let map = unsafe { Mmap::map(&file) }.map_err(|error| unreadable(path, error))?;
-    if map.starts_with(LFS_POINTER) {
-        return Err(Error::file(path, IS_POINTER));
-    }
+    files::refuse_lfs_pointer(path, &map)?;
     let (header_len, header) =
         SafeTensors::read_metadata(&map).map_err(|error| Error::file(path, damage(&error, &map)))?;
     let (start, shard) = (size_of::<u64>() + header_len, Arc::new(Shard { path: path.into(), file, map }));

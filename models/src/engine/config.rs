@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use brood_kernels::decode::{Dtype, Function, MAX_HEAD, MAX_WIDTH};
+use brood_kernels::llm::{Dtype, Function, MAX_HEAD, MAX_WIDTH};
 use serde_json::{Map, Value};
 
-use super::checkpoint::read_json;
-use crate::error::{Error, Result};
+use crate::error::{Error, OptionName, Result};
+use crate::files::{MAX_SETTINGS_BYTES, read_json};
 
 const MAX_LAYERS: usize = 1024;
 
@@ -73,7 +73,12 @@ pub(super) struct Config {
 
 impl Config {
     pub(super) fn open(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.into(), prefix: String::new(), settings: read_json(path)?, asked: RefCell::default() })
+        Ok(Self {
+            path: path.into(),
+            prefix: String::new(),
+            settings: read_json(path, MAX_SETTINGS_BYTES)?,
+            asked: RefCell::default(),
+        })
     }
 
     /// An error that shows the setting and its value, followed by `problem`.
@@ -98,7 +103,7 @@ impl Config {
     }
 
     /// Declares that settings do not change this model's logits.
-    pub(super) fn pass_over(&self, keys: &[&str]) {
+    pub(super) fn ignore(&self, keys: &[&str]) {
         self.asked.borrow_mut().extend(keys.iter().map(|&key| key.to_owned()));
     }
 
@@ -117,7 +122,7 @@ impl Config {
     }
 
     fn get<'a, T>(&'a self, key: &str, kind: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        self.pass_over(&[key]);
+        self.ignore(&[key]);
         let value = self.settings.get(key).filter(|value| !value.is_null());
         value.map(|value| read(value).ok_or_else(|| self.refuse(key, format!("but must be {kind}")))).transpose()
     }
@@ -170,7 +175,7 @@ impl Config {
     }
 
     /// A number of key heads, each shared by equally many of `heads`.
-    pub(super) fn key_heads(&self, key: &str, default: usize, heads: usize) -> Result<usize> {
+    pub(super) fn kv_heads(&self, key: &str, default: usize, heads: usize) -> Result<usize> {
         let count = self.size(key, default)?;
         let uneven = || self.refuse(key, format!("but {heads} heads cannot share {count} evenly"));
         heads.is_multiple_of(count).then_some(count).ok_or_else(uneven)
@@ -197,7 +202,9 @@ impl Config {
             None | Some("float32") => Ok(Dtype::F32),
             Some("float16") => Ok(Dtype::F16),
             Some("bfloat16") => Ok(Dtype::Bf16),
-            Some(_) => Err(self.refuse(key, "but must be float32, float16 or bfloat16; pass --dtype")),
+            Some(_) => {
+                Err(self.refuse(key, format!("but must be float32, float16 or bfloat16; pass {}", OptionName("dtype"))))
+            }
         }
     }
 

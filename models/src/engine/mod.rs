@@ -9,8 +9,8 @@ mod wiring;
 use std::path::Path;
 
 use brood_kernels::Device;
-use brood_kernels::decode::{Capacity, Engine, Program, Traffic};
-pub use brood_kernels::decode::{Draw, Dtype, Feed, Output, Want};
+use brood_kernels::llm::{Capacity, Engine, Program, Traffic};
+pub use brood_kernels::llm::{Dtype, Feed, Output, SamplingParams, Want};
 
 use self::checkpoint::Checkpoint;
 use self::config::Config;
@@ -74,9 +74,9 @@ pub trait Decoder: Send {
     }
 
     /// The token that [`Want::Token`] would give after these logits, and its log-probability.
-    fn draw(&self, logits: &[f32], draw: Draw) -> (u32, f32) {
+    fn draw(&self, logits: &[f32], draw: SamplingParams) -> (u32, f32) {
         let id = draw.token(logits);
-        (id, brood_kernels::decode::logprob(logits, id))
+        (id, brood_kernels::llm::logprob(logits, id))
     }
 
     /// Empties a slot for a new sequence. Slots start empty.
@@ -144,7 +144,7 @@ fn wire(folder: &Path, options: &LoadOptions) -> Result<(Program, Capacity)> {
     let context = options.context.unwrap_or(reach.tokens.max(options.least_context));
     let (program, context) = (wiring.finish(), reach.context(context)?);
     let cache = float.unwrap_or(program.dtype());
-    Ok((program, Capacity { slots: options.slots, context, sinks: options.sinks, cache }))
+    Ok((program, Capacity { slots: options.slots, context, sinks: options.sinks, kv_dtype: cache }))
 }
 
 #[cfg(test)]

@@ -2,10 +2,10 @@
 
 use std::f64::consts::TAU;
 
-use brood_kernels::decode::Rope;
+use brood_kernels::llm::Rope;
 
 use super::config::Config;
-use crate::error::{Error, Result};
+use crate::error::{Error, OptionName, Result};
 
 /// How long a text a model was made for.
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ impl Reach {
         let tokens = self.tokens;
         if context > tokens && self.is_dynamic {
             let cause = format!("the context is {context} tokens, but dynamic RoPE is supported only up to {tokens}");
-            return Err(Error::Input(format!("{cause}; lower --context")));
+            return Err(Error::Input(format!("{cause}; lower {}", OptionName("context"))));
         }
         if context > tokens {
             tracing::warn!("the context is {context} tokens, but the model was made for {tokens}");
@@ -89,7 +89,7 @@ impl Defaults {
             }
         };
         // The sections of M-RoPE tell a picture's axes apart. In text they all hold the same position.
-        own.pass_over(&["type", "mrope_section", "mrope_interleaved", "finetuned"]);
+        own.ignore(&["type", "mrope_section", "mrope_interleaved", "finetuned"]);
         section.as_ref().map_or(Ok(()), Config::exhaust).map(|()| rope)
     }
 }

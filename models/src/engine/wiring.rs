@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use brood_es::noise::split_mix;
-use brood_kernels::decode::{Dtype, Function, MAX_WIDTH, Matrix, MatrixId, Program, RandomValues, Value, Values};
+use brood_kernels::llm::{Dtype, Function, MAX_WIDTH, Matrix, MatrixId, Program, RandomValues, Value, Values};
 
 use super::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result};
@@ -78,7 +78,7 @@ impl Wiring {
     }
 
     /// Declares that a checkpoint may hold a tensor that nothing needs.
-    pub(super) fn pass_over(&mut self, name: String) {
+    pub(super) fn ignore(&mut self, name: String) {
         self.used.insert(name);
     }
 
@@ -156,7 +156,7 @@ impl Wiring {
     pub(super) fn linear(&mut self, name: &str, x: Value, outputs: usize, has_bias: bool) -> Result<Value> {
         let [matrix] = self.stack(&format!("{name}.weight"), [outputs], x.width())?;
         let bias = has_bias.then(|| self.vector(&format!("{name}.bias"), &[outputs], 0.0)).transpose()?;
-        Ok(self.product(x, matrix, bias))
+        Ok(self.matmul(x, matrix, bias))
     }
 
     /// The module `name`, an RMS norm on groups of `width`.

@@ -1,10 +1,8 @@
 //! How a caller wants tokens drawn.
 
-use std::hash::{BuildHasher, RandomState};
-
 use brood_es::noise::split_mix;
 
-use crate::engine::Draw;
+use crate::engine::SamplingParams;
 use crate::error::{Error, Result};
 
 const MAX_STOPS: usize = 64;
@@ -69,25 +67,28 @@ impl Sampling {
 
 /// The draws of one sequence. They depend on its seed and their number alone, so not on the rest of a batch.
 pub(super) struct Draws {
-    settings: Draw,
+    settings: SamplingParams,
     seed: u64,
 }
 
 impl Draws {
     pub(super) fn new(sampling: &Sampling) -> Self {
-        let settings = Draw {
+        let settings = SamplingParams {
             temperature: (sampling.temperature as f32).min(f32::MAX),
             top_k: sampling.top_k.try_into().unwrap_or(0),
             top_p: sampling.top_p as f32,
             random: 0,
         };
-        let seed = sampling.seed.map_or_else(|| RandomState::new().hash_one(()), |seed| split_mix(seed, 1));
+        let seed = match sampling.seed {
+            Some(seed) => split_mix(seed, 1),
+            None => getrandom::u64().expect("the system has a source of randomness"),
+        };
         Self { settings, seed }
     }
 
     /// The draw that follows `made` tokens.
-    pub(super) fn after(&self, made: usize) -> Draw {
-        Draw { random: split_mix(self.seed, made as u64 + 1), ..self.settings }
+    pub(super) fn after(&self, made: usize) -> SamplingParams {
+        SamplingParams { random: split_mix(self.seed, made as u64 + 1), ..self.settings }
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::sampling::Draws;
 use super::{FinishReason, Sampling, Token};
-use crate::engine::{Draw, Limits};
-use crate::error::{Error, Result};
+use crate::engine::{Limits, SamplingParams};
+use crate::error::{Error, OptionName, Result};
 use crate::text::{TextStream, Vocabulary};
 
 pub(super) struct Sequence {
@@ -47,7 +47,7 @@ impl Sequence {
     }
 
     /// How its next token is drawn.
-    pub(super) fn draw(&self) -> Draw {
+    pub(super) fn draw(&self) -> SamplingParams {
         self.draws.after(self.made)
     }
 
@@ -87,7 +87,8 @@ pub(crate) fn check_prompt(ids: &[u32], limits: Limits) -> Result<()> {
         return Err(Error::Input("a prompt needs at least one token".into()));
     }
     if len > context && limits.sinks.is_none() {
-        let fix = "shorten it, raise --context, or pass --sinks to keep only its start and its end";
+        let [context_option, sinks] = ["context", "sinks"].map(OptionName);
+        let fix = format!("shorten it, raise {context_option}, or pass {sinks} to keep only its start and its end");
         return Err(Error::Input(format!("the prompt has {len} tokens, but the context holds {context}; {fix}")));
     }
     check_ids("prompt id", ids, limits)

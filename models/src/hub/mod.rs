@@ -16,7 +16,8 @@ use self::client::Client;
 use self::environment::Environment;
 pub(crate) use self::id::HubId;
 use crate::error::{Error, Result};
-use crate::text::{CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_FILE, TOKENIZER_SETTINGS, read_json};
+use crate::files::read_optional_json;
+use crate::text::{CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_FILE, TOKENIZER_SETTINGS};
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -83,7 +84,7 @@ impl<'a> Repository<'a> {
         }
         let problem = format!("it has no {WEIGHTS_FILE} or {INDEX_FILE}; only safetensors weights can be read");
         let index = self.fetch(INDEX_FILE)?.ok_or_else(|| Error::Input(format!("{}: {problem}", self.id)))?;
-        let json = read_json(&index)?;
+        let json = read_optional_json(&index)?;
         let names = json["weight_map"].as_object().into_iter().flatten().filter_map(|(_, name)| name.as_str());
         for name in names.collect::<BTreeSet<_>>() {
             if !id::is_plain_name(name) {

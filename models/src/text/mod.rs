@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::settings::{CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_SETTINGS, read_json};
+pub(crate) use self::settings::{CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_SETTINGS};
 pub(crate) use self::stream::TextStream;
 pub(crate) use self::tokenizer::TOKENIZER_FILE;
 use self::tokenizer::Tokenizer;
-use crate::error::{Error, Result};
+use crate::error::{Error, OptionName, Result};
+use crate::files::{is_present, read_optional_json};
 
 /// What a model is to continue.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,8 +75,8 @@ impl Vocabulary {
 
     /// That of the checkpoint in `folder`, with its own tokenizer, if it has one, unless another's file is given.
     pub(crate) fn open(folder: &Path, tokenizer: Option<&Path>) -> Result<Self> {
-        let own = Some(folder.join(TOKENIZER_FILE)).filter(|file| file.symlink_metadata().is_ok());
-        let config = read_json(&folder.join(CONFIG_FILE))?;
+        let own = Some(folder.join(TOKENIZER_FILE)).filter(|file| is_present(file));
+        let config = read_optional_json(&folder.join(CONFIG_FILE))?;
         let open = |file| Tokenizer::open(file, config["model_type"].as_str());
         let tokenizer = tokenizer.or(own.as_deref()).map(open).transpose()?;
         let (mut starts, mut ends) = settings::start_and_end_ids(folder)?;
@@ -152,8 +153,9 @@ fn no_tokenizer(folder: &Path) -> Error {
     Error::file(
         folder,
         format!(
-            "the model has no {TOKENIZER_FILE}, so it knows only ids; give --tokenizer a file, folder or hub id \
-             that has one (OpenELM uses Llama 2's)"
+            "the model has no {TOKENIZER_FILE}, so it knows only ids; give {} a file, folder or hub id that has one \
+             (OpenELM uses Llama 2's)",
+            OptionName("tokenizer")
         ),
     )
 }

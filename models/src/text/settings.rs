@@ -1,14 +1,13 @@
 //! The small files beside a checkpoint that name its special tokens.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{ErrorKind, Read};
 use std::path::Path;
 
 use serde_json::Value;
 use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 
 use crate::error::{Error, Result};
+use crate::files::{MAX_TOKENIZER_BYTES, is_present, read_optional_json, read_text};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 /// What is read from a model's folder for its BOS and EOS ids.
@@ -17,34 +16,11 @@ pub(crate) const MODEL_SETTINGS: [&str; 2] = [CONFIG_FILE, "generation_config.js
 pub(crate) const TOKENIZER_SETTINGS: [&str; 3] =
     ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
 
-/// The largest tokenizers have about 35 MB.
-const LARGEST_FILE: u64 = 256 << 20;
-
-/// A file's text, unless there is no such file.
-pub(super) fn read_text(path: &Path) -> Result<Option<String>> {
-    let mut text = String::new();
-    match File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text)) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
-        Err(cause) => Err(Error::file(path, format!("cannot be read: {cause}"))),
-        Ok(len) if len as u64 > LARGEST_FILE => Err(Error::file(path, "is larger than the limit of 256 MiB")),
-        Ok(_) if text.starts_with("version https://git-lfs") => {
-            Err(Error::file(path, "a Git LFS pointer, not the file; run `git lfs pull`"))
-        }
-        Ok(_) => Ok(Some(text.trim_start_matches('\u{feff}').into())),
-    }
-}
-
-/// A file's value, or null if there is no such file.
-pub(crate) fn read_json(path: &Path) -> Result<Value> {
-    let Some(text) = read_text(path)? else { return Ok(Value::Null) };
-    serde_json::from_str(&text).map_err(|cause| Error::file(path, format!("is not JSON: {cause}")))
-}
-
 /// Every BOS id and every EOS id that the model's own files name.
 pub(super) fn start_and_end_ids(folder: &Path) -> Result<(Vec<u32>, Vec<u32>)> {
     let (mut starts, mut ends) = (Vec::new(), Vec::new());
     for path in MODEL_SETTINGS.map(|name| folder.join(name)) {
-        let file = read_json(&path)?;
+        let file = read_optional_json(&path)?;
         for settings in [&file, &file["text_config"]] {
             for (key, all) in [("bos_token_id", &mut starts), ("eos_token_id", &mut ends)] {
                 let wrong = || Error::file(&path, format!("{key} must be an id or a list of ids"));
@@ -76,7 +52,7 @@ pub(super) struct TokenizerSettings {
 impl TokenizerSettings {
     pub(super) fn read(folder: &Path) -> Result<Self> {
         let [config, map, template] = TOKENIZER_SETTINGS.map(|name| folder.join(name));
-        let (config, map) = (read_json(&config)?, read_json(&map)?);
+        let (config, map) = (read_optional_json(&config)?, read_optional_json(&map)?);
         let sources = [&map, &config["extra_special_tokens"], &config];
         let entries = sources.into_iter().filter_map(Value::as_object).flatten();
         let named = entries
@@ -86,7 +62,11 @@ impl TokenizerSettings {
             Value::Array(all) => all.iter().find(|one| one["name"] == "default").map(|one| &one["template"]),
             one => Some(one),
         };
-        let chat_template = read_text(&template)?.or(inline.and_then(Value::as_str).map(String::from));
+        let chat_template = if is_present(&template) {
+            Some(read_text(&template, MAX_TOKENIZER_BYTES)?)
+        } else {
+            inline.and_then(Value::as_str).map(String::from)
+        };
         Ok(Self { named: named.collect(), chat_template, llama_spaces: llama_spaces(&config) })
     }
 }

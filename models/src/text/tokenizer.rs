@@ -5,10 +5,11 @@ use std::path::Path;
 use tokenizers::pre_tokenizers::metaspace::Metaspace;
 use tokenizers::{ModelWrapper, NormalizerWrapper};
 
-use super::settings::{TokenizerSettings, read_text};
+use super::settings::TokenizerSettings;
 use super::spelling::Spelling;
 use super::{Message, chat};
 use crate::error::{Error, Result};
+use crate::files::{MAX_TOKENIZER_BYTES, is_present, read_text};
 
 pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
 
@@ -28,7 +29,10 @@ impl Tokenizer {
             let fix = format!("give the {TOKENIZER_FILE} that `save_pretrained` in transformers makes of it");
             return Err(Error::file(file, format!("a SentencePiece file; {fix}")));
         }
-        let text = read_text(file)?.ok_or_else(|| Error::file(file, "no such tokenizer"))?;
+        if !is_present(file) {
+            return Err(Error::file(file, "no such tokenizer"));
+        }
+        let text = read_text(file, MAX_TOKENIZER_BYTES)?;
         let wrong = |cause| Error::file(file, format!("is not a tokenizer: {cause}"));
         let mut inner: tokenizers::Tokenizer = text.parse().map_err(wrong)?;
         // A file saved after fine-tuning may still cut and pad every text to that run's length.

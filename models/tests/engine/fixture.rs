@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use brood_kernels::Device;
-use brood_models::engine::{Decoder, Draw, Dtype, Feed, LoadOptions, Output, Want, load};
+use brood_models::engine::{Decoder, Dtype, Feed, LoadOptions, Output, SamplingParams, Want, load};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -62,7 +62,9 @@ pub fn greedy(decoder: &mut dyn Decoder, prompt: &[u32], steps: usize) -> (Vec<u
     decoder.clear(0);
     let mut unread = prompt.to_vec();
     let step = |_| {
-        let Output::Token { id, logprob } = feed(decoder, &unread, Want::Token(Draw::GREEDY)) else { panic!() };
+        let Output::Token { id, logprob } = feed(decoder, &unread, Want::Token(SamplingParams::GREEDY)) else {
+            panic!()
+        };
         unread = vec![id];
         (id, logprob)
     };

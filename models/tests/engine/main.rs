@@ -2,11 +2,11 @@
 //!
 //! The checkpoints are in `tests/fixtures`, or in the folder that `BROOD_FIXTURES` names.
 
+mod backends;
 mod fixture;
 mod memory;
 mod real_widths;
 mod refusals;
-mod twin;
 
 use brood_kernels::{Device, DeviceChoice, DeviceOptions};
 
@@ -40,14 +40,14 @@ macro_rules! on_each_device {
         mod cpu {
             $(#[test]
             fn $check() {
-                crate::twin::$check(&crate::cpu());
+                crate::backends::$check(&crate::cpu());
             })+
         }
 
         mod cuda {
             $(#[test]
             fn $check() {
-                crate::on_gpu(crate::twin::$check);
+                crate::on_gpu(crate::backends::$check);
             })+
         }
     };

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use brood_models::Error;
-use brood_models::engine::{Draw, Dtype, Feed, LoadOptions, Want, check_config, load};
+use brood_models::engine::{Dtype, Feed, LoadOptions, SamplingParams, Want, check_config, load};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype as Stored, SafeTensors};
 use serde_json::{Value, json};
@@ -145,7 +145,7 @@ fn unusable_tensors_are_named() {
     let int8 = LoadOptions { dtype: Some(Dtype::Int8), ..Default::default() };
     assert_names(logits(copy.path(), &int8), &[".weight", "not finite"]);
     let mut decoder = load(copy.path(), &cpu(), &LoadOptions::default()).unwrap();
-    let step = decoder.step(&[Feed { slot: 0, ids: &[1], want: Want::Token(Draw::GREEDY) }]);
+    let step = decoder.step(&[Feed { slot: 0, ids: &[1], want: Want::Token(SamplingParams::GREEDY) }]);
     assert!(matches!(step, Err(Error::Device(why)) if why.contains("not finite")));
 }
 
@@ -194,7 +194,7 @@ fn a_refused_feed_leaves_every_slot_as_it_was() {
         (1, &[1], Want::Logprobs(&[]), &["targets"]),
         (1, &[1; 7], Want::Nothing, &["7 tokens", "context of 6"]),
         (1, &[], Want::Logits, &["no ids"]),
-        (1, &[1], Want::Token(Draw { top_p: f32::NAN, ..Draw::GREEDY }), &["top-p"]),
+        (1, &[1], Want::Token(SamplingParams { top_p: f32::NAN, ..SamplingParams::GREEDY }), &["top-p"]),
         (2, &[1], Want::Nothing, &["slot 2"]),
         (0, &[1], Want::Nothing, &["twice"]),
     ] {

@@ -1,6 +1,6 @@
 //! Gemma 4: sliding and full attention, layers that borrow keys and values, and an embedding for each layer.
 
-use brood_kernels::decode::{Cache, Function, MAX_WIDTH, Rope, Value};
+use brood_kernels::llm::{Function, KvCache, MAX_WIDTH, Rope, Value};
 
 use super::{Config, Reach, Wiring, inverse_root, reach};
 use crate::engine::rope;
@@ -46,9 +46,9 @@ pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
         let scalar = net.vector(&name("layer_scalar"), &[1], 0.8)?;
         x = net.add(x, y, scalar[0]);
     }
-    let x = net.pick(x);
+    let x = net.gather_logits_rows(x);
     let x = net.rms_norm(&format!("{root}.norm"), x, hidden, epsilon)?;
-    let logits = net.product(x, head, None);
+    let logits = net.matmul(x, head, None);
     if let Some(cap) = config.number("final_logit_softcapping")? {
         net.map(logits, Function::SoftCap(cap as f32));
     }
@@ -80,7 +80,7 @@ fn layer_inputs(
 
 struct Attention {
     heads: usize,
-    key_heads: usize,
+    kv_heads: usize,
     head_dim: usize,
     has_bias: bool,
     /// Whether one projection gives both the keys and the values.
@@ -114,45 +114,52 @@ impl Attention {
     fn read(config: &Config, layer: usize, is_full: bool, reach: &mut Reach) -> Result<Self> {
         let heads = config.size("num_attention_heads", 8)?;
         let keys_are_values = config.flag("attention_k_eq_v", false)? && is_full;
-        let (mut key_heads, mut head_dim) =
-            (config.key_heads("num_key_value_heads", 4, heads)?, config.head_dim("head_dim", 256)?);
+        let (mut kv_heads, mut head_dim) =
+            (config.kv_heads("num_key_value_heads", 4, heads)?, config.head_dim("head_dim", 256)?);
         // The hub's configs describe the full layers, and those that transformers saves list each layer that differs.
-        config.pass_over(&["global_head_dim", "num_global_key_value_heads"]);
+        config.ignore(&["global_head_dim", "num_global_key_value_heads"]);
         if let Some(all) = config.section("per_layer_config")? {
             let own = all.keys().find(|key| key.parse() == Ok(layer)).map(|key| all.section(key));
             if let Some(own) = own.transpose()?.flatten() {
-                key_heads = own.key_heads("num_key_value_heads", key_heads, heads)?;
+                kv_heads = own.kv_heads("num_key_value_heads", kv_heads, heads)?;
                 head_dim = own.head_dim("head_dim", head_dim)?;
                 own.exhaust()?;
             }
         } else if is_full {
             head_dim = config.head_dim("global_head_dim", 512)?;
             if keys_are_values {
-                key_heads = config.key_heads("num_global_key_value_heads", key_heads, heads)?;
+                kv_heads = config.kv_heads("num_global_key_value_heads", kv_heads, heads)?;
             }
         }
         let window = Some(config.tokens("sliding_window")?.unwrap_or(512)).filter(|_| !is_full);
         let (has_bias, rope) = (config.flag("attention_bias", false)?, read_rope(config, is_full, head_dim, reach)?);
-        Ok(Self { heads, key_heads, head_dim, has_bias, keys_are_values, window, rope })
+        Ok(Self { heads, kv_heads, head_dim, has_bias, keys_are_values, window, rope })
     }
 
     /// The `borrowed` cache, or else a new one with the keys and values of `x`.
-    fn cache(&self, net: &mut Wiring, name: &str, x: Value, borrowed: Option<Cache>, epsilon: f32) -> Result<Cache> {
+    fn cache(
+        &self,
+        net: &mut Wiring,
+        name: &str,
+        x: Value,
+        borrowed: Option<KvCache>,
+        epsilon: f32,
+    ) -> Result<KvCache> {
         let (name, dim) = (|part: &str| format!("{name}.{part}"), self.head_dim);
         if let Some(cache) = borrowed {
-            ["k_proj.weight", "v_proj.weight", "k_norm.weight"].into_iter().for_each(|part| net.pass_over(name(part)));
+            ["k_proj.weight", "v_proj.weight", "k_norm.weight"].into_iter().for_each(|part| net.ignore(name(part)));
             return Ok(cache);
         }
-        let mut project = |part| net.linear(&name(part), x, self.key_heads * dim, self.has_bias);
+        let mut project = |part| net.linear(&name(part), x, self.kv_heads * dim, self.has_bias);
         let keys = project("k_proj")?;
         let values = if self.keys_are_values { keys } else { project("v_proj")? };
         // The scores have no other scale.
         let gain = net.vector(&name("k_norm.weight"), &[dim], inverse_root(dim))?;
         let normed = [net.norm(keys, gain, epsilon), net.norm(values, vec![1.0; dim], epsilon)];
-        Ok(net.store(normed, dim, &self.rope, self.window))
+        Ok(net.store_kv(normed, dim, &self.rope, self.window))
     }
 
-    fn attend(&self, net: &mut Wiring, name: &str, x: Value, cache: Cache, epsilon: f32) -> Result<Value> {
+    fn attend(&self, net: &mut Wiring, name: &str, x: Value, cache: KvCache, epsilon: f32) -> Result<Value> {
         let queries = net.linear(&format!("{name}.q_proj"), x, self.heads * self.head_dim, self.has_bias)?;
         let queries = net.rms_norm(&format!("{name}.q_norm"), queries, self.head_dim, epsilon)?;
         let y = net.attend(queries, cache, 1.0);
@@ -166,7 +173,7 @@ fn read_rope(config: &Config, is_full: bool, head_dim: usize, reach: &mut Reach)
         let full = rope::Defaults { kind: "proportional", theta: 1e6, share: 0.25 };
         return if is_full { full } else { rope::Defaults::PLAIN }.read(config, None, head_dim, reach);
     };
-    kinds.pass_over(&KINDS);
+    kinds.ignore(&KINDS);
     kinds.exhaust()?;
     let kind = KINDS[usize::from(is_full)];
     let section = kinds.section(kind)?.ok_or_else(|| kinds.refuse(kind, "but the model has such layers"))?;

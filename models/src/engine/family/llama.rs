@@ -1,6 +1,6 @@
 //! Llama and Mistral, which differ only in what a config may leave unsaid.
 
-use brood_kernels::decode::{Function, Rope, Value};
+use brood_kernels::llm::{Function, Rope, Value};
 
 use super::{Config, Reach, Wiring, inverse_root, reach};
 use crate::engine::rope;
@@ -8,17 +8,17 @@ use crate::error::Result;
 
 struct Defaults {
     inner: usize,
-    key_heads: Option<usize>,
+    kv_heads: Option<usize>,
     window: Option<usize>,
     tokens: usize,
 }
 
 pub(super) fn llama(config: &Config, net: &mut Wiring) -> Result<Reach> {
-    wire(config, net, Defaults { inner: 11008, key_heads: None, window: None, tokens: 2048 })
+    wire(config, net, Defaults { inner: 11008, kv_heads: None, window: None, tokens: 2048 })
 }
 
 pub(super) fn mistral(config: &Config, net: &mut Wiring) -> Result<Reach> {
-    wire(config, net, Defaults { inner: 14336, key_heads: Some(8), window: Some(4096), tokens: 131_072 })
+    wire(config, net, Defaults { inner: 14336, kv_heads: Some(8), window: Some(4096), tokens: 131_072 })
 }
 
 fn wire(config: &Config, net: &mut Wiring, defaults: Defaults) -> Result<Reach> {
@@ -44,15 +44,15 @@ fn wire(config: &Config, net: &mut Wiring, defaults: Defaults) -> Result<Reach> 
         let y = net.mlp(&name("mlp"), y, inner, function, mlp_bias)?;
         x = net.add(x, y, 1.0);
     }
-    let x = net.pick(x);
+    let x = net.gather_logits_rows(x);
     let x = net.rms_norm(&format!("{root}.norm"), x, hidden, epsilon)?;
-    net.product(x, head, None);
+    net.matmul(x, head, None);
     Ok(reach)
 }
 
 struct Attention {
     heads: usize,
-    key_heads: usize,
+    kv_heads: usize,
     head_dim: usize,
     has_bias: bool,
     clip: Option<f64>,
@@ -63,10 +63,10 @@ impl Attention {
     fn read(config: &Config, hidden: usize, defaults: &Defaults, reach: &mut Reach) -> Result<Self> {
         let heads = config.size("num_attention_heads", 32)?;
         let head_dim = config.head_dim("head_dim", hidden / heads)?;
-        let key_heads = defaults.key_heads.filter(|_| !config.has("num_key_value_heads")).unwrap_or(heads);
+        let kv_heads = defaults.kv_heads.filter(|_| !config.has("num_key_value_heads")).unwrap_or(heads);
         Ok(Self {
             heads,
-            key_heads: config.key_heads("num_key_value_heads", key_heads, heads)?,
+            kv_heads: config.kv_heads("num_key_value_heads", kv_heads, heads)?,
             head_dim,
             has_bias: config.flag("attention_bias", false)?,
             clip: config.number("clip_qkv")?,
@@ -80,8 +80,8 @@ impl Attention {
             Ok(self.clip.map_or(y, |limit| net.map(y, Function::Clamp(limit as f32))))
         };
         let queries = project("q_proj", self.heads)?;
-        let keys_and_values = [project("k_proj", self.key_heads)?, project("v_proj", self.key_heads)?];
-        let cache = net.store(keys_and_values, self.head_dim, &self.rope, window);
+        let keys_and_values = [project("k_proj", self.kv_heads)?, project("v_proj", self.kv_heads)?];
+        let cache = net.store_kv(keys_and_values, self.head_dim, &self.rope, window);
         let y = net.attend(queries, cache, inverse_root(self.head_dim));
         net.linear(&format!("{name}.o_proj"), y, x.width(), self.has_bias)
     }

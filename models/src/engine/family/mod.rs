@@ -40,7 +40,7 @@ fn refuse_other_weights(config: &Config) -> Result<()> {
     // Gemma 4 has a switch, and while it is off the sizes of the experts mean nothing.
     let is_switched_off = config.has("enable_moe_block") && !config.flag("enable_moe_block", false)?;
     let of_experts: Vec<_> = config.keys().filter(|key| key.contains("expert") || key.contains("moe_")).collect();
-    config.pass_over(&of_experts);
+    config.ignore(&of_experts);
     match of_experts.first().filter(|_| !is_switched_off) {
         Some(key) => Err(config.refuse(key, "but mixture-of-experts models are not supported; use a dense one")),
         None => Ok(()),

@@ -1,6 +1,6 @@
 //! OpenELM: heads and widths grow from layer to layer, and queries and keys are normed.
 
-use brood_kernels::decode::{Function, Value};
+use brood_kernels::llm::{Function, Value};
 
 use super::{Config, Reach, Wiring, inverse_root, reach};
 use crate::engine::rope;
@@ -22,15 +22,15 @@ pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
     let mut x = net.embed(table, 1.0);
     for layer in 0..layers {
         let name = |part: &str| format!("{root}.layers.{layer}.{part}");
-        let [query_width, key_width] = attention_widths(config, net, &name("attn"), [layer, layers], head_dim)?;
+        let [query_width, kv_width] = attention_widths(config, net, &name("attn"), [layer, layers], head_dim)?;
         let y = net.rms_norm(&name("attn_norm"), x, hidden, epsilon)?;
         let [mut queries, mut keys, values] =
-            project(net, &name("attn.qkv_proj.weight"), y, [query_width, key_width, key_width])?;
+            project(net, &name("attn.qkv_proj.weight"), y, [query_width, kv_width, kv_width])?;
         if normed {
             queries = net.rms_norm(&name("attn.q_norm"), queries, head_dim, epsilon)?;
             keys = net.rms_norm(&name("attn.k_norm"), keys, head_dim, epsilon)?;
         }
-        let cache = net.store([keys, values], head_dim, &rope, None);
+        let cache = net.store_kv([keys, values], head_dim, &rope, None);
         let y = net.attend(queries, cache, inverse_root(head_dim));
         let y = net.linear(&name("attn.out_proj"), y, hidden, false)?;
         x = net.add(x, y, 1.0);
@@ -42,15 +42,15 @@ pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
         let y = net.linear(&name("ffn.proj_2"), y, hidden, false)?;
         x = net.add(x, y, 1.0);
     }
-    let x = net.pick(x);
+    let x = net.gather_logits_rows(x);
     let x = net.rms_norm(&format!("{root}.norm"), x, hidden, epsilon)?;
-    net.product(x, head, None);
+    net.matmul(x, head, None);
     Ok(reach)
 }
 
 fn refuse_variants(config: &Config) -> Result<()> {
     // These only say how the tensors' sizes, or the length of a table of angles, were arrived at.
-    config.pass_over(&["ffn_dim_divisor", "ffn_multipliers", "num_gqa_groups", "qkv_multipliers", "rope_max_length"]);
+    config.ignore(&["ffn_dim_divisor", "ffn_multipliers", "num_gqa_groups", "qkv_multipliers", "rope_max_length"]);
     if !config.flag("ffn_with_glu", true)? {
         return Err(config.refuse("ffn_with_glu", "but OpenELM is supported only with its gated MLP"));
     }
@@ -62,7 +62,7 @@ fn refuse_variants(config: &Config) -> Result<()> {
 
 /// The products of `x` with the matrices that are stacked in one tensor.
 fn project<const N: usize>(net: &mut Wiring, name: &str, x: Value, widths: [usize; N]) -> Result<[Value; N]> {
-    Ok(net.stack(name, widths, x.width())?.map(|matrix| net.product(x, matrix, None)))
+    Ok(net.stack(name, widths, x.width())?.map(|matrix| net.matmul(x, matrix, None)))
 }
 
 /// The widths of a layer's queries and keys: as the config lists them, or else as its tensors have them.
@@ -73,10 +73,8 @@ fn attention_widths(config: &Config, net: &Wiring, name: &str, at: [usize; 2], h
     let stored =
         stored.map(|([_, queries], [all, _])| (queries / head_dim, all.saturating_sub(queries) / 2 / head_dim));
     let listed = config.sizes("num_query_heads", layers)?.zip(config.sizes("num_kv_heads", layers)?);
-    match listed.map(|(heads, key_heads)| (heads[layer], key_heads[layer])).or(stored) {
-        Some((heads @ 1.., key_heads)) if heads.is_multiple_of(key_heads) => {
-            Ok([heads * head_dim, key_heads * head_dim])
-        }
+    match listed.map(|(heads, kv_heads)| (heads[layer], kv_heads[layer])).or(stored) {
+        Some((heads @ 1.., kv_heads)) if heads.is_multiple_of(kv_heads) => Ok([heads * head_dim, kv_heads * head_dim]),
         _ => {
             Err(config.refuse("num_kv_heads", format!("but layer {layer} needs one that divides its num_query_heads")))
         }

@@ -1,6 +1,6 @@
 //! Qwen3.5: layers of gated DeltaNet, with gated attention at intervals.
 
-use brood_kernels::decode::{Delta, Function, MAX_DELTA_KEY, Rope, Value};
+use brood_kernels::llm::{DeltaRule, Function, MAX_DELTA_KEY, Rope, Value};
 
 use super::{Config, Reach, Wiring, inverse_root, reach};
 use crate::engine::rope;
@@ -32,9 +32,9 @@ pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
         let y = net.mlp(&name("mlp"), y, inner, function, false)?;
         x = net.add(x, y, 1.0);
     }
-    let x = net.pick(x);
+    let x = net.gather_logits_rows(x);
     let x = norm(net, &format!("{root}.norm"), x, hidden, epsilon)?;
-    net.product(x, head, None);
+    net.matmul(x, head, None);
     Ok(reach)
 }
 
@@ -46,7 +46,7 @@ fn norm(net: &mut Wiring, name: &str, x: Value, width: usize, epsilon: f32) -> R
 
 struct Attention {
     heads: usize,
-    key_heads: usize,
+    kv_heads: usize,
     head_dim: usize,
     has_bias: bool,
     rope: Rope,
@@ -61,7 +61,7 @@ impl Attention {
         let defaults = rope::Defaults { share: 0.25, ..rope::Defaults::PLAIN };
         Ok(Self {
             heads,
-            key_heads: config.key_heads("num_key_value_heads", 4, heads)?,
+            kv_heads: config.kv_heads("num_key_value_heads", 4, heads)?,
             head_dim,
             has_bias: config.flag("attention_bias", false)?,
             rope: defaults.read(config, rope::section(config)?, head_dim, reach)?,
@@ -73,10 +73,10 @@ impl Attention {
         let both = net.linear(&name("q_proj"), x, 2 * self.heads * dim, self.has_bias)?;
         let [queries, gate] = [0, dim].map(|start| net.select(both, start, dim, 2 * dim));
         let queries = norm(net, &name("q_norm"), queries, dim, epsilon)?;
-        let keys = net.linear(&name("k_proj"), x, self.key_heads * dim, self.has_bias)?;
+        let keys = net.linear(&name("k_proj"), x, self.kv_heads * dim, self.has_bias)?;
         let keys = norm(net, &name("k_norm"), keys, dim, epsilon)?;
-        let values = net.linear(&name("v_proj"), x, self.key_heads * dim, self.has_bias)?;
-        let cache = net.store([keys, values], dim, &self.rope, None);
+        let values = net.linear(&name("v_proj"), x, self.kv_heads * dim, self.has_bias)?;
+        let cache = net.store_kv([keys, values], dim, &self.rope, None);
         let y = net.attend(queries, cache, inverse_root(dim));
         let y = net.gate(gate, Function::Sigmoid, y);
         net.linear(&name("o_proj"), y, x.width(), self.has_bias)
@@ -97,7 +97,7 @@ impl DeltaNet {
         let heads = config.size("linear_num_value_heads", 32)?;
         Ok(Self {
             heads,
-            key_heads: config.key_heads("linear_num_key_heads", 16, heads)?,
+            key_heads: config.kv_heads("linear_num_key_heads", 16, heads)?,
             key_dim: config.whole("linear_key_head_dim", 1, MAX_DELTA_KEY)?.unwrap_or(128),
             value_dim: config.size("linear_value_head_dim", 128)?,
             taps: config.size("linear_conv_kernel_dim", 4)?,
@@ -120,12 +120,12 @@ impl DeltaNet {
         };
         let (queries, keys) = (scaled(0, inverse_root(key_dim)), scaled(key_width, 1.0));
         let values = net.select(mixed, 2 * key_width, value_width, width);
-        let [time_weights] = net.stack(&name("in_proj_a.weight"), [heads], x.width())?;
-        let time_bias = net.vector(&name("dt_bias"), &[heads], 0.0)?;
-        let times = net.product(x, time_weights, Some(time_bias));
-        let strengths = net.linear(&name("in_proj_b"), x, heads, false)?;
-        let rates = net.vector(&name("A_log"), &[heads], -2.0)?.into_iter().map(f32::exp).collect();
-        let y = net.delta(Delta { queries, keys, values, times, strengths, key_dim }, rates);
+        let [dt_weights] = net.stack(&name("in_proj_a.weight"), [heads], x.width())?;
+        let dt_bias = net.vector(&name("dt_bias"), &[heads], 0.0)?;
+        let dt = net.matmul(x, dt_weights, Some(dt_bias));
+        let beta = net.linear(&name("in_proj_b"), x, heads, false)?;
+        let a = net.vector(&name("A_log"), &[heads], -2.0)?.into_iter().map(f32::exp).collect();
+        let y = net.delta_rule(DeltaRule { queries, keys, values, dt, beta, key_dim }, a);
         let y = net.rms_norm(&name("norm"), y, self.value_dim, epsilon)?;
         let gate = net.linear(&name("in_proj_z"), x, value_width, false)?;
         let y = net.gate(gate, Function::Silu, y);

@@ -1,0 +1,185 @@
+//! Runs windows of text through the model: one launch for the embedding, two for each layer, and one for the head.
+
+use std::sync::Arc;
+
+use brood_egg::loss::{EXP2, LOG2};
+use brood_egg::{Matrix, Shape, Shard, Vector};
+use cudarc::driver::{CudaSlice, CudaStream};
+
+use super::plan::{self, BLOCK_PAIRS, Cut, Plan};
+use crate::error::Result;
+use crate::runtime::cuda::{Arguments, Build, Kernel, Limits, Ptr, Scratch, device_types, download, launch};
+
+/// `Batch` of `batch.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Batch {
+    stream: Ptr<u8>,
+    weights: Ptr<i8>,
+    text: Ptr<u8>,
+    starts: Ptr<u32>,
+    seed: u64,
+    text_len: u32,
+    first_pair: u32,
+    seq_len: u32,
+}
+
+/// Where a matrix lies among the weights, where its two noise vectors lie in a pair's noise, and their scale in Q16.
+#[repr(C)]
+struct MatrixOffsets {
+    at: u32,
+    a: u32,
+    b: u32,
+    scale: u32,
+}
+
+/// The same for a gain or a bias.
+#[repr(C)]
+struct VectorOffsets {
+    at: u32,
+    e: u32,
+    scale: u32,
+}
+
+#[repr(C)]
+struct GateTensors {
+    input: MatrixOffsets,
+    state: MatrixOffsets,
+    biases: VectorOffsets,
+}
+
+/// `Tables` of `head.cu`: `EXP2`, and then `LOG2`.
+#[repr(C)]
+struct Tables([u32; EXP2.len() + LOG2.len()]);
+
+device_types!(Batch, MatrixOffsets = "Matrix", VectorOffsets = "Vector", GateTensors, Tables);
+
+fn matrix(matrix: Matrix, shard: &Shard) -> MatrixOffsets {
+    MatrixOffsets { at: matrix.at as u32, a: matrix.a as u32, b: matrix.b as u32, scale: shard.noise[matrix.role].0 }
+}
+
+fn vector(vector: Vector, shard: &Shard) -> VectorOffsets {
+    VectorOffsets { at: vector.at as u32, e: vector.e as u32, scale: shard.noise[vector.role].0 }
+}
+
+fn gate(input: Matrix, state: Matrix, biases: Vector, shard: &Shard) -> GateTensors {
+    GateTensors { input: matrix(input, shard), state: matrix(state, shard), biases: vector(biases, shard) }
+}
+
+pub(super) struct ForwardKernels {
+    embed: Kernel<(Batch, MatrixOffsets)>,
+    gru: Kernel<(Batch, VectorOffsets, GateTensors, GateTensors)>,
+    mlp: Kernel<(Batch, VectorOffsets, MatrixOffsets, MatrixOffsets)>,
+    head: Kernel<(Batch, VectorOffsets, MatrixOffsets, Ptr<Tables>, Ptr<u32>)>,
+}
+
+impl ForwardKernels {
+    pub(super) fn declare(build: &mut Build, plan: &Plan) -> Self {
+        fn kernel<A: Arguments>(build: &mut Build, cut: &Cut, name: &'static str) -> Kernel<A> {
+            build.module(cut.source, &cut.constants()).kernel(name, 4 * BLOCK_PAIRS, cut.shared_bytes)
+        }
+        Self {
+            embed: kernel(build, &plan.embed, "embed"),
+            gru: kernel(build, &plan.gru, "gru"),
+            mlp: kernel(build, &plan.mlp, "mlp"),
+            head: kernel(build, &plan.head, "head"),
+        }
+    }
+}
+
+/// A window for each pair of a shard.
+pub(super) struct Windows<'a> {
+    /// Holds the text in its first `text_len` bytes, of which there must be some.
+    pub(super) text: &'a CudaSlice<u8>,
+    pub(super) text_len: usize,
+    /// Where each starts. Bytes that it would predict past the text's end cost nothing.
+    pub(super) starts: Vec<u32>,
+}
+
+pub(super) struct Forward {
+    stream: Arc<CudaStream>,
+    shape: Shape,
+    limits: Limits,
+    /// The most bytes that the residual stream may take.
+    room: usize,
+    kernels: ForwardKernels,
+    tables: CudaSlice<u32>,
+    residual: Scratch<u8>,
+    starts: Scratch<u32>,
+    losses: Scratch<u32>,
+}
+
+impl Forward {
+    pub(super) fn new(
+        stream: &Arc<CudaStream>,
+        shape: Shape,
+        limits: Limits,
+        room: usize,
+        kernels: ForwardKernels,
+    ) -> Result<Self> {
+        Ok(Self {
+            stream: stream.clone(),
+            shape,
+            limits,
+            room,
+            kernels,
+            tables: stream.clone_htod(&[&EXP2[..], &LOG2[..]].concat())?,
+            residual: Scratch::default(),
+            starts: Scratch::default(),
+            losses: Scratch::default(),
+        })
+    }
+
+    /// The most pairs to give [`Self::losses`] at once.
+    pub(super) fn part_pairs(&self, seq_len: usize) -> usize {
+        plan::part_pairs(self.pair_bytes(seq_len), self.room, &self.limits)
+    }
+
+    fn pair_bytes(&self, seq_len: usize) -> usize {
+        2 * seq_len * self.shape.hidden()
+    }
+
+    /// The + and the − member's loss for each pair of the shard.
+    pub(super) fn losses(
+        &mut self,
+        weights: &CudaSlice<i8>,
+        shard: &Shard,
+        mut windows: Windows<'_>,
+    ) -> Result<Vec<[u32; 2]>> {
+        let (stream, shape) = (&self.stream, self.shape);
+        let blocks = shard.pairs.len().div_ceil(BLOCK_PAIRS);
+        let padded = blocks * BLOCK_PAIRS;
+        windows.starts.resize(padded, 0);
+        let residual_bytes = padded * self.pair_bytes(shard.seq_len);
+        let batch = Batch {
+            stream: Ptr::to(self.residual.reserve(stream, residual_bytes)?),
+            weights: Ptr::to(weights),
+            text: Ptr::to(windows.text),
+            starts: Ptr::to(self.starts.upload(stream, &windows.starts)?),
+            seed: shard.seed.0,
+            text_len: windows.text_len as u32,
+            first_pair: shard.pairs.start,
+            seq_len: shard.seq_len as u32,
+        };
+        let losses = self.losses.reserve(stream, 2 * padded)?;
+        let totals = Ptr::to(losses);
+        let mut losses = losses.slice_mut(..2 * padded);
+        stream.memset_zeros(&mut losses)?;
+
+        // A kernel with no state shares out the times too, until each multiprocessor has as many blocks as it holds.
+        let spread = |held: usize| [blocks, (held * self.limits.multiprocessors / blocks).clamp(1, shard.seq_len)];
+        // SAFETY: every buffer was just sized for the padded pairs.
+        unsafe {
+            launch!(stream, self.kernels.embed, spread(3), batch, matrix(shape.embedding(), shard))?;
+            for layer in (0..shape.layers()).map(|index| shape.layer(index)) {
+                let (f, h) = (gate(layer.wf, layer.uf, layer.bf, shard), gate(layer.wh, layer.uh, layer.bh, shard));
+                launch!(stream, self.kernels.gru, [blocks, 1], batch, vector(layer.gru_norm, shard), f, h)?;
+                let (up, down) = (matrix(layer.up, shard), matrix(layer.down, shard));
+                launch!(stream, self.kernels.mlp, spread(1), batch, vector(layer.mlp_norm, shard), up, down)?;
+            }
+            let (gains, head) = (vector(shape.head_norm(), shard), matrix(shape.head(), shard));
+            launch!(stream, self.kernels.head, spread(1), batch, gains, head, Ptr::to(&self.tables).cast(), totals)?;
+        }
+        Ok(download(stream, &losses)?.as_chunks().0[..shard.pairs.len()].to_vec())
+    }
+}

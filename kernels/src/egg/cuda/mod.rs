@@ -1,0 +1,42 @@
+//! The CUDA back end, for Ampere and later. NVRTC compiles its kernels for each width.
+#![allow(unsafe_code)]
+#![allow(clippy::type_complexity, reason = "a kernel's type lists its parameters")]
+
+mod forward;
+mod layout;
+mod limit;
+mod plan;
+#[cfg(test)]
+mod tests;
+mod trainer;
+
+use brood_egg::State;
+
+use self::plan::BLOCK_PAIRS;
+use super::Trainer;
+use crate::error::Result;
+use crate::runtime::cuda::{Build, Gpu, Source, source};
+
+const HEADERS: &[Source] = &[
+    source!("batch.cuh"),
+    source!("noise.cuh"),
+    source!("perturbation.cuh"),
+    source!("product.cuh"),
+    source!("rows.cuh"),
+    source!("tape.cuh"),
+    source!("tensor_core.cuh"),
+];
+
+fn new_build() -> Build {
+    Build::new(HEADERS)
+}
+
+impl Gpu {
+    pub(super) fn granule(&self) -> u32 {
+        (self.limits.multiprocessors * BLOCK_PAIRS) as u32
+    }
+
+    pub(super) fn trainer(&self, state: &State) -> Result<Box<dyn Trainer>> {
+        Ok(Box::new(trainer::GpuTrainer::new(self, state)?))
+    }
+}

@@ -1,0 +1,290 @@
+//! A training state on a GPU.
+
+use std::sync::Arc;
+
+use brood_egg::loss::SCORE_WINDOW;
+use brood_egg::{Evaluation, Move, Role, Shape, Shard, State, Update, member};
+use brood_es::{Applied, PairRange, Q16, StepSeed};
+use cudarc::driver::{CudaSlice, CudaStream};
+
+use super::forward::{Forward, ForwardKernels, Windows};
+use super::layout::{self, Patch};
+use super::plan::Plan;
+use crate::egg::{Text, Trainer};
+use crate::error::{Error, Result};
+use crate::runtime::cuda::{Build, Gpu, Kernel, Ptr, Scratch, bind, device_types, download, launch, source};
+use crate::runtime::{GpuVotes, ProfilerRange, Votes};
+
+/// A longer corpus stays on the host, which then sends each step's windows.
+const MOST_RESIDENT_TEXT: usize = 1 << 30;
+
+/// The pairs that one block of `sum_votes` can add up in 32 bits.
+const MOST_PAIRS_PER_BLOCK: usize = 1 << 19;
+
+const VOTES_THREADS: usize = 128;
+const UPDATE_THREADS: usize = 256;
+
+/// `Update` of `update.cu`.
+#[repr(C)]
+#[derive(Default)]
+struct DeviceUpdate {
+    moves: [[i64; 2]; Role::ALL.len()],
+    by_threshold: i64,
+}
+
+/// `Applied` of `update.cu`: the weights that rose, those that fell, and the digest.
+#[repr(C)]
+struct Totals([u64; 3]);
+
+device_types!(DeviceUpdate = "Update", Totals = "Applied");
+
+/// The master weights, the rounded ones, the totals, the votes, the places, the roles, the update and the count.
+type ApplyArguments = (Ptr<i32>, Ptr<i8>, Ptr<Totals>, Ptr<i64>, Ptr<u32>, Ptr<u8>, DeviceUpdate, u32);
+/// The votes, the patches, the fitness, the seed, the first pair and the number of pairs.
+type VotesArguments = (Ptr<u64>, Ptr<Patch>, Ptr<u32>, u64, u32, u32);
+
+pub(super) struct UpdateKernels {
+    sum_votes: Kernel<VotesArguments>,
+    apply: Kernel<ApplyArguments>,
+    checksum: Kernel<(Ptr<u64>, Ptr<i64>, u32)>,
+}
+
+impl UpdateKernels {
+    pub(super) fn declare(build: &mut Build) -> Self {
+        let sum_votes = build.module(source!("votes.cu"), &[]).kernel("sum_votes", VOTES_THREADS, 0);
+        let update = build.module(source!("update.cu"), &[]);
+        Self {
+            sum_votes,
+            apply: update.kernel("apply", UPDATE_THREADS, 0),
+            checksum: update.kernel("checksum", UPDATE_THREADS, 0),
+        }
+    }
+}
+
+impl From<Update> for DeviceUpdate {
+    fn from(update: Update) -> Self {
+        let moves = Role::ALL.map(|role| match update.of(role) {
+            Move::Accumulate { per_vote, decay } => [per_vote, decay],
+            Move::Threshold(threshold) => [threshold, 0],
+        });
+        Self { moves, by_threshold: matches!(update, Update::Threshold { .. }).into() }
+    }
+}
+
+pub(super) struct GpuTrainer {
+    stream: Arc<CudaStream>,
+    shape: Shape,
+    multiprocessors: usize,
+    forward: Forward,
+    kernels: UpdateKernels,
+    master: CudaSlice<i32>,
+    /// The rounded master weights, at their `places`.
+    weights: CudaSlice<i8>,
+    places: CudaSlice<u32>,
+    roles: CudaSlice<u8>,
+    votes: CudaSlice<i64>,
+    patches: CudaSlice<Patch>,
+    /// What `apply` and `checksum` add up.
+    totals: CudaSlice<u64>,
+    fitness: Scratch<i8>,
+    text_room: usize,
+    /// The training text that was last given, with its copy.
+    resident: Option<(Text, CudaSlice<u8>)>,
+    /// Text that is sent for one launch.
+    passing: Scratch<u8>,
+}
+
+impl GpuTrainer {
+    pub(super) fn new(gpu: &Gpu, state: &State) -> Result<Self> {
+        let (shape, stream) = (state.shape(), gpu.context.new_stream()?);
+        let plan = Plan::new(shape.hidden(), &gpu.limits);
+        let mut build = super::new_build();
+        let forward = ForwardKernels::declare(&mut build, &plan);
+        let kernels = UpdateKernels::declare(&mut build);
+        gpu.load(build)?;
+        let master = stream.alloc_zeros(shape.parameters())?;
+        let weights = stream.alloc_zeros(shape.parameters())?;
+        let votes = stream.alloc_zeros(shape.parameters())?;
+        let free = gpu.free_bytes()?;
+        let mut trainer = Self {
+            shape,
+            multiprocessors: gpu.limits.multiprocessors,
+            forward: Forward::new(&stream, shape, gpu.limits, free / 2, forward)?,
+            kernels,
+            master,
+            weights,
+            places: stream.clone_htod(&layout::places(shape, &plan))?,
+            roles: stream.clone_htod(&layout::roles(shape))?,
+            votes,
+            patches: stream.clone_htod(&layout::patches(shape))?,
+            totals: stream.alloc_zeros(3)?,
+            fitness: Scratch::default(),
+            text_room: MOST_RESIDENT_TEXT.min(free / 8),
+            resident: None,
+            passing: Scratch::default(),
+            stream,
+        };
+        trainer.restore(state)?;
+        trainer.check_against_scalar(state).map_err(|error| {
+            let [major, minor] = gpu.nvrtc.version;
+            Error::Device(format!("{} fails its check with NVRTC {major}.{minor}: {error}", gpu.name()))
+        })?;
+        Ok(trainer)
+    }
+
+    /// The kernels come from whichever NVRTC the machine has, and compilers have faults: NVRTC 13.0 can give two live
+    /// arrays the same local memory. One pair over two bytes passes through every instruction of the forward pass.
+    fn check_against_scalar(&mut self, state: &State) -> Result<()> {
+        let (shard, text) =
+            (Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE.into() }, b"egg");
+        if Evaluation::from_losses(self.part_losses(&shard, text)?) != member::evaluate(&state.model(), &shard, text) {
+            let fix = "set CUDA_HOME to another CUDA release, or use another GPU";
+            return Err(Error::Device(format!("its results differ from the scalar model's; {fix}")));
+        }
+        Ok(())
+    }
+
+    /// Losses of no more pairs than the forward pass takes at once.
+    fn part_losses(&mut self, part: &Shard, text: &[u8]) -> Result<Vec<[u32; 2]>> {
+        let windows = match &self.resident {
+            Some((_, copy)) => {
+                let start = |pair| part.window_start(pair, text.len()) as u32;
+                Windows { text: copy, text_len: text.len(), starts: part.pairs.iter().map(start).collect() }
+            }
+            None => {
+                let gathered = part.pairs.iter().map(|pair| part.window(pair, text)).collect::<Vec<_>>().concat();
+                let starts = (0..gathered.len() as u32).step_by(part.seq_len + 1).collect();
+                Windows { text: self.passing.upload(&self.stream, &gathered)?, text_len: gathered.len(), starts }
+            }
+        };
+        self.forward.losses(&self.weights, part, windows)
+    }
+
+    fn move_weights(&mut self, update: DeviceUpdate) -> Result<Applied> {
+        let (grid, count) = (self.elementwise_grid(), self.master.len() as u32);
+        self.stream.memset_zeros(&mut self.totals)?;
+        let _range = ProfilerRange::new("EGG update");
+        // SAFETY: each buffer covers every weight, and the places are among them.
+        unsafe {
+            launch!(
+                self.stream,
+                self.kernels.apply,
+                grid,
+                Ptr::to(&self.master),
+                Ptr::to(&self.weights),
+                Ptr::to(&self.totals).cast(),
+                Ptr::to(&self.votes),
+                Ptr::to(&self.places),
+                Ptr::to(&self.roles),
+                update,
+                count,
+            )
+        }?;
+        let totals = download(&self.stream, &self.totals)?;
+        Ok(Applied { up: totals[0], down: totals[1], digest: totals[2] })
+    }
+
+    fn elementwise_grid(&self) -> [usize; 2] {
+        [self.shape.parameters().div_ceil(UPDATE_THREADS).min(4 * self.multiprocessors), 1]
+    }
+}
+
+impl Drop for GpuTrainer {
+    fn drop(&mut self) {
+        bind(&self.stream);
+    }
+}
+
+impl Trainer for GpuTrainer {
+    fn restore(&mut self, state: &State) -> Result<()> {
+        if state.shape() != self.shape {
+            return Err(Error::Usage(format!("a state of {} cannot replace one of {}", state.shape(), self.shape)));
+        }
+        self.stream.memcpy_htod(state.master(), &mut self.master)?;
+        self.move_weights(DeviceUpdate::default()).map(drop) // only rounds the weights
+    }
+
+    fn state(&mut self) -> Result<State> {
+        State::new(self.shape, download(&self.stream, &self.master)?)
+            .map_err(|error| Error::Device(format!("the GPU's memory is corrupt: {error}")))
+    }
+
+    fn evaluate(&mut self, shard: &Shard, text: &Text) -> Result<Evaluation> {
+        let _range = ProfilerRange::new("EGG forward");
+        let bytes = (**text).as_ref();
+        if let Some(replaced) = self.resident.take_if(|(kept, _)| !Arc::ptr_eq(kept, text)) {
+            bind(&self.stream);
+            drop(replaced);
+        }
+        if self.resident.is_none() && bytes.len() <= self.text_room {
+            self.resident = Some((text.clone(), self.stream.clone_htod(bytes)?));
+        }
+        let mut losses = Vec::with_capacity(shard.pairs.len());
+        for pairs in shard.pairs.parts(self.forward.part_pairs(shard.seq_len)) {
+            losses.extend(self.part_losses(&Shard { pairs, ..*shard }, bytes)?);
+        }
+        Ok(Evaluation::from_losses(losses))
+    }
+
+    fn sum_votes(&mut self, seed: StepSeed, first: u32, fitness: &[i8]) -> Result<()> {
+        let _range = ProfilerRange::new("EGG votes");
+        self.stream.memset_zeros(&mut self.votes)?;
+        let mut padded = fitness.to_vec();
+        padded.resize(fitness.len().next_multiple_of(32).max(32), 0);
+        // Enough blocks to fill the GPU a few times, but none with so few pairs that its adding up dominates.
+        let filling = (6 * self.multiprocessors / self.patches.len()).min(padded.len() / 1024);
+        let grid = [self.patches.len(), filling.max(padded.len().div_ceil(MOST_PAIRS_PER_BLOCK))];
+        let fitness = Ptr::to(self.fitness.upload(&self.stream, &padded)?).cast();
+        let votes = Ptr::to(&self.votes).cast();
+        let pairs = padded.len() as u32;
+        // SAFETY: the patches lie within the votes, and the fitness is padded.
+        unsafe {
+            launch!(
+                self.stream,
+                self.kernels.sum_votes,
+                grid,
+                votes,
+                Ptr::to(&self.patches),
+                fitness,
+                seed.0,
+                first,
+                pairs
+            )
+        }
+    }
+
+    fn votes(&mut self) -> Votes<'_> {
+        Votes::Gpu(GpuVotes(&mut self.votes))
+    }
+
+    fn votes_checksum(&mut self) -> Result<u64> {
+        let (grid, count) = (self.elementwise_grid(), self.votes.len() as u32);
+        self.stream.memset_zeros(&mut self.totals)?;
+        // SAFETY: the count is that of the votes.
+        unsafe {
+            launch!(self.stream, self.kernels.checksum, grid, Ptr::to(&self.totals), Ptr::to(&self.votes), count)
+        }?;
+        Ok(download(&self.stream, &self.totals)?[0])
+    }
+
+    fn apply(&mut self, update: Update) -> Result<Applied> {
+        self.move_weights(update.into())
+    }
+
+    fn score(&mut self, text: &[u8]) -> Result<u64> {
+        let _range = ProfilerRange::new("EGG score");
+        let stride = self.forward.part_pairs(SCORE_WINDOW) * SCORE_WINDOW;
+        let mut total = 0;
+        for start in (0..text.len().saturating_sub(1)).step_by(stride) {
+            let part = &text[start..text.len().min(start + stride + 1)];
+            let starts: Vec<u32> = (0..part.len() as u32 - 1).step_by(SCORE_WINDOW).collect();
+            let pairs = PairRange::new(0, starts.len() as u32);
+            let unperturbed =
+                Shard { seed: StepSeed(0), pairs, seq_len: SCORE_WINDOW.min(part.len() - 1), noise: Q16(0).into() };
+            let windows = Windows { text: self.passing.upload(&self.stream, part)?, text_len: part.len(), starts };
+            let losses = self.forward.losses(&self.weights, &unperturbed, windows)?;
+            total += losses.iter().map(|&[loss, _]| u64::from(loss)).sum::<u64>();
+        }
+        Ok(total)
+    }
+}

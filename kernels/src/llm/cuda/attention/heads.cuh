@@ -1,0 +1,143 @@
+// The arguments of attention with heads of DIM numbers and a cache in DTYPE, and a head's way into it and out of it.
+#pragma once
+#include "activation.cuh"
+#include "pass.cuh"
+#include "ring.cuh"
+
+constexpr Dtype STORED = Dtype(DTYPE);
+constexpr u32 HEAD_BYTES = DIM * bytes_of(STORED);
+// The lanes that prepare one head.
+constexpr u32 SUBWARP = 16;
+// A split's partial output for a query: its sums, its greatest score, and the total of its weights.
+constexpr u32 PARTIAL = DIM + 4, MAXIMUM_AT = DIM, TOTAL_AT = DIM + 1;
+constexpr float LOWEST = -1e30f;
+
+// Heads that lie `step` numbers apart in rows of f32.
+struct Heads {
+    InputRows rows;
+    Norm norm;
+    u32 step;
+
+    DEVICE const float* head(u32 row, u32 index) const { return rows.row(row) + index * step; }
+};
+
+struct Attention {
+    Ring ring;
+    const float2* angles;         // [rows][true position, held position][pairs]: cosine and sine, times the gain
+    float* partials;              // [rows][heads][splits][PARTIAL]
+    Heads queries, keys, values;  // it has no keys or values if another operation stores them
+    Heads gates;                  // if it has any, the output is times their activation
+    OutputRows out;
+    Activation activation;
+    u32 pairs, memory, kv_heads, group, splits;
+    float scale;
+
+    DEVICE u32 place_bytes() const { return 2 * kv_heads * HEAD_BYTES; }
+
+    // A KV head at the cache's first place. Its values lie half a place on.
+    DEVICE u8* stored(const Pass& pass, u32 slot, u32 kv_head) const {
+        return static_cast<u8*>(memory_of(pass, slot, memory)) + kv_head * HEAD_BYTES;
+    }
+
+    DEVICE float* partial(u32 row, u32 head, u32 split) const {
+        return partials + (u64(row * kv_heads * group + head) * splits + split) * PARTIAL;
+    }
+
+    DEVICE float4 gate(u32 row, u32 head, u32 column) const {
+        return gates.rows.start ? load_activation4(gates.head(row, head) + column) : float4{};
+    }
+
+    DEVICE void write_output(u32 row, u32 head, u32 column, float4 vector, float4 gate) const {
+        out.put(row, head * DIM + column, gates.rows.start ? vector * activation(gate) : vector);
+    }
+};
+
+// One head for a subwarp of lanes to norm, rotate by `pairs` angles, and write in the cache's format to one or two
+// places.
+struct HeadTask {
+    const float* from;  // null if there is nothing to do
+    Norm norm;
+    const float2* angles;
+    u32 pairs;  // a multiple of 4
+    u8 *to, *also_to;
+};
+
+// A lane's part of a task. It takes two vectors at a time: two that rotate together, or else two neighbours.
+// If it IS_EARLY, it reads its constants when it is made, which takes many registers.
+template <bool IS_EARLY>
+class HeadRope {
+    static constexpr u32 ROUNDS = (DIM / 8 + SUBWARP - 1) / SUBWARP;
+    const HeadTask task;
+    float4 gains[ROUNDS][2], angles[ROUNDS][2];
+
+    DEVICE static u32 item(u32 round) { return 4 * (round * SUBWARP + threadIdx.x % SUBWARP); }
+    DEVICE bool has(u32 round) const { return task.from && item(round) < DIM / 2; }
+    DEVICE bool rotates(u32 round) const { return item(round) < task.pairs; }
+
+    DEVICE u32 column(u32 round, u32 side) const {
+        return rotates(round) ? item(round) + side * task.pairs : 2 * item(round) + 4 * side;
+    }
+
+    DEVICE static void write(u8* head, u32 column, float4 vector) {
+        if (STORED == F32) reinterpret_cast<float4*>(head)[column / 4] = vector;
+        else
+            reinterpret_cast<uint2*>(head)[column / 4] = {pack_halves(STORED, vector.x, vector.y),
+                                                          pack_halves(STORED, vector.z, vector.w)};
+    }
+
+    DEVICE void read_constants(u32 round) {
+#pragma unroll
+        for (u32 side = 0; side < 2; ++side) {
+            const float* gain = task.norm.gain + column(round, side);
+            const float* angle = reinterpret_cast<const float*>(task.angles + item(round) + 2 * side);
+            gains[round][side] = has(round) && task.norm.gain ? load_constant4(gain) : float4{1, 1, 1, 1};
+            angles[round][side] = has(round) && rotates(round) ? load_constant4(angle) : float4{1, 0, 1, 0};
+        }
+    }
+
+public:
+    DEVICE explicit HeadRope(const HeadTask& task) : task(task) {
+#pragma unroll
+        for (u32 round = 0; IS_EARLY && round < ROUNDS; ++round) read_constants(round);
+    }
+
+    DEVICE void run() {
+        float4 vectors[ROUNDS][2];
+        float squares = 0;
+#pragma unroll
+        for (u32 i = 0; i < 2 * ROUNDS; ++i)
+            vectors[i / 2][i % 2] = has(i / 2) ? load_activation4(task.from + column(i / 2, i % 2)) : float4{};
+#pragma unroll
+        for (u32 i = 0; i < 2 * ROUNDS; ++i) squares += dot(vectors[i / 2][i % 2], vectors[i / 2][i % 2]);
+        squares = sum_over<SUBWARP>(squares);
+        const float factor = task.norm.gain ? task.norm.factor(squares, DIM) : 1;
+#pragma unroll
+        for (u32 round = 0; round < ROUNDS; ++round) {
+            if (!IS_EARLY) read_constants(round);
+            const float4 low = angles[round][0], high = angles[round][1];
+            const float4 cosines = {low.x, low.z, high.x, high.z}, sines = {low.y, low.w, high.y, high.w};
+            const float4 x = vectors[round][0] * gains[round][0] * factor,
+                         y = vectors[round][1] * gains[round][1] * factor;
+            const float4 rotated[] = {x * cosines + y * sines * -1, y * cosines + x * sines};
+#pragma unroll
+            for (u32 side = 0; side < 2; ++side) {
+                if (has(round)) write(task.to, column(round, side), rotated[side]);
+                if (has(round) && task.also_to) write(task.also_to, column(round, side), rotated[side]);
+            }
+        }
+    }
+};
+
+// Stores a row's KV head, or its values, given the head's place in the cache.
+DEVICE HeadTask store_task(const Attention& attention, u32 row, u32 kv_head, bool is_value, u8* stored) {
+    if (is_value) {
+        return {attention.values.head(row, kv_head),
+                attention.values.norm,
+                nullptr,
+                0,
+                stored + attention.place_bytes() / 2,
+                nullptr};
+    }
+    const float2* angles = attention.angles + 2 * row * attention.pairs;
+    return {attention.keys.head(row, kv_head), attention.keys.norm, angles, attention.pairs, stored, nullptr};
+}
