@@ -19,7 +19,7 @@ pub fn short(mut number: f64) -> String {
     let mut prefix = "";
     while number >= 999.5 {
         let Some(next) = prefixes.next() else { break };
-        number = number / 1000.0;
+        number /= 1000.0;
         prefix = next;
     }
     let decimals = if prefix.is_empty() { 0 } else { usize::from(number < 99.95) + usize::from(number < 9.995) };
