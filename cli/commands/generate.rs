@@ -3,10 +3,10 @@
 use std::io::IsTerminal;
 use std::path::Path;
 
+use brood_corpus::records::Json;
 use brood_models::internal::prompt_ids;
 use brood_models::{Model, Prompt};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::{generate_remote, load};
 use crate::failure::Result;
@@ -68,7 +68,7 @@ fn open(flags: &Generate, slots: usize) -> Result<Model> {
 #[derive(Serialize)]
 struct Answer<C> {
     #[serde(skip_serializing_if = "Option::is_none")]
-    id: Option<Value>,
+    id: Option<Json>,
     #[serde(flatten)]
     completion: C,
 }
@@ -85,7 +85,7 @@ impl CompletionWriter {
         Self { meter: Meter::new(0.0), done: 0, total: total as u64 }
     }
 
-    pub fn print(&mut self, id: Option<Value>, completion: impl Serialize) -> Result<()> {
+    pub fn print(&mut self, id: Option<Json>, completion: impl Serialize) -> Result<()> {
         output::json_line(&Answer { id, completion })?;
         self.done += 1;
         let done = self.done;
@@ -102,7 +102,7 @@ fn many(flags: &Generate, path: &Path) -> Result<()> {
     let mut model = open(flags, total.min(flags.start.batch as usize))?;
     let encode = |entry: prompts::Entry| match prompt_ids(&model, &entry.prompt) {
         Ok(ids) => Ok((entry.id, Prompt::Ids(ids))),
-        Err(cause) => Err(entry.place.failure(path, cause)),
+        Err(cause) => Err(entry.place.error(cause).into()),
     };
     let (ids, prompts): (Vec<_>, Vec<_>) = entries.into_iter().map(encode).collect::<Result<_>>()?;
     let mut answers = CompletionWriter::new(total);

@@ -79,9 +79,9 @@ fn many(flags: &Generate, path: &Path, connect: impl FnOnce() -> Result<Generato
         }
         let prompts = group.iter().map(|entry| entry.prompt.clone()).collect();
         let completions = complete(&mut generator, request(flags, prompts)).map_err(|failure| match failure {
-            Failure::Usage(cause) if group.len() == 1 => group[0].place.failure(path, cause),
+            Failure::Usage(cause) if group.len() == 1 => group[0].place.error(cause).into(),
             Failure::Usage(cause) => {
-                group[0].place.failure(path, format!("among the next {} prompts: {cause}", group.len()))
+                group[0].place.error(format!("among the next {} prompts: {cause}", group.len())).into()
             }
             other => other,
         })?;

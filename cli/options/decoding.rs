@@ -88,7 +88,7 @@ pub struct PromptFlags {
     /// A user's message, to lay out with the model's chat template
     #[arg(long, value_name = "TEXT", group = "start", allow_hyphen_values = true)]
     chat: Option<String>,
-    /// Many prompts, one to a line or as JSON lines; - is standard input. Writes JSON lines in the same order
+    /// Many prompts, one to a line or as records in JSON, CSV or Parquet; - is standard input. Writes JSON lines in the same order
     #[arg(long, value_name = "FILE", group = "start")]
     pub prompts: Option<PathBuf>,
     /// A system message, to put before that of --chat

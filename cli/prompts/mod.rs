@@ -1,132 +1,137 @@
-//! A file of prompts: one to a line, or JSON.
+//! A file of prompts: one to a line, or records in any format.
 
 mod record;
 
-use std::fmt::Display;
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 
+use brood_corpus::records::{Body, Format, Json, Place, Position, Record, Wanted};
+use brood_corpus::{DataFile, Purpose, saved_dataset_files};
 use brood_models::Prompt;
-use serde_json::Value;
+use serde::de::IgnoredAny;
 
 use crate::failure::{Failure, Result};
 use crate::screen::log;
 
-/// The file is held in memory whole, and so are its prompts.
-const LARGEST_FILE: u64 = 256 << 20;
-const MOST_PROMPTS: usize = 1_000_000;
+/// The prompts are held in memory, and so is a file whose name does not tell its format.
+const MAX_BYTES: usize = 256 << 20;
+const MAX_PROMPTS: usize = 1_000_000;
 
 #[derive(Debug)]
 pub struct Entry {
     pub prompt: Prompt,
     /// The record's own `id`, which its answer repeats.
-    pub id: Option<Value>,
+    pub id: Option<Json>,
     pub place: Place,
 }
 
-/// Where a prompt stands in its file, counted from 1.
-#[derive(Clone, Copy, Debug)]
-pub enum Place {
-    Line(usize),
-    /// Of the one JSON array that the file holds.
-    Item(usize),
-}
-
-impl Place {
-    pub fn failure(self, path: &Path, cause: impl Display) -> Failure {
-        match self {
-            Self::Line(line) => Failure::Usage(format!("{}:{line}: {cause}", path.display())),
-            Self::Item(item) => Failure::file(path, format!("item {item}: {cause}")),
-        }
-    }
-}
-
-/// At least one prompt. `field` names where a JSON object has its prompt.
+/// At least one prompt. `field` names where a record has its prompt.
 pub fn read(path: &Path, field: Option<&str>) -> Result<Vec<Entry>> {
-    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    if ["csv", "tsv", "xlsx", "parquet"].contains(&&*extension) {
-        return Err(Failure::file(path, "a table; export its prompts one to a line as .txt, or as JSON lines"));
+    let mut reader = Reader { path, field, entries: Vec::new(), bytes: 0, ignored_field: None };
+    let files = saved_dataset_files(path, Purpose::Evaluation)?.unwrap_or_else(|| vec![path.to_owned()]);
+    for file in &files {
+        reader.add_file(DataFile::open(file)?)?;
     }
-    let text = read_text(path).map_err(|cause| Failure::file(path, cause))?;
-    let entries =
-        if field.is_some() || is_json(&text, &extension) { from_json(path, &text, field)? } else { from_lines(&text) };
-    match entries.len() {
-        0 => Err(Failure::file(path, "it has no prompts")),
-        1..=MOST_PROMPTS => Ok(entries),
-        _ => Err(Failure::file(path, format!("it has more than {MOST_PROMPTS} prompts; split it"))),
+    if let Some(name) = reader.ignored_field {
+        let path = path.display();
+        log::warning(&format!("{path}: its {name:?} field is ignored; the flags sample every prompt alike"));
+    }
+    if reader.entries.is_empty() {
+        return Err(Failure::file(path, "it has no prompts"));
+    }
+    Ok(reader.entries)
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    field: Option<&'a str>,
+    entries: Vec<Entry>,
+    /// What the entries took as JSON.
+    bytes: usize,
+    ignored_field: Option<&'static str>,
+}
+
+impl Reader<'_> {
+    fn add_file(&mut self, file: DataFile) -> Result<()> {
+        if let Some(what) = file.unsupported_format() {
+            return Err(Failure::file(self.path, format!("this is {what}")));
+        }
+        let wanted = match self.field {
+            Some(field) => Wanted::any_of(&[field]),
+            None => Wanted::any_of(&record::FIELDS),
+        };
+        let format = match file.declared_format() {
+            Some(format) => Some(format),
+            None if file.extension() == Some("json") => Some(Format::Json),
+            None if self.field.is_some() => file.guess_format(&wanted).or(Some(Format::Json)),
+            None => None,
+        };
+        if let Some(format) = format {
+            return self.add_records(file, format, &wanted);
+        }
+        let is_txt = file.extension() == Some("txt");
+        let text = read_text(file).map_err(|cause| Failure::file(self.path, cause))?;
+        if is_json(&text, is_txt) {
+            return self.add_records(DataFile::from_text(self.path, text), Format::Json, &wanted);
+        }
+        let path: Arc<Path> = self.path.into();
+        for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
+            let place = Place { path: path.clone(), position: Position::Line(number) };
+            self.push(Entry { prompt: Prompt::Text(line.into()), id: None, place })?;
+        }
+        Ok(())
+    }
+
+    fn add_records(&mut self, file: DataFile, format: Format, wanted: &Wanted) -> Result<()> {
+        for record in file.records(format, wanted)? {
+            let Record { place, body } = record?;
+            let mut id = None;
+            if let Body::Fields(fields) = &body {
+                id = fields.get("id").map(Json::canonical);
+                self.ignored_field = self.ignored_field.or_else(|| record::sampling_field(fields));
+            }
+            let (prompt, len) = record::prompt(&body, self.field).map_err(|cause| place.error(cause))?;
+            self.bytes += len + id.as_ref().map_or(0, |id| id.as_json().len());
+            self.push(Entry { prompt, id, place })?;
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, entry: Entry) -> Result<()> {
+        if self.entries.len() == MAX_PROMPTS {
+            return Err(Failure::file(self.path, format!("it has more than {MAX_PROMPTS} prompts; split it")));
+        }
+        if self.bytes > MAX_BYTES {
+            return Err(Failure::file(self.path, too_large()));
+        }
+        self.entries.push(entry);
+        Ok(())
     }
 }
 
-fn read_text(path: &Path) -> io::Result<String> {
-    let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+fn too_large() -> String {
+    format!("it is larger than the limit of {} MiB; split it", MAX_BYTES >> 20)
+}
+
+fn read_text(file: DataFile) -> io::Result<String> {
     let mut bytes = Vec::new();
-    if source.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64 > LARGEST_FILE {
-        return Err(io::Error::other("it is larger than the limit of 256 MiB; split it"));
-    }
-    if let [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', ..] | [b'P', b'K', 3, 4, ..] = bytes[..]
-    {
-        return Err(io::Error::other("it is compressed; unpack it, or pipe it unpacked into --prompts -"));
+    if file.into_bytes().take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)? > MAX_BYTES {
+        return Err(io::Error::other(too_large()));
     }
     // Files that were joined end to end have a BOM on later lines too, and DOS programs end one with Ctrl-Z.
     let text = brood_corpus::clean_text(bytes)?.trim_end_matches('\u{1a}').replace("\n\u{feff}", "\n");
     if text.contains('\0') { Err(io::Error::other("it has NUL bytes, so it is not text")) } else { Ok(text) }
 }
 
-/// Its name decides, or else its start. Lines that are only in quotes are text in a `.txt` file, as dialogue may be.
-fn is_json(text: &str, extension: &str) -> bool {
-    let line = |line: &str| serde_json::from_str::<Value>(line).ok();
+/// Lines that are only in quotes are text in a `.txt` file, as dialogue may be.
+fn is_json(text: &str, is_txt: bool) -> bool {
+    let is_value =
+        |text: &str, start| text.trim_start().starts_with(start) && serde_json::from_str::<IgnoredAny>(text).is_ok();
     let mut lines = text.lines().filter(|line| !line.trim().is_empty());
     let starts_object = text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
-    let is_array = |text: &str| text.trim_start().starts_with('[') && line(text).is_some();
-    ["jsonl", "ndjson", "jsonlines", "json"].contains(&extension)
-        || starts_object
-        || lines.clone().next().is_some_and(is_array)
-        || is_array(text)
-        || (extension != "txt" && lines.all(|text| line(text).is_some_and(|value| value.is_string())))
-}
-
-fn from_lines(text: &str) -> Vec<Entry> {
-    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()).take(MOST_PROMPTS + 1);
-    lines
-        .map(|(line, number)| Entry { prompt: Prompt::Text(line.into()), id: None, place: Place::Line(number) })
-        .collect()
-}
-
-/// Values may be spread over lines, or be the items of one array.
-fn from_json(path: &Path, text: &str, field: Option<&str>) -> Result<Vec<Entry>> {
-    let (mut entries, mut ignored) = (Vec::new(), None);
-    let mut add = |value: Value, place: Place| -> Result<()> {
-        ignored = ignored.or_else(|| record::sampling_field(&value));
-        let id = value.get("id").cloned();
-        entries.push(Entry {
-            prompt: record::prompt(value, field).map_err(|cause| place.failure(path, cause))?,
-            id,
-            place,
-        });
-        Ok(())
-    };
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-    let (mut line, mut counted) = (1, 0);
-    for index in 0..=MOST_PROMPTS {
-        let start = text.len() - text[values.byte_offset()..].trim_ascii_start().len();
-        (line, counted) = (line + text[counted..start].matches('\n').count(), start);
-        let Some(value) = values.next() else { break };
-        let fix = r#"give one JSON value to a line, such as "text" or {"prompt": "text"}"#;
-        match value.map_err(|cause| Place::Line(line).failure(path, format!("bad JSON: {cause}; {fix}")))? {
-            Value::Array(items)
-                if index == 0 && record::are_prompts(&items) && text[values.byte_offset()..].trim().is_empty() =>
-            {
-                items.into_iter().zip(1..).try_for_each(|(item, number)| add(item, Place::Item(number)))?;
-            }
-            value => add(value, Place::Line(line))?,
-        }
-    }
-    if let Some(name) = ignored {
-        log::warning(&format!(
-            "{}: its {name:?} field is ignored; the flags sample every prompt alike",
-            path.display()
-        ));
-    }
-    Ok(entries)
+    starts_object
+        || lines.clone().next().is_some_and(|first| is_value(first, '['))
+        || is_value(text, '[')
+        || (!is_txt && lines.all(|line| is_value(line, '"')))
 }

@@ -1,82 +1,134 @@
-//! The prompt in one JSON value.
+//! The prompt in one record.
 
+use brood_corpus::records::{Body, Fields, Json, Kind, list_names};
 use brood_models::{Message, Prompt};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
-const FIELDS: [&str; 7] = ["prompt", "text", "prompt_ids", "input_ids", "ids", "messages", "chat"];
+pub(super) const FIELDS: [&str; 7] = ["prompt", "text", "prompt_ids", "input_ids", "ids", "messages", "chat"];
 const SAMPLING_FIELDS: [&str; 6] = ["max_tokens", "temperature", "top_k", "top_p", "seed", "stop"];
-/// How many of an object's fields a message names.
-const FIELDS_NAMED: usize = 12;
 
-/// A string is text, an array is ids or messages, and an object has one of those in a field.
-pub(super) fn prompt(value: Value, field: Option<&str>) -> Result<Prompt, String> {
-    let Value::Object(object) = value else { return bare(value) };
-    match chosen(object, field)? {
-        (name, Value::String(text)) if name.eq_ignore_ascii_case("chat") => {
-            Ok(Prompt::Chat(vec![Message::new("user", text)]))
+/// A string is text, an array is ids or messages, and an object has one of those in a field. It also returns the length
+/// of the JSON that the prompt was made from.
+pub(super) fn prompt(body: &Body, field: Option<&str>) -> Result<(Prompt, usize), String> {
+    let fields = match body {
+        Body::Bare(value) => return Ok((bare(value)?, value.as_json().len())),
+        Body::Fields(fields) => fields,
+    };
+    let (name, value) = chosen(fields, field)?;
+    let prompt = match bare(value).map_err(|cause| format!("in {name:?}, {cause}"))? {
+        Prompt::Text(text) if name.eq_ignore_ascii_case("chat") => Prompt::Chat(vec![Message::new("user", text)]),
+        Prompt::Text(_) if name.to_lowercase().ends_with("ids") || name.eq_ignore_ascii_case("messages") => {
+            return Err(format!("{name:?} must be an array, not a string"));
         }
-        (name, Value::String(_)) if name.to_lowercase().ends_with("ids") || name.eq_ignore_ascii_case("messages") => {
-            Err(format!("{name:?} must be an array, not a string"))
-        }
-        (name, value) => bare(value).map_err(|cause| format!("in {name:?}, {cause}")),
+        prompt => prompt,
+    };
+    let is_system = |(other, value): &(&String, &Json)| *other != name && is_named(other, "system") && !is_blank(value);
+    match fields.iter().find(is_system) {
+        Some((_, system)) => Ok((with_system(prompt, system)?, value.as_json().len() + system.as_json().len())),
+        None => Ok((prompt, value.as_json().len())),
     }
-}
-
-/// Whether an array lists prompts, and is not itself one of ids or of messages.
-pub(super) fn are_prompts(items: &[Value]) -> bool {
-    items.first().is_none_or(|first| !first.is_number() && (first.get("role").and(first.get("content"))).is_none())
 }
 
 /// A field that looks as if it set how this prompt is sampled.
-pub(super) fn sampling_field(value: &Value) -> Option<&'static str> {
-    SAMPLING_FIELDS.into_iter().find(|&name| value.get(name).is_some())
+pub(super) fn sampling_field(fields: &Fields) -> Option<&'static str> {
+    SAMPLING_FIELDS.into_iter().find(|&name| fields.contains_key(name))
 }
 
-fn chosen(object: Map<String, Value>, field: Option<&str>) -> Result<(String, Value), String> {
-    let is_usual = |name: &str| FIELDS.iter().any(|usual| name.trim().eq_ignore_ascii_case(usual));
-    let is_wanted = |name: &str| field.map_or_else(|| is_usual(name), |field| name == field);
-    let (mut wanted, others): (Vec<_>, Vec<_>) = object.into_iter().partition(|(name, _)| is_wanted(name));
-    let names = |fields: &[(String, Value)]| {
-        let names: Vec<_> = fields.iter().take(FIELDS_NAMED).map(|(name, _)| format!("{name:?}")).collect();
-        if names.is_empty() { "none".into() } else { names.join(", ") }
+fn is_named(name: &str, usual: &str) -> bool {
+    name.trim().eq_ignore_ascii_case(usual)
+}
+
+/// A table has null, or an empty cell, in the columns that a row does not use.
+fn is_blank(value: &Json) -> bool {
+    matches!(value.as_json(), "null" | "\"\"")
+}
+
+fn chosen<'a>(fields: &'a Fields, field: Option<&str>) -> Result<(&'a String, &'a Json), String> {
+    let is_wanted = |name: &str| match field {
+        Some(field) => name == field,
+        None => FIELDS.iter().any(|usual| is_named(name, usual)),
     };
-    // A table that was exported as JSON has null in the columns that a row does not use.
-    if wanted.iter().any(|(_, value)| !value.is_null()) {
-        wanted.retain(|(_, value)| !value.is_null());
+    let mut wanted: Vec<_> = fields.iter().filter(|(name, _)| is_wanted(name)).collect();
+    if wanted.iter().any(|(_, value)| !is_blank(value)) {
+        wanted.retain(|(_, value)| !is_blank(value));
+    } else if wanted.iter().any(|(_, value)| value.kind() != Kind::Null) {
+        wanted.retain(|(_, value)| value.kind() != Kind::Null);
     }
-    match wanted.len() {
-        0 => Err(format!(
-            "no {:?} field (found {}); pass --prompt-field NAME",
-            field.unwrap_or("prompt"),
-            names(&others)
-        )),
-        1 => Ok(wanted.remove(0)),
-        _ => Err(format!("{} could each be the prompt; pass --prompt-field with one", names(&wanted))),
+    match wanted[..] {
+        [only] => Ok(only),
+        [] => {
+            let found = list_names(fields.keys());
+            Err(format!("no {:?} field (found {found}); pass --prompt-field NAME", field.unwrap_or("prompt")))
+        }
+        _ => {
+            let names = list_names(wanted.iter().map(|(name, _)| name));
+            Err(format!("{names} could each be the prompt; pass --prompt-field with one"))
+        }
     }
 }
 
-fn bare(value: Value) -> Result<Prompt, String> {
-    match value {
-        Value::String(text) => Ok(Prompt::Text(text)),
-        Value::Array(items) if items.first().is_some_and(Value::is_object) => {
-            items.into_iter().map(message).collect::<Result<_, _>>().map(Prompt::Chat)
+/// A system message makes a text the user's message of a chat.
+fn with_system(prompt: Prompt, system: &Json) -> Result<Prompt, String> {
+    let text = system.text().ok_or_else(|| format!("\"system\" holds {system}, not a string"))?;
+    let system = Message::new("system", text);
+    let mut chat = match prompt {
+        Prompt::Text(text) => vec![Message::new("user", text)],
+        Prompt::Chat(chat) => chat,
+        _ => return Err("\"system\" cannot go with token ids; remove it, or give the prompt as text".into()),
+    };
+    match chat.first() {
+        Some(first) if *first == system => {}
+        Some(first) if first.role == "system" => {
+            return Err("\"system\" differs from the chat's own system message; remove one".into());
         }
-        Value::Array(items) => items.iter().map(id).collect::<Result<_, _>>().map(Prompt::Ids),
-        other => {
-            Err(format!("found {:.40}, but a prompt is a string, or an array of ids or messages", other.to_string()))
-        }
+        _ => chat.insert(0, system),
     }
+    Ok(Prompt::Chat(chat))
+}
+
+fn bare(value: &Json) -> Result<Prompt, String> {
+    if let Some(text) = value.text() {
+        return Ok(Prompt::Text(text));
+    }
+    if value.kind() != Kind::Array {
+        return Err(format!("found {value}, but a prompt is a string, or an array of ids or messages"));
+    }
+    if value.first_item().is_some_and(|first| first.kind() == Kind::Object) {
+        let messages = value.items().unwrap_or_default();
+        return messages.iter().map(message).collect::<Result<_, _>>().map(Prompt::Chat);
+    }
+    let ids: Vec<TokenId> = serde_json::from_str(value.as_json()).map_err(without_position)?;
+    let mut ids: Vec<u32> = ids.into_iter().map(|TokenId(id)| id).collect();
+    ids.shrink_to_fit();
+    Ok(Prompt::Ids(ids))
 }
 
 /// Tables often write the whole number 7 as 7.0.
-fn id(value: &Value) -> Result<u32, String> {
-    let id = value.as_f64().filter(|&number| f64::from(number as u32) == number);
-    id.map(|id| id as u32).ok_or_else(|| format!("{:.40} is not a token id", value.to_string()))
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+struct TokenId(u32);
+
+impl TryFrom<Value> for TokenId {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        match value.as_f64() {
+            Some(number) if f64::from(number as u32) == number => Ok(Self(number as u32)),
+            _ => Err(format!("{:.40} is not a token id", value.to_string())),
+        }
+    }
 }
 
-fn message(mut value: Value) -> Result<Message, String> {
-    if let Some(fields) = value.as_object_mut() {
-        fields.retain(|_, field| !field.is_null());
-    }
-    serde_json::from_value(value).map_err(|cause| format!("a message has a role and a string of content: {cause}"))
+fn message(value: &Json) -> Result<Message, String> {
+    let explain = |cause| format!("a message has a role and a string of content: {}", without_position(cause));
+    let mut fields: Map<String, Value> = serde_json::from_str(value.canonical().as_json()).map_err(explain)?;
+    fields.retain(|_, field| !field.is_null());
+    serde_json::from_value(fields.into()).map_err(explain)
+}
+
+/// serde_json counts from the start of the value, which is not where the user's line starts.
+fn without_position(error: serde_json::Error) -> String {
+    let message = error.to_string();
+    message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message).to_owned()
 }

@@ -21,7 +21,7 @@ mod text;
 pub use cache::{Cache, Incoming, Receive};
 pub use dataset::{Dataset, Example, Message, Prompt};
 pub use error::{Error, Result};
-pub use files::{DataFile, Purpose, clean_text};
+pub use files::{DataFile, Purpose, clean_text, saved_dataset_files};
 pub use hash::Hash;
 pub use prepared::Corpus;
 pub use split::{Part, Split};

@@ -49,7 +49,7 @@ fn answers_come_in_order_and_are_those_of_each_prompt_alone() {
 fn the_same_prompts_may_be_saved_in_many_ways() {
     let sandbox = sandbox();
     let wide: Vec<u8> = "\u{feff}é\r\nb\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let files: [(&str, &[u8]); 10] = [
+    let files: [(&str, &[u8]); 14] = [
         ("plain.txt", "\u{feff}é\r\n\r\n  \n\u{feff}b\r\u{1a}".as_bytes()),
         ("notepad.txt", &wide),
         ("objects.jsonl", b"{\"prompt\": \"\\u00e9\", \"n\": 1}\n\n{\"Text\": \"b\", \"ids\": null}"),
@@ -59,6 +59,10 @@ fn the_same_prompts_may_be_saved_in_many_ways() {
         ("strings", b"\"\\u00e9\"\n\"b\"\n"),
         ("pretty.json", b"{\n  \"prompt\": [195, 169]\n}\n{\n  \"prompt\": \"b\"\n}\n"),
         ("array.json", b"[\n  {\"text\": \"\\u00e9\"},\n  \"b\"\n]\n"),
+        ("wrapped.json", br#"{"data": [{"prompt": "\u00e9"}, {"prompt": "b"}]}"#),
+        ("table.csv", "n,prompt,system\r\n1,é,\r\n2,\"b\",\r\n".as_bytes()),
+        ("table.tsv", "text\tids\né\t\nb\t\n".as_bytes()),
+        ("lines.txt.gz", b"\x1f\x8b\x08\0\0\0\0\0\0\x03\x3b\xbc\x92\x2b\x09\x00\xe5\x10\x46\xca\x04\x00\x00\x00"),
         ("array", b"[\n  [195, 169],\n  [98]\n]\n"),
     ];
     for (name, content) in files {
@@ -83,20 +87,57 @@ fn records_may_be_chats_name_their_field_and_keep_their_id() {
 }
 
 #[test]
+fn a_system_field_is_the_chats_first_message() {
+    let sandbox = sandbox();
+    let (system, user) = (json!({"role": "system", "content": "s"}), json!({"role": "user", "content": "b"}));
+    let records = json!([
+        {"messages": [system, user]},
+        {"system": "s", "messages": [system, user]},
+        {"system": "s", "messages": [user]},
+        {"system": "s", "chat": "b"},
+        {"system": "s", "prompt": "b"},
+    ]);
+    let prompts = column(&run(&sandbox, "p.json", records.to_string(), ""), "prompt_ids");
+    assert!(prompts[0].as_array().unwrap().contains(&json!(b's')));
+    assert_eq!(prompts, json!(vec![&prompts[0]; 5]));
+}
+
+#[test]
+fn an_id_keeps_all_its_digits() {
+    let record = "{\"prompt\": \"b\", \"id\": [\n123456789012345678901234567890]}";
+    let ended = run(&sandbox(), "p.json", record, "");
+    assert!(ended.exits(0).stdout.starts_with(r#"{"id":[123456789012345678901234567890],"#), "{}", ended.stdout);
+}
+
+#[test]
+fn prompts_may_be_in_parquet_or_a_saved_data_set() {
+    let sandbox = sandbox();
+    for (name, count) in [("verl.parquet", 3), ("saved", 1)] {
+        let path = format!("{}/corpus/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
+        std::os::unix::fs::symlink(path, sandbox.path(name)).unwrap();
+        let prompts = column(&sandbox.run(&format!("{COMMAND} --prompts {name} --prompt-field text")), "prompt_ids");
+        assert_eq!(prompts.as_array().unwrap().len(), count);
+        assert_eq!(prompts[0][0], b'D');
+    }
+}
+
+#[test]
 fn a_bad_prompt_is_named_before_any_is_run() {
     let sandbox = sandbox();
     let long = format!("b\n\n{}", "b".repeat(tiny::CONTEXT + 1));
-    let files: [(&str, &[u8], &str); 12] = [
+    let files: [(&str, &[u8], &str); 14] = [
         ("long.txt", long.as_bytes(), "long.txt:3: the prompt has 257 tokens"),
         ("latin.txt", b"b\ncaf\xe9", "line 2 is not UTF-8"),
         ("empty.txt", b"\n \n", "no prompts"),
-        ("p.csv", b"prompt\nb\n", "a table"),
-        ("p.gz", b"\x1f\x8b\x08", "compressed"),
+        ("p.csv", b"question\nb\n", "p.csv:2: no \"prompt\" field"),
+        ("p.gz", b"\x1f\x8b\x08", "broken gzip file"),
         ("cut.jsonl", b"\"b\"\n\n{\"prompt\": \"b", "cut.jsonl:3: bad JSON"),
         ("field.jsonl", b"{\"question\": \"b\"}", "field.jsonl:1: no \"prompt\" field (found \"question\")"),
         ("two.jsonl", b"{\"prompt\": \"b\", \"text\": \"c\"}", "--prompt-field"),
         ("null.jsonl", b"\"b\"\n{\"prompt\": null}", "null.jsonl:2: in \"prompt\", found null"),
         ("string.jsonl", b"{\"ids\": \"1,2\"}", "must be an array"),
+        ("ids.jsonl", br#"{"system": "s", "ids": [1]}"#, "\"system\" cannot go with token ids"),
+        ("both.jsonl", br#"{"system": "s", "chat": [{"role": "system", "content": "t"}]}"#, "remove one"),
         ("sign.jsonl", b"[1]\n[1, -2]", "sign.jsonl:2: -2 is not a token id"),
         ("range.json", b"[[1], [272]]", "range.json: item 2: prompt id 272"),
     ];

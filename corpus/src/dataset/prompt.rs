@@ -47,8 +47,7 @@ const EXPECTED: &str = r#"it must be a string, or messages such as [{"role": "us
 const FROM_PANDAS: &str = r#"From pandas, save with to_json(orient="records")"#;
 
 impl Message {
-    /// Reads `{"role": ..., "content": ...}`.
-    pub fn parse(value: &Json) -> Result<Self, String> {
+    fn parse(value: &Json) -> Result<Self, String> {
         let mut extra = value.fields().ok_or_else(|| format!("found {value}, not an object"))?;
         // A table gives every message the fields that any has.
         extra.retain(|_, value| value.kind() != Kind::Null);

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::saved_dataset::{self, Purpose};
+use super::saved_dataset::{Purpose, saved_dataset_files};
 use crate::error::{Error, Result};
 use crate::hash::Hash;
 
@@ -82,7 +82,7 @@ impl Listing {
     /// Adds the files of a saved data set, or returns what any other folder holds.
     fn enter(&mut self, folder: &Path, options: &ListingOptions<'_>) -> Result<Vec<PathBuf>> {
         let Some(purpose) = options.purpose else { return children(folder) };
-        let Some(paths) = saved_dataset::arrow_files(folder, purpose)? else { return children(folder) };
+        let Some(paths) = saved_dataset_files(folder, purpose)? else { return children(folder) };
         for path in paths {
             let incomplete = |cause| Error::input(&path, format!("{cause}; copy or save the data set again"));
             let metadata = path.metadata().map_err(incomplete)?;

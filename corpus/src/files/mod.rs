@@ -15,7 +15,7 @@ use compression::Compression;
 use encoding::WideEncoding;
 pub use encoding::clean_text;
 pub(crate) use listing::{CACHE_TAG, Entry, Listing, ListingOptions};
-pub use saved_dataset::Purpose;
+pub use saved_dataset::{Purpose, saved_dataset_files};
 pub(crate) use stream::Stream;
 use stream::{Recorder, buffered, peek};
 

@@ -45,7 +45,7 @@ struct StateFile {
 }
 
 /// The files that hold the rows, in order, if `folder` is a saved data set.
-pub(super) fn arrow_files(folder: &Path, purpose: Purpose) -> Result<Option<Vec<PathBuf>>> {
+pub fn saved_dataset_files(folder: &Path, purpose: Purpose) -> Result<Option<Vec<PathBuf>>> {
     let dict_path = folder.join("dataset_dict.json");
     let dataset = if dict_path.is_file() {
         choose_split(folder, &parse(&dict_path)?, purpose)?

@@ -51,7 +51,9 @@ impl<R: BufRead> Scanner<R> {
     pub(super) fn read_value(&mut self, value: &mut Vec<u8>, mut depth: usize) -> io::Result<()> {
         while let Some(byte) = self.peek()? {
             check_len(value)?;
-            if is_word_byte(byte) {
+            if depth > 0 && is_list_byte(byte) {
+                self.read_list_bytes(value)?;
+            } else if is_word_byte(byte) {
                 self.read_word(value)?;
             } else {
                 value.push(byte);
@@ -75,6 +77,16 @@ impl<R: BufRead> Scanner<R> {
                 break;
             }
         }
+        Ok(())
+    }
+
+    /// Takes a stretch of an array of token ids at once.
+    fn read_list_bytes(&mut self, value: &mut Vec<u8>) -> io::Result<()> {
+        let bytes = self.stream.fill_buf()?;
+        let len = bytes.iter().position(|&byte| !is_list_byte(byte)).unwrap_or(bytes.len());
+        value.extend_from_slice(&bytes[..len]);
+        self.stream.consume(len);
+        self.after_return = false;
         Ok(())
     }
 
@@ -140,6 +152,10 @@ enum StringEnd {
     Closed,
     /// By the end of the line or of the file.
     Cut,
+}
+
+fn is_list_byte(byte: u8) -> bool {
+    matches!(byte, b'0'..=b'9' | b',' | b':' | b' ')
 }
 
 fn is_word_byte(byte: u8) -> bool {
