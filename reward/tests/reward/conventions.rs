@@ -15,8 +15,8 @@ fn a_function_gets_the_arguments_of_trl_on_the_main_thread() {
             log_metric('share', 0.25)
             log_extra('upper', [completion.upper() for completion in completions])
             return columns['answer']";
-    let desk = Desk::new();
-    let scores = desk.score(&desk.pool(source));
+    let sandbox = Sandbox::new();
+    let scores = sandbox.score(&sandbox.pool(source));
     assert_eq!(totals(scores.clone()), ANSWERS);
     let scores = scores.unwrap();
     assert_eq!(scores.metrics, [("share".into(), 0.25)].into());
@@ -26,26 +26,28 @@ fn a_function_gets_the_arguments_of_trl_on_the_main_thread() {
 #[test]
 fn a_chat_gets_a_message_back_and_columns_come_whole() {
     let chat = json!([{"role": "user", "content": "é", "name": "x"}]);
-    let desk = Desk::with_data([json!({"prompt": chat, "id": u64::MAX, "completion": "b"}), json!({"prompt": "p"})]);
+    let sandbox =
+        Sandbox::with_data([json!({"prompt": chat, "id": u64::MAX, "completion": "b"}), json!({"prompt": "p"})]);
     let source = "
         def reward(prompts, completions, id, **others):
             assert prompts == [[{'role': 'user', 'content': 'é', 'name': 'x'}], 'p']
             assert completions == [[{'role': 'assistant', 'content': 'a0'}], 'a1']
             assert id == [2**64 - 1, None] and 'completion' not in others
             return [1, 2]";
-    assert_eq!(desk.totals(source), [Some(1.0), Some(2.0)]);
+    assert_eq!(sandbox.totals(source), [Some(1.0), Some(2.0)]);
 }
 
 #[test]
 fn none_is_left_out_of_the_weighted_sum() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let source = "
         def even(answer):
             return [None if n % 2 else -1e200 * n for n in answer]
         def small(answer, **_):
             return [1e-200 if n < 2 else None for n in answer]";
-    let file = desk.write("rewards.py", source);
-    let scores = desk.score(&desk.start(&[format!("{file}:even"), format!("{file}:small")], &[0.5, -2.0]).unwrap());
+    let file = sandbox.write("rewards.py", source);
+    let scores =
+        sandbox.score(&sandbox.start(&[format!("{file}:even"), format!("{file}:small")], &[0.5, -2.0]).unwrap());
     assert_eq!(totals(scores.clone()), [Some(-2e-200), Some(-2e-200), Some(-1e200), None, Some(-2e200), None]);
     let scores = scores.unwrap();
     assert_eq!(scores.answers[1].values, [None, Some(1e-200)]);
@@ -63,9 +65,9 @@ fn any_callable_may_return_any_sequence_of_numbers() {
         "def reward(*args, **kwargs): return kwargs['answer']",
         "import asyncio\nasync def get(value): return value\ndef reward(answer): return asyncio.run(get(answer))",
     ];
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for source in sources {
-        assert_eq!(desk.totals(source), ANSWERS, "{source}");
+        assert_eq!(sandbox.totals(source), ANSWERS, "{source}");
     }
 }
 
@@ -78,15 +80,15 @@ fn an_async_function_keeps_its_event_loop() {
             loops.add(asyncio.get_running_loop())
             assert len(loops) == 1
             return await asyncio.gather(*(asyncio.sleep(0, n) for n in answer))";
-    let desk = Desk::new();
-    let pool = desk.pool(source);
+    let sandbox = Sandbox::new();
+    let pool = sandbox.pool(source);
     for _ in 0..2 {
-        assert_eq!(totals(desk.score(&pool)), ANSWERS);
+        assert_eq!(totals(sandbox.score(&pool)), ANSWERS);
     }
 }
 
-fn verl_desk() -> Desk {
-    Desk::with_data((0..6).map(|n| {
+fn verl_sandbox() -> Sandbox {
+    Sandbox::with_data((0..6).map(|n| {
         json!({
             "prompt": [{"role": "user", "content": "q"}],
             "data_source": "sums",
@@ -103,8 +105,8 @@ fn a_function_gets_the_arguments_of_verl() {
             assert (data_source, solution_str, kwargs) == ('sums', 'a' + ground_truth, {})
             assert extra_info == {'index': int(ground_truth), 'num_turns': None, 'rollout_reward_scores': {}}
             return {'score': extra_info['index'], 'pred': solution_str}";
-    let desk = verl_desk();
-    let scores = desk.score(&desk.pool(source));
+    let sandbox = verl_sandbox();
+    let scores = sandbox.score(&sandbox.pool(source));
     assert_eq!(totals(scores.clone()), ANSWERS);
     assert_eq!(scores.unwrap().answers[4].extras, [("pred".into(), json!("a4"))]);
     let others = [
@@ -113,27 +115,27 @@ fn a_function_gets_the_arguments_of_verl() {
         "def reward(data_sources, solution_strs, ground_truths, extra_infos): return [int(n) for n in ground_truths]",
     ];
     for source in others {
-        assert_eq!(desk.totals(source), ANSWERS, "{source}");
+        assert_eq!(sandbox.totals(source), ANSWERS, "{source}");
     }
 }
 
 #[test]
 fn a_function_for_verl_fails_on_its_answer_alone() {
-    let mut desk = verl_desk();
-    desk.options.on_error = OnError::Skip;
+    let mut sandbox = verl_sandbox();
+    sandbox.options.on_error = OnError::Skip;
     for prefix in ["", "async "] {
-        let totals =
-            desk.totals(&format!("{prefix}def reward(solution_str, ground_truth): return 6 / (int(ground_truth) - 3)"));
+        let totals = sandbox
+            .totals(&format!("{prefix}def reward(solution_str, ground_truth): return 6 / (int(ground_truth) - 3)"));
         assert_eq!(totals, [Some(-2.0), Some(-3.0), Some(-6.0), None, Some(6.0), Some(3.0)]);
     }
 }
 
 #[test]
 fn jobs_at_once_get_their_own_scores_in_order() {
-    let mut desk = Desk::new();
-    desk.options.max_processes = NonZeroUsize::new(3).unwrap();
-    let pool = desk.pool("def reward(completion_ids, trainer_state): return [ids[0] + trainer_state.global_step for ids in completion_ids]");
-    let answer = desk.answers().remove(0);
+    let mut sandbox = Sandbox::new();
+    sandbox.options.max_processes = NonZeroUsize::new(3).unwrap();
+    let pool = sandbox.pool("def reward(completion_ids, trainer_state): return [ids[0] + trainer_state.global_step for ids in completion_ids]");
+    let answer = sandbox.answers().remove(0);
     let mut jobs =
         [0, 1_000_000].map(|global_step| (global_step, pool.job(TrainerState { global_step, ..Default::default() })));
     for first in (0..3000).step_by(100) {
@@ -149,9 +151,9 @@ fn jobs_at_once_get_their_own_scores_in_order() {
 
 #[test]
 fn a_long_answer_arrives_whole() {
-    let desk = Desk::new();
-    let pool = desk.pool("def reward(completions): return [len(text) for text in completions]");
+    let sandbox = Sandbox::new();
+    let pool = sandbox.pool("def reward(completions): return [len(text) for text in completions]");
     let mut job = pool.job(TrainerState::default());
-    job.submit([Answer { completion: "é\n\"\0".repeat(500_000), ..desk.answers().remove(0) }]).unwrap();
+    job.submit([Answer { completion: "é\n\"\0".repeat(500_000), ..sandbox.answers().remove(0) }]).unwrap();
     assert_eq!(totals(job.collect(|| false)), [Some(2e6)]);
 }

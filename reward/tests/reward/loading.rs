@@ -4,8 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use super::*;
 
-fn identities(desk: &Desk, specs: &[String]) -> Result<Vec<Identity>> {
-    desk.start(specs, &[])?.identities(|| false)
+fn identities(sandbox: &Sandbox, specs: &[String]) -> Result<Vec<Identity>> {
+    sandbox.start(specs, &[])?.identities(|| false)
 }
 
 #[test]
@@ -30,54 +30,54 @@ fn names_are_unique_and_hold_no_secret() {
 
 #[test]
 fn an_identity_is_the_name_and_the_files_hash_wherever_it_lies() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let source = "def reward(answer): return answer\n";
     let url = "http://me:secret@localhost:1/a?b".to_owned();
-    let found = identities(&desk, &[format!("{}:reward", desk.write("one.py", source)), url]).unwrap();
+    let found = identities(&sandbox, &[format!("{}:reward", sandbox.write("one.py", source)), url]).unwrap();
     let expected = [("reward", source), ("http://localhost:1/a", "http://localhost:1/a?b")];
     let expected =
         expected.map(|(name, text)| json!({"name": name, "hash": blake3::hash(text.as_bytes()).to_string()}));
     assert_eq!(json!(found), json!(expected));
 }
 
-/// A script that runs Python with the desk on its path, as an environment with an installed package would.
-fn install(desk: &mut Desk) {
-    let script = format!("#!/bin/sh\nPYTHONPATH='{}' exec python3 -B \"$@\"", desk.folder.path().display());
-    desk.options.python = desk.write("python", &script).into();
-    fs::set_permissions(&desk.options.python, fs::Permissions::from_mode(0o755)).unwrap();
+/// A script that runs Python with the sandbox on its path, as an environment with an installed package would.
+fn install(sandbox: &mut Sandbox) {
+    let script = format!("#!/bin/sh\nPYTHONPATH='{}' exec python3 -B \"$@\"", sandbox.folder.path().display());
+    sandbox.options.python = sandbox.write("python", &script).into();
+    fs::set_permissions(&sandbox.options.python, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 #[test]
 fn a_modules_function_is_known_by_the_file_that_defines_it() {
-    let mut desk = Desk::new();
-    install(&mut desk);
+    let mut sandbox = Sandbox::new();
+    install(&mut sandbox);
     let source =
         "import os\ndef reward(answer, trainer_state): return answer if trainer_state.global_step else os._exit(1)\n";
-    desk.write("inner.py", source);
-    desk.write("outer.py", "from inner import reward");
-    let pool = desk.start(&["outer:reward".into()], &[]).unwrap();
+    sandbox.write("inner.py", source);
+    sandbox.write("outer.py", "from inner import reward");
+    let pool = sandbox.start(&["outer:reward".into()], &[]).unwrap();
     assert_eq!(pool.identities(|| false).unwrap()[0].hash, blake3::hash(source.as_bytes()).into());
-    assert_eq!(totals(desk.score(&pool)), ANSWERS);
+    assert_eq!(totals(sandbox.score(&pool)), ANSWERS);
 
-    desk.write("inner.py", "def reward(answer): return answer");
+    sandbox.write("inner.py", "def reward(answer): return answer");
     let mut job = pool.job(TrainerState::default());
-    job.submit(desk.answers()).unwrap();
+    job.submit(sandbox.answers()).unwrap();
     assert_says(job.collect(|| false).unwrap_err(), &["its module has changed since the start"]);
 }
 
 #[test]
 fn a_file_that_is_edited_during_a_run_does_not_change_the_reward() {
-    let mut desk = Desk::new();
-    desk.options.on_error = OnError::Skip;
-    let pool = desk.pool("import os\ndef reward(answer): return os._exit(1) if 0 in answer else answer");
-    desk.write("rewards.py", "def reward(answer): return [-1 for _ in answer]");
-    assert_eq!(totals(desk.score(&pool))[1..], ANSWERS[1..]);
+    let mut sandbox = Sandbox::new();
+    sandbox.options.on_error = OnError::Skip;
+    let pool = sandbox.pool("import os\ndef reward(answer): return os._exit(1) if 0 in answer else answer");
+    sandbox.write("rewards.py", "def reward(answer): return [-1 for _ in answer]");
+    assert_eq!(totals(sandbox.score(&pool))[1..], ANSWERS[1..]);
 }
 
 #[test]
 fn a_file_may_import_its_siblings_and_have_the_name_of_a_module() {
-    let desk = Desk::new();
-    desk.write("helper.py", "def same(value): return value");
+    let sandbox = Sandbox::new();
+    sandbox.write("helper.py", "def same(value): return value");
     let source = "
         from __future__ import annotations
         import dataclasses, fractions, math, pickle
@@ -90,8 +90,8 @@ fn a_file_may_import_its_siblings_and_have_the_name_of_a_module() {
         if __name__ == '__main__':
             raise SystemExit('run as a script')";
     for name in ["my rewards-2.py", "math.py", "fractions.py"] {
-        let pool = desk.start(&[format!("{}:reward", desk.write(name, source))], &[]).unwrap();
-        assert_eq!(totals(desk.score(&pool)), ANSWERS, "{name}");
+        let pool = sandbox.start(&[format!("{}:reward", sandbox.write(name, source))], &[]).unwrap();
+        assert_eq!(totals(sandbox.score(&pool)), ANSWERS, "{name}");
     }
 }
 
@@ -108,22 +108,22 @@ fn a_function_that_cannot_be_loaded_is_explained() {
         ("def reward(prompt, completion): pass", &["f(prompts, completions, **columns)"]),
         ("def reward(solution_str, ground_truth): pass", &[r#"needs a column "reward_model""#]),
     ];
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for (source, parts) in cases {
-        let pool = desk.pool(source);
-        let error = desk.score(&pool).unwrap_err();
+        let pool = sandbox.pool(source);
+        let error = sandbox.score(&pool).unwrap_err();
         assert!(error.is_usage());
         assert_says(error, parts);
         assert_says(pool.identities(|| false).unwrap_err(), parts);
     }
-    assert_says(identities(&desk, &["absent.py:f".into()]).unwrap_err(), &["absent.py: No such file"]);
+    assert_says(identities(&sandbox, &["absent.py:f".into()]).unwrap_err(), &["absent.py: No such file"]);
 }
 
 #[test]
 fn a_python_that_is_missing_or_hangs_is_named() {
-    let mut desk = Desk::new();
-    desk.options.load_timeout = Duration::from_millis(300);
-    assert_says(desk.score(&desk.pool("import time\ntime.sleep(600)")).unwrap_err(), &["did not end in 0.3 s"]);
-    desk.options.python = "absent-python".into();
-    assert_says(desk.score(&desk.pool("")).unwrap_err(), &["cannot start absent-python", "--python"]);
+    let mut sandbox = Sandbox::new();
+    sandbox.options.load_timeout = Duration::from_millis(300);
+    assert_says(sandbox.score(&sandbox.pool("import time\ntime.sleep(600)")).unwrap_err(), &["did not end in 0.3 s"]);
+    sandbox.options.python = "absent-python".into();
+    assert_says(sandbox.score(&sandbox.pool("")).unwrap_err(), &["cannot start absent-python", "--python"]);
 }

@@ -16,13 +16,13 @@ use brood_reward::*;
 use serde_json::json;
 
 /// A scratch folder with `data.jsonl`, whose line `n + 1` has the prompt `qn` and the answer `n`.
-struct Desk {
+struct Sandbox {
     folder: tempfile::TempDir,
     dataset: Dataset,
     options: Options,
 }
 
-impl Desk {
+impl Sandbox {
     fn new() -> Self {
         Self::with_data((0..6).map(|number| json!({"prompt": format!("q{number}"), "answer": number})))
     }

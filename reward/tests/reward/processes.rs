@@ -16,8 +16,8 @@ const STUCK: &str = "
         pathlib.Path(__file__).with_name('pids').write_text(f'{os.getpid()},{child.pid}\\n')
         re.match('(a+)+b', 'a' * 99)";
 
-fn await_pids(desk: &Desk) -> String {
-    let read = || fs::read_to_string(desk.path("pids")).unwrap_or_default();
+fn await_pids(sandbox: &Sandbox) -> String {
+    let read = || fs::read_to_string(sandbox.path("pids")).unwrap_or_default();
     wait_until(|| read().ends_with('\n'));
     read().trim().to_owned()
 }
@@ -32,8 +32,8 @@ fn is_any_alive(pids: &str) -> bool {
 
 #[test]
 fn processes_are_added_while_answers_wait_up_to_the_limit() {
-    let mut desk = Desk::new();
-    desk.options.max_processes = NonZeroUsize::new(3).unwrap();
+    let mut sandbox = Sandbox::new();
+    sandbox.options.max_processes = NonZeroUsize::new(3).unwrap();
     // No call returns until three processes are in one.
     let source = "
         import os, pathlib, time
@@ -42,17 +42,17 @@ fn processes_are_added_while_answers_wait_up_to_the_limit() {
             while len(list(pathlib.Path(__file__).parent.glob('*.pid'))) < 3:
                 time.sleep(0.01)
             return answer";
-    let pool = desk.pool(source);
+    let pool = sandbox.pool(source);
     pool.identities(|| false).unwrap();
     assert_eq!(pool.runners(), 1);
-    assert_eq!(totals(desk.score(&pool)), ANSWERS);
+    assert_eq!(totals(sandbox.score(&pool)), ANSWERS);
     assert_eq!(pool.runners(), 3);
 }
 
 #[test]
 fn a_second_process_that_cannot_load_does_no_harm() {
-    let mut desk = Desk::new();
-    desk.options.max_processes = NonZeroUsize::new(2).unwrap();
+    let mut sandbox = Sandbox::new();
+    sandbox.options.max_processes = NonZeroUsize::new(2).unwrap();
     let source = "
         import pathlib, time
         first, second = (pathlib.Path(__file__).with_name(name) for name in 'ab')
@@ -64,20 +64,20 @@ fn a_second_process_that_cannot_load_does_no_harm() {
             while not second.exists():
                 time.sleep(0.01)
             return answer";
-    let pool = desk.pool(source);
-    assert_eq!(totals(desk.score(&pool)), ANSWERS);
+    let pool = sandbox.pool(source);
+    assert_eq!(totals(sandbox.score(&pool)), ANSWERS);
     wait_until(|| pool.runners() == 1);
-    assert_eq!(totals(desk.score(&pool)), ANSWERS);
+    assert_eq!(totals(sandbox.score(&pool)), ANSWERS);
 }
 
 #[test]
 fn a_cancelled_job_ends_without_its_reward_and_frees_its_process() {
-    let mut desk = Desk::new();
-    desk.options.timeout = Duration::from_secs(600);
-    let pool = desk.pool(STUCK);
+    let mut sandbox = Sandbox::new();
+    sandbox.options.timeout = Duration::from_secs(600);
+    let pool = sandbox.pool(STUCK);
     let mut job = pool.job(TrainerState::default());
-    job.submit(desk.answers()).unwrap();
-    let pids = await_pids(&desk);
+    job.submit(sandbox.answers()).unwrap();
+    let pids = await_pids(&sandbox);
     assert!(is_any_alive(&pids));
     assert!(matches!(job.collect(|| true), Err(Error::Cancelled)));
     wait_until(|| !is_any_alive(&pids));
@@ -85,9 +85,9 @@ fn a_cancelled_job_ends_without_its_reward_and_frees_its_process() {
 
 #[test]
 fn a_pool_can_be_dropped_while_it_loads() {
-    let desk = Desk::new();
-    let pool = desk.pool(&format!("{STUCK}\n    reward([])"));
-    let pids = await_pids(&desk);
+    let sandbox = Sandbox::new();
+    let pool = sandbox.pool(&format!("{STUCK}\n    reward([])"));
+    let pids = await_pids(&sandbox);
     assert!(matches!(pool.identities(|| true), Err(Error::Cancelled)));
     drop(pool);
     wait_until(|| !is_any_alive(&pids));
@@ -95,34 +95,34 @@ fn a_pool_can_be_dropped_while_it_loads() {
 
 #[test]
 fn a_reward_gets_to_flush_its_files() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let source = "
         import atexit, pathlib
         atexit.register(pathlib.Path(__file__).with_name('log').write_text, 'flushed')
         def reward(answer): return answer";
-    assert_eq!(desk.totals(source), ANSWERS);
-    assert_eq!(fs::read_to_string(desk.path("log")).unwrap(), "flushed");
+    assert_eq!(sandbox.totals(source), ANSWERS);
+    assert_eq!(fs::read_to_string(sandbox.path("log")).unwrap(), "flushed");
 }
 
 /// It runs itself again as the parent, with `STUCK_REWARD` set.
 #[test]
 fn processes_die_quietly_with_their_parent() {
     if let Ok(file) = std::env::var("STUCK_REWARD") {
-        let desk = Desk::new();
-        fs::remove_dir_all(desk.folder.path()).unwrap();
-        panic!("{:?}", desk.score(&desk.start(&[format!("{file}:reward")], &[]).unwrap()));
+        let sandbox = Sandbox::new();
+        fs::remove_dir_all(sandbox.folder.path()).unwrap();
+        panic!("{:?}", sandbox.score(&sandbox.start(&[format!("{file}:reward")], &[]).unwrap()));
     }
     for signal in [Signal::KILL, Signal::INT] {
-        let desk = Desk::new();
+        let sandbox = Sandbox::new();
         let parent = Command::new(std::env::current_exe().unwrap())
             .args(["--exact", "processes::processes_die_quietly_with_their_parent"])
-            .env("STUCK_REWARD", desk.write("rewards.py", STUCK))
+            .env("STUCK_REWARD", sandbox.write("rewards.py", STUCK))
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0)
             .spawn()
             .unwrap();
-        let pids = await_pids(&desk);
+        let pids = await_pids(&sandbox);
         // A terminal sends Ctrl-C to the whole group too.
         kill_process_group(Pid::from_child(&parent), signal).unwrap();
         wait_until(|| !is_any_alive(&pids));

@@ -36,20 +36,20 @@ fn echo(request: &Value) -> Reply {
     Some(("200 OK", request["answer"].to_string()))
 }
 
-fn score(desk: &Desk, url: String) -> Result<Scores> {
-    desk.score(&desk.start(&[url], &[]).unwrap())
+fn score(sandbox: &Sandbox, url: String) -> Result<Scores> {
+    sandbox.score(&sandbox.start(&[url], &[]).unwrap())
 }
 
 #[test]
 fn a_url_gets_the_arguments_of_trl_and_needs_no_python() {
-    let mut desk = Desk::with_data([json!({"prompt": [{"role": "user", "content": "q"}], "answer": 2.5})]);
-    desk.options.python = "absent-python".into();
+    let mut sandbox = Sandbox::with_data([json!({"prompt": [{"role": "user", "content": "q"}], "answer": 2.5})]);
+    sandbox.options.python = "absent-python".into();
     let (sender, requests) = mpsc::channel();
     let url = serve(move |_, request| {
         sender.send(request.clone()).unwrap();
         echo(&request)
     });
-    assert_eq!(totals(score(&desk, url)), [Some(2.5)]);
+    assert_eq!(totals(score(&sandbox, url)), [Some(2.5)]);
     let expected = json!({
         "prompts": [[{"role": "user", "content": "q"}]],
         "completions": [[{"role": "assistant", "content": "a0"}]],
@@ -62,15 +62,15 @@ fn a_url_gets_the_arguments_of_trl_and_needs_no_python() {
 
 #[test]
 fn a_url_is_weighed_with_functions() {
-    let desk = Desk::new();
-    let file = desk.write("rewards.py", "def reward(answer): return answer");
-    let pool = desk.start(&[serve(|_, request| echo(&request)), format!("{file}:reward")], &[3.0, -2.0]).unwrap();
-    assert_eq!(totals(desk.score(&pool)), ANSWERS);
+    let sandbox = Sandbox::new();
+    let file = sandbox.write("rewards.py", "def reward(answer): return answer");
+    let pool = sandbox.start(&[serve(|_, request| echo(&request)), format!("{file}:reward")], &[3.0, -2.0]).unwrap();
+    assert_eq!(totals(sandbox.score(&pool)), ANSWERS);
 }
 
 #[test]
 fn passing_failures_are_retried() {
-    let desk = Desk::with_data([json!({"prompt": "q", "answer": 1})]);
+    let sandbox = Sandbox::with_data([json!({"prompt": "q", "answer": 1})]);
     let url = serve(|number, request| match number {
         0 => Some(("503 Busy", String::new())),
         1 => Some(("429 Slow down\r\nretry-after: 0", String::new())),
@@ -78,7 +78,7 @@ fn passing_failures_are_retried() {
         3 => None,
         _ => echo(&request),
     });
-    assert_eq!(totals(score(&desk, url)), [Some(1.0)]);
+    assert_eq!(totals(score(&sandbox, url)), [Some(1.0)]);
 }
 
 #[test]
@@ -91,28 +91,28 @@ fn the_answer_that_a_server_fails_on_is_found() {
         (Some(("200 OK", "[]")), "length 0, not 1"),
         (Some(("200 OK", "<html>")), "must return a list"),
     ];
-    let mut desk = Desk::new();
+    let mut sandbox = Sandbox::new();
     for (reply, cause) in cases {
         let url = serve(move |_, request| match request["answer"].as_array().unwrap().contains(&json!(4)) {
             true => reply.map(|(status, body)| (status, body.to_owned())),
             false => echo(&request),
         });
-        desk.options.on_error = OnError::Stop;
-        assert_says(failure(score(&desk, url.clone())), &[cause, "data.jsonl:5"]);
-        desk.options.on_error = OnError::Skip;
-        assert_eq!(totals(score(&desk, url)), [Some(0.0), Some(1.0), Some(2.0), Some(3.0), None, Some(5.0)]);
+        sandbox.options.on_error = OnError::Stop;
+        assert_says(failure(score(&sandbox, url.clone())), &[cause, "data.jsonl:5"]);
+        sandbox.options.on_error = OnError::Skip;
+        assert_eq!(totals(score(&sandbox, url)), [Some(0.0), Some(1.0), Some(2.0), Some(3.0), None, Some(5.0)]);
     }
 }
 
 #[test]
 fn a_server_that_takes_nothing_is_an_error_even_under_skip() {
-    let mut desk = Desk::new();
-    desk.options.on_error = OnError::Skip;
-    desk.options.timeout = Duration::from_secs(1);
+    let mut sandbox = Sandbox::new();
+    sandbox.options.on_error = OnError::Skip;
+    sandbox.options.timeout = Duration::from_secs(1);
     for (status, cause) in
         [("404 No", "HTTP 404"), ("307 Moved\r\nlocation: /", "redirects"), ("503 Busy", "tried for")]
     {
-        let error = score(&desk, serve(move |_, _| Some((status, String::new())))).unwrap_err();
+        let error = score(&sandbox, serve(move |_, _| Some((status, String::new())))).unwrap_err();
         assert!(matches!(error, Error::Unavailable { .. }), "{error}");
         assert_says(error, &[cause]);
     }
@@ -120,17 +120,17 @@ fn a_server_that_takes_nothing_is_an_error_even_under_skip() {
 
 #[test]
 fn a_server_that_hangs_times_out_or_is_cancelled() {
-    let mut desk = Desk::with_data([json!({"prompt": "q"})]);
+    let mut sandbox = Sandbox::with_data([json!({"prompt": "q"})]);
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", silent.local_addr().unwrap());
-    desk.options.timeout = Duration::from_secs(600);
-    let pool = desk.start(std::slice::from_ref(&url), &[]).unwrap();
+    sandbox.options.timeout = Duration::from_secs(600);
+    let pool = sandbox.start(std::slice::from_ref(&url), &[]).unwrap();
     let mut job = pool.job(TrainerState::default());
-    job.submit(desk.answers()).unwrap();
+    job.submit(sandbox.answers()).unwrap();
     let _request = silent.accept().unwrap();
     assert!(matches!(job.collect(|| true), Err(Error::Cancelled)));
     drop(pool);
 
-    desk.options.timeout = Duration::from_secs(1);
-    assert!(matches!(failure(score(&desk, url)).fault, Fault::TimedOut { .. }));
+    sandbox.options.timeout = Duration::from_secs(1);
+    assert!(matches!(failure(score(&sandbox, url)).fault, Fault::TimedOut { .. }));
 }
