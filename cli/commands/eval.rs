@@ -1,6 +1,6 @@
 //! `brood eval`.
 
-use brood_corpus::{Cache, Corpus};
+use brood_corpus::{Cache, Corpus, Purpose, Sources, Watch};
 use brood_kernels::Device;
 use brood_models::internal::{check_for_egg, device_name, evaluate, is_pretrained, score, weights_hash};
 use serde_json::{Value, json};
@@ -34,7 +34,8 @@ fn egg(flags: &Eval) -> Result<Scored> {
     let model = saved::model(&flags.model.name)?;
     let corpus = corpus(flags)?;
     let mut show = progress(&corpus);
-    let score = score(&model, &device, corpus.as_ref(), |score| show(score.bytes, score.bits_per_byte()))?;
+    let read = || score(&model, &device, corpus.as_ref(), |score| show(score.bytes, score.bits_per_byte()));
+    let score = Watch::default().with(&corpus).read(read)??;
     let json = json!({ "device": device.name(), "weights_hash": weights_hash(&model), "corpus_hash": corpus.hash() });
     Ok(Scored { bits_per_byte: score.bits_per_byte(), bytes: score.bytes, json })
 }
@@ -43,14 +44,17 @@ fn pretrained(flags: &Eval) -> Result<Scored> {
     let corpus = corpus(flags)?;
     let mut model = load::model(&flags.model.name, &flags.model.options(&flags.device, flags.context), &flags.device)?;
     let mut show = progress(&corpus);
-    let score = evaluate(&mut model, corpus.as_ref(), flags.context, |score| show(score.bytes, score.bits_per_byte()))?;
+    let read =
+        || evaluate(&mut model, corpus.as_ref(), flags.context, |score| show(score.bytes, score.bits_per_byte()));
+    let score = Watch::default().with(&corpus).read(read)??;
     let json = json!({ "device": device_name(&model), "tokens": score.tokens, "corpus_hash": corpus.hash() });
     Ok(Scored { bits_per_byte: score.bits_per_byte(), bytes: score.bytes, json })
 }
 
 fn corpus(flags: &Eval) -> Result<Corpus> {
     let cache = flags.device.cache.dir();
-    let corpus = Cache::new(&cache).build(&flags.text.sources(&flags.text.data, [cache, flags.model.name.clone()]))?;
+    let sources = flags.text.sources(&flags.text.data, [cache.clone(), flags.model.name.clone()]);
+    let corpus = Cache::new(cache).build(&Sources { purpose: Purpose::Evaluation, ..sources })?;
     if corpus.as_ref().len() < 2 {
         return Err(Failure::file(&flags.text.data[0], "one byte is too short to score; pass more text"));
     }

@@ -3,7 +3,7 @@
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
-use brood_corpus::{ReaderVersion, Sources};
+use brood_corpus::Sources;
 use brood_egg::{Preset, Recipe, Request, Rule};
 use brood_es::Q16;
 use brood_kernels::{DeviceChoice, DeviceOptions};
@@ -14,12 +14,12 @@ use super::values;
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Data")]
 pub struct DataFlags {
-    /// Text, JSON lines or Parquet, compressed or not: files, folders, a prepared corpus, or - for standard input
+    /// Text, or records in JSON, CSV, Parquet or Arrow, compressed or not: files, folders, a prepared corpus, or - for standard input
     #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
     pub data: Vec<PathBuf>,
-    /// The field or column that holds the text
-    #[arg(long, value_name = "NAME", default_value = "text")]
-    text_field: String,
+    /// The field or column that holds the text [default: text]
+    #[arg(long, value_name = "NAME")]
+    text_field: Option<String>,
     /// Take the bytes as they are: keep BOMs, encodings and line ends, and a folder's binary files
     #[arg(long)]
     raw: bool,
@@ -29,8 +29,7 @@ impl DataFlags {
     /// `paths`, read as these flags say. A log of this very command is never data.
     pub fn sources(&self, paths: &[PathBuf], leave_out: impl IntoIterator<Item = PathBuf>) -> Sources {
         let leave_out = leave_out.into_iter().chain(["/dev/stdout".into(), "/dev/stderr".into()]).collect();
-        let text_field = Some(self.text_field.clone());
-        Sources { text_field, raw: self.raw, leave_out, reader: ReaderVersion::V1, ..Sources::new(paths) }
+        Sources { text_field: self.text_field.clone(), raw: self.raw, leave_out, ..Sources::new(paths) }
     }
 }
 

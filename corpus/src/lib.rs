@@ -7,22 +7,17 @@
 //!
 //! This crate is internal to brood: its API may change in any release.
 
-mod cache;
 mod dataset;
-mod draft;
 mod error;
 mod files;
 mod hash;
 mod prepared;
 pub mod records;
-mod split;
 mod text;
 
-pub use cache::{Cache, Incoming, Receive};
 pub use dataset::{Dataset, Example, Message, Prompt};
 pub use error::{Error, Result};
 pub use files::{DataFile, Purpose, clean_text, saved_dataset_files};
 pub use hash::Hash;
-pub use prepared::Corpus;
-pub use split::{Part, Split};
+pub use prepared::{Cache, Corpus, Incoming, Part, Receive, Split, Watch};
 pub use text::{ReaderVersion, Sources};

@@ -1,8 +1,11 @@
 //! The same text, however it comes, trains the same weights.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
-use crate::harness::{Process, QUICK, Sandbox, prose};
+use serde_json::Value;
+
+use crate::harness::{Process, QUICK, Sandbox, prose, wait_until};
 
 #[test]
 fn every_form_of_a_corpus_gives_the_same_run() {
@@ -27,7 +30,7 @@ fn every_form_of_a_corpus_gives_the_same_run() {
         let run = Process::start(command.stdin(File::open(sandbox.path("text.txt")).unwrap())).wait();
         assert_eq!(run.json()["weights_hash"], *expected, "{data}");
     }
-    let cached = std::fs::read_dir(sandbox.path("cache/corpora")).unwrap().map(|entry| entry.unwrap().file_name());
+    let cached = fs::read_dir(sandbox.path("cache/corpora")).unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(cached.filter(|name| name.to_string_lossy().ends_with(".corpus")).count(), 1);
 }
 
@@ -54,4 +57,56 @@ fn raw_takes_the_bytes_as_they_are() {
     };
     assert_eq!(hash("--raw"), *blake3::hash(text.as_bytes()).to_hex());
     assert_eq!(hash(""), *blake3::hash(b"one\ntwo").to_hex());
+}
+
+#[test]
+fn one_text_field_serves_the_data_and_the_valid_text() {
+    let sandbox = Sandbox::new();
+    sandbox.write("valid.csv", "id,body\n1,other words altogether\n");
+    let train = |flags: &str| sandbox.run(&format!("train {QUICK} --steps 1 --out run --text-field body {flags}"));
+    train("").exits(2).says("leave out --text-field");
+    train("--valid text.txt").exits(2).says("leave out --text-field");
+    train("--valid valid.csv").exits(0).says("22 held out").says("text.txt: taken whole as plain text");
+}
+
+#[test]
+fn a_run_of_the_first_release_resumes_over_json_that_it_took_as_text() {
+    let sandbox = Sandbox::new();
+    sandbox.write("a.json", serde_json::json!([{ "output": prose(9000) }]).to_string());
+    let train = format!("train {} --steps 2 --json", QUICK.replace("text.txt", "a.json"));
+    sandbox.run(&format!("{train} --out run")).exits(2).says("pass --text-field output");
+    // That release read this file as --raw still does, and stored no reader.
+    let expected = sandbox.run(&format!("{train} --raw --out run")).json()["weights_hash"].take();
+    let mut manifest: Value = serde_json::from_slice(&fs::read(sandbox.path("run/run.json")).unwrap()).unwrap();
+    manifest.as_object_mut().unwrap().remove("reader").unwrap();
+    sandbox.write("run/run.json", manifest.to_string());
+    fs::remove_file(sandbox.path("run/summary.json")).unwrap();
+    assert_eq!(sandbox.run(&format!("{train} --out run")).json()["weights_hash"], expected);
+}
+
+#[test]
+fn a_prepared_corpus_that_changes_stops_the_run_and_leaves_no_wrong_step() {
+    let train = format!("train {} --steps 100 --json", QUICK.replace("text.txt", "a.corpus"));
+    let mut expected = None;
+    for cause in ["was overwritten", "was cut short"] {
+        let sandbox = Sandbox::new();
+        sandbox.run("prepare --data text.txt --out a.corpus").exits(0);
+        let whole = fs::read(sandbox.path("a.corpus")).unwrap();
+        let finish = |out: &str| sandbox.run(&format!("{train} --out {out}")).json()["weights_hash"].take();
+        let expected = expected.get_or_insert_with(|| finish("undisturbed"));
+
+        let mut run = sandbox.start(&format!("{train} --out run"));
+        wait_until("some steps", || sandbox.steps("run") >= 2);
+        run.freeze();
+        let file = File::options().write(true).open(sandbox.path("a.corpus")).unwrap();
+        match cause {
+            "was overwritten" => file.write_all_at(&whole[64..].to_ascii_uppercase(), 64).unwrap(),
+            _ => file.set_len(100).unwrap(),
+        }
+        run.signal("CONT");
+        run.wait().exits(2).says(&format!("a.corpus: the prepared corpus {cause}"));
+
+        sandbox.write("a.corpus", whole);
+        assert_eq!(finish("run"), *expected, "{cause}");
+    }
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use brood_coordinator::{Manifest, RunFolder, RunOptions};
-use brood_corpus::{Cache, Corpus};
+use brood_corpus::{Cache, Corpus, Purpose, ReaderVersion, Sources};
 use brood_egg::Context;
 use brood_kernels::Device;
 use brood_models::internal::MODEL_FILE;
@@ -20,12 +20,13 @@ pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&De
     check_out(flags)?;
     let request = flags.request();
     let mut new_settings = None;
+    let mut reader = ReaderVersion::LATEST;
     if let Some(manifest) = Manifest::read(&flags.out)? {
-        StoredRun::read(&manifest)?;
+        reader = StoredRun::read(&manifest)?.reader;
     } else {
         new_settings = Some(request.resolve(&Context { workers, ..Context::default() })?);
     }
-    let (corpus, valid) = corpora(flags, cache_dir)?;
+    let (corpus, valid) = corpora(flags, reader, cache_dir)?;
     let options = RunOptions { workers, eval_every: flags.eval_every, keep_every: flags.keep_every };
     let mut inputs = Inputs::new(request, options, corpus, valid);
     let (train, held_out) = inputs.lengths();
@@ -64,13 +65,22 @@ fn check_out(flags: &RunFlags) -> Result<()> {
 }
 
 /// Where the text to score on lies in a folder of training text, it is not trained on.
-fn corpora(flags: &RunFlags, cache_dir: &Path) -> Result<(Corpus, Option<Corpus>)> {
-    let build = |paths: &[PathBuf], others: &[PathBuf]| {
+fn corpora(flags: &RunFlags, reader: ReaderVersion, cache_dir: &Path) -> Result<(Corpus, Option<Corpus>)> {
+    let sources = |paths: &[PathBuf], others: &[PathBuf]| {
         let leave_out = others.iter().cloned().chain([flags.out.clone(), cache_dir.to_owned()]);
-        Cache::new(cache_dir).build(&flags.text.sources(paths, leave_out))
+        Sources { reader, ..flags.text.sources(paths, leave_out) }
     };
-    let valid = (!flags.valid.is_empty()).then(|| build(&flags.valid, &[])).transpose()?;
-    let corpus = build(&flags.text.data, &flags.valid)?;
+    let cache = Cache::new(cache_dir);
+    let mut data = sources(&flags.text.data, &flags.valid);
+    let mut valid = None;
+    if !flags.valid.is_empty() {
+        // One --text-field serves both, so it is refused only if neither has records.
+        let held_out =
+            Sources { purpose: Purpose::Evaluation, field_is_used_elsewhere: true, ..sources(&flags.valid, &[]) };
+        data.field_is_used_elsewhere = data.text_field.is_some() && held_out.may_hold_records()?;
+        valid = Some(cache.build(&held_out)?);
+    }
+    let corpus = cache.build(&data)?;
     if valid.as_ref().is_some_and(|valid| valid.hash() == corpus.hash()) {
         log::warning("--valid is the same text as --data, so its loss says nothing of other text");
     }

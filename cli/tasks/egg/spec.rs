@@ -1,7 +1,7 @@
 //! Resolves what was asked for into a run for the coordinator, or checks it against a stored run.
 
 use brood_coordinator::{Calibration, Manifest, Run, RunFolder, RunOptions, RunSpec, SavedState};
-use brood_corpus::{Corpus, Hash, Split};
+use brood_corpus::{Corpus, Hash, ReaderVersion, Split, Watch};
 use brood_egg::loss::score_window_count;
 use brood_egg::{Context, Origin, Prior, Request, Settings, State, TASK};
 use brood_es::JsonObject;
@@ -16,6 +16,13 @@ pub struct StoredRun {
     corpus_hash: Hash,
     /// Whether part of the corpus is held out of training.
     held_out: bool,
+    /// The rules by which its files became the corpus.
+    #[serde(default = "reader_of_the_first_release")]
+    pub reader: ReaderVersion,
+}
+
+fn reader_of_the_first_release() -> ReaderVersion {
+    ReaderVersion::V1
 }
 
 impl StoredRun {
@@ -102,22 +109,29 @@ impl Inputs {
         let context = Context { workers: self.options.workers, origin, tokens_per_second };
         let mut settings = self.request.resolve(&context).map_err(usage)?;
         if settings.wants_prior() {
-            settings.prior = Some(match self.valid {
-                Some(_) => Prior::of(self.corpus.as_ref()),
-                None => Prior::of(self.corpus.split().map_err(usage)?.train.as_ref()),
-            });
+            settings.prior = Some(self.prior().map_err(usage)?);
         }
         let stored = StoredRun {
             settings,
             request: self.request.clone(),
             corpus_hash: self.corpus.hash(),
             held_out: self.valid.is_none(),
+            reader: ReaderVersion::LATEST,
         };
         let calibrates = self.request.minutes.is_some() && tokens_per_second.is_none();
         let identity = (&stored.settings, stored.corpus_hash, stored.held_out, calibrates);
         let hash = blake3::hash(&serde_json::to_vec(&identity).map_err(usage)?);
         let id = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
         self.spec(Manifest::new(id, TASK, self.init_from.clone(), &stored), &stored.settings)
+    }
+
+    /// Of the text that is trained on.
+    fn prior(&self) -> brood_corpus::Result<Prior> {
+        if self.valid.is_some() {
+            return Watch::default().with(&self.corpus).read(|| Prior::of(self.corpus.as_ref()));
+        }
+        let split = self.corpus.split()?;
+        Watch::default().with_split(&split).read(|| Prior::of(split.train.as_ref()))
     }
 
     fn spec(&self, manifest: Manifest, settings: &Settings) -> Result<RunSpec, Error> {

@@ -34,13 +34,23 @@ pub(super) fn convert_column(examples: &mut [Example], rows: &[usize], name: &st
         _ if numbers == filled => CellType::Float,
         _ => CellType::Text,
     };
-    let is_odd = |found: &CellType| matches!(found, CellType::Text | CellType::ZeroPadded);
     let is_nearly_numbers = 2 * (numbers + count(&[CellType::ZeroPadded])) > filled
         || cells.iter().all(|(_, cell)| is_digits_and_marks(cell));
-    if let Some(odd) = types.iter().position(is_odd).filter(|_| is_nearly_numbers) {
-        let (row, cell) = &cells[odd];
-        let (place, name, cell) = (&examples[*row].place, quote(name), quote(cell));
-        tracing::warn!("{place}: {cell} is not a plain number, so rewards get the whole column {name} as strings");
+    let warn = |index: usize, what: &str| {
+        let (row, cell) = &cells[index];
+        tracing::warn!("{}: {} in the column {} {what}", examples[*row].place, quote(cell), quote(name));
+    };
+    let first = |wanted: &[CellType]| types.iter().position(|found| wanted.contains(found));
+    if is_nearly_numbers && let Some(odd) = first(&[CellType::Text, CellType::ZeroPadded]) {
+        warn(odd, "is not a plain number, so rewards get that whole column as strings");
+    }
+    let mut floats = cells.iter().zip(&types).filter(|(_, found)| **found == CellType::Float);
+    if column_type == CellType::Float
+        && count(&[CellType::Integer]) > 0
+        && floats.all(|((_, cell), _)| may_be_thousands(cell))
+        && let Some(float) = first(&[CellType::Float])
+    {
+        warn(float, "is read as a fraction; if its point marks thousands, remove it");
     }
     for ((row, cell), found) in cells.into_iter().zip(types) {
         let value = match column_type {
@@ -69,7 +79,13 @@ fn integer(cell: &str) -> Option<Json> {
 
 /// Such as `1,000` or `1,5`.
 fn is_digits_and_marks(cell: &str) -> bool {
-    cell.trim().trim_start_matches('-').chars().all(|c| c.is_ascii_digit() || c == ',' || c == '.')
+    cell.trim().trim_start_matches('-').chars().all(|c| c.is_numeric() || c == ',' || c == '.')
+}
+
+/// Such as `1.234`.
+fn may_be_thousands(cell: &str) -> bool {
+    let digits = cell.trim().trim_start_matches('-').split_once('.');
+    digits.is_some_and(|(before, after)| (1..=3).contains(&before.len()) && before != "0" && after.len() == 3)
 }
 
 fn cell_type(cell: &str) -> CellType {

@@ -82,10 +82,10 @@ impl<'a> Reader<'a> {
     fn add_record(&mut self, Record { place, body }: Record, format: Format) -> Result<()> {
         let (prompt, mut fields) = match body {
             Body::Bare(prompt) => (prompt.canonical(), Fields::new()),
-            Body::Fields(fields) => match fields.get(self.prompt_field) {
-                Some(prompt) => (prompt.canonical(), fields),
-                None => return Err(place.error(self.missing_field(&fields))),
-            },
+            Body::Fields(mut fields) => {
+                let prompt = self.take_prompt(&mut fields).ok_or_else(|| place.error(self.missing_field(&fields)))?;
+                (prompt, fields)
+            }
         };
         self.check_prompt(&prompt, &place, format)?;
         fields.swap_remove("prompt");
@@ -113,6 +113,15 @@ impl<'a> Reader<'a> {
         }
         self.examples.push(Example { place, prompt, columns });
         Ok(())
+    }
+
+    /// A header such as `Prompt` will do. The field stays among the others under the name that was asked for.
+    fn take_prompt(&self, fields: &mut Fields) -> Option<Json> {
+        let alike = || fields.keys().position(|name| name.eq_ignore_ascii_case(self.prompt_field));
+        let (_, prompt) = fields.swap_remove_index(fields.get_index_of(self.prompt_field).or_else(alike)?)?;
+        let canonical = prompt.canonical();
+        fields.insert(self.prompt_field.to_owned(), prompt);
+        Some(canonical)
     }
 
     fn check_prompt(&mut self, prompt: &Json, place: &Place, format: Format) -> Result<()> {
@@ -144,7 +153,7 @@ impl<'a> Reader<'a> {
 
     fn missing_field(&self, fields: &Fields) -> String {
         let can_be_prompt = |name: &str| Prompt::parse(&fields[name]).is_ok();
-        let mut usual = [self.prompt_field].into_iter().chain(USUAL_FIELDS);
+        let mut usual = USUAL_FIELDS.into_iter();
         let guess =
             usual.find_map(|usual| fields.keys().find(|name| name.eq_ignore_ascii_case(usual) && can_be_prompt(name)));
         let advice = match guess {

@@ -17,11 +17,16 @@ use crate::files::{BOM, DataFile};
 /// Spreadsheets write semicolons where the comma is the decimal mark.
 const CSV_DELIMITERS: [u8; 4] = *b",;\t|";
 const TSV_DELIMITERS: [u8; 4] = *b"\t,;|";
+const MAX_TITLE_ROWS: usize = 20;
 const HOW_TO_QUOTE: &str = "put the whole cell in quotes, and double each quote inside it";
 
 pub(super) fn records(file: DataFile, wanted: &Wanted) -> Result<Records> {
     let candidates = if file.extension() == Some("tsv") { TSV_DELIMITERS } else { CSV_DELIMITERS };
-    let delimiter = choose_delimiter(&file.text_head(), candidates, wanted);
+    let head = file.text_head();
+    if let Some(header) = misplaced_header(&file.path, &head, candidates, wanted) {
+        return Err(header.error("this looks like the header, which must be the first row; remove the rows above it"));
+    }
+    let delimiter = choose_delimiter(&head, candidates, wanted);
     let mut rows = Rows::new(file.path.clone(), file.into_utf8()?, delimiter);
     let Some(header) = rows.header()? else { return Ok(Box::new(std::iter::empty())) };
     let mut names = HashSet::new();
@@ -45,6 +50,23 @@ fn choose_delimiter(head: &[u8], candidates: [u8; 4], wanted: &Wanted) -> u8 {
     delimiters.clone().find(gives_wanted).or_else(|| delimiters.find(gives_several)).unwrap_or(candidates[0])
 }
 
+/// The row that names a wanted column, where that is not the first, as under a title.
+fn misplaced_header(path: &Arc<Path>, head: &[u8], candidates: [u8; 4], wanted: &Wanted) -> Option<Place> {
+    if has_column(head, wanted) {
+        return None;
+    }
+    candidates.into_iter().find_map(|delimiter| {
+        let mut rows = Rows::new(path.clone(), head, delimiter);
+        let first_rows = std::iter::from_fn(|| rows.next_row().ok().flatten()).take(MAX_TITLE_ROWS);
+        let mut headers = first_rows.filter(|row| row.cells.iter().any(|name| wanted.includes(name.trim())));
+        // A word that comes twice is a value, as `text` is in a column of types.
+        match (headers.next(), headers.next()) {
+            (Some(header), None) => Some(header.place),
+            _ => None,
+        }
+    })
+}
+
 fn header_names(head: &[u8], delimiter: u8) -> Vec<String> {
     match Rows::new(Path::new("").into(), head, delimiter).header() {
         Ok(Some(header)) => header.cells,
@@ -66,18 +88,21 @@ struct Rows<R> {
     line_number: u64,
     /// That line ended in a carriage return, so a line feed may be left of its end.
     after_return: bool,
+    /// A space follows each delimiter, and is no part of a cell.
+    skips_space: bool,
 }
 
 impl<R: BufRead> Rows<R> {
     fn new(path: Arc<Path>, stream: R, delimiter: u8) -> Self {
         let parser = ReaderBuilder::new().delimiter(delimiter).build();
-        Self { path, stream, parser, line: Vec::new(), line_number: 0, after_return: false }
+        Self { path, stream, parser, line: Vec::new(), line_number: 0, after_return: false, skips_space: false }
     }
 
     /// The first row with trimmed names. Excel may put a line such as `sep=;` above it.
     fn header(&mut self) -> Result<Option<Row>> {
         while let Some(mut row) = self.next_row()? {
             if !self.line.starts_with(b"sep=") {
+                self.skips_space = row.cells.len() > 1 && row.cells[1..].iter().all(|name| name.starts_with(' '));
                 row.cells = row.cells.iter().map(|name| name.trim().to_owned()).collect();
                 return Ok(Some(row));
             }
@@ -97,7 +122,7 @@ impl<R: BufRead> Rows<R> {
             if cells.len() < named || cells.iter().skip(columns).any(|cell| !cell.is_empty()) {
                 let advice = "the first row must name the columns, and a cell that holds a delimiter needs quotes";
                 let found = cells.len();
-                return Err(place.error(format!("the row has {found} cells, but the header has {columns}; {advice}")));
+                return Err(place.error(format!("the header has {columns} cells, but this row has {found}; {advice}")));
             }
             let named_cells = header.cells.iter().zip(&cells).filter(|(name, _)| !name.is_empty());
             let fields = named_cells.map(|(name, cell)| (name.clone(), Json::of(cell))).collect();
@@ -147,6 +172,9 @@ impl<R: BufRead> Rows<R> {
                 cells.push(std::mem::take(&mut cell).finish(cells.len() + 1)?);
                 if record_end {
                     return Ok(Some(cells));
+                }
+                if self.skips_space && self.line[at] == b' ' {
+                    at += 1;
                 }
             }
         }

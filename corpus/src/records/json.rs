@@ -175,6 +175,9 @@ impl<R: BufRead> JsonRecords<R> {
         };
         match body {
             Ok(body) => Ok(Record { place, body }),
+            Err(_) if json.starts_with(['/', '#', '`']) => {
+                Err(place.error("bad JSON: it has no comments and no Markdown fences; remove this line"))
+            }
             Err(cause) => Err(place.error(describe(&cause, first_line(&place)))),
         }
     }

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use super::documents::Documents;
 use super::format::{self, Content};
 use super::{Sources, field};
-use crate::draft::Draft;
 use crate::error::{Error, Result};
 use crate::files::{DataFile, Entry, Stream};
-use crate::prepared::Corpus;
+use crate::prepared::{Corpus, Draft};
 use crate::records::parquet::ColumnReader;
 use crate::records::{Format, Wanted};
 
@@ -19,7 +18,9 @@ const MAX_WARNINGS: u64 = 10;
 pub(super) struct Builder<'a> {
     sources: &'a Sources,
     documents: Documents<'a>,
-    warnings: u64,
+    /// Those that were logged, and how many there were to log.
+    warnings: Vec<String>,
+    doubts: u64,
     has_read_records: bool,
     /// The first file that was taken whole, and how many were.
     first_plain_file: Option<PathBuf>,
@@ -29,7 +30,15 @@ pub(super) struct Builder<'a> {
 impl<'a> Builder<'a> {
     pub(super) fn new(sources: &'a Sources, draft: &'a mut Draft) -> Self {
         let documents = Documents::new(draft, sources.raw);
-        Self { sources, documents, warnings: 0, has_read_records: false, first_plain_file: None, plain_files: 0 }
+        Self {
+            sources,
+            documents,
+            warnings: Vec::new(),
+            doubts: 0,
+            has_read_records: false,
+            first_plain_file: None,
+            plain_files: 0,
+        }
     }
 
     /// What is not text is an error where the user named it, and is left out where a folder holds it.
@@ -51,7 +60,9 @@ impl<'a> Builder<'a> {
             Content::Binary(_) => self.warn(path, "left out, as it is not text; --raw takes every file"),
             Content::Prepared if *named => {
                 self.sources.warn_of_prepared(path);
-                self.documents.extend_exactly(Corpus::open(path)?.as_ref())?;
+                let corpus = Corpus::open(path)?;
+                self.documents.extend_exactly(corpus.as_ref())?;
+                corpus.verify()?;
             }
             Content::Prepared => self.warn(path, "left out, as it is a prepared corpus; name it to use it"),
             Content::Unsupported(what) if *named => return Err(Error::input(path, format!("this is {what}"))),
@@ -61,19 +72,24 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Sees to it that a field which the user named is never ignored in silence.
-    pub(super) fn finish(self) -> Result<()> {
-        if self.warnings > MAX_WARNINGS {
-            tracing::warn!("and {} more such warnings", self.warnings - MAX_WARNINGS);
+    /// Sees to it that a field which the user named is never ignored in silence, and returns all warnings.
+    pub(super) fn finish(mut self) -> Result<Vec<String>> {
+        if self.doubts > MAX_WARNINGS {
+            self.log(format!("and {} more such warnings", self.doubts - MAX_WARNINGS));
         }
-        let (Some(field), Some(first)) = (self.sources.named_field(), &self.first_plain_file) else { return Ok(()) };
+        let (Some(field), Some(first)) = (self.sources.named_field(), &self.first_plain_file) else {
+            return Ok(self.warnings);
+        };
         if !self.has_read_records && !self.sources.field_is_used_elsewhere {
             let cause = format!("plain text, and no records with a {field:?} field; leave out --text-field");
             return Err(Error::inputs(&self.sources.paths, cause));
         }
         let others = if self.plain_files > 1 { format!(" and {} more", self.plain_files - 1) } else { String::new() };
-        tracing::warn!("{}{others}: taken whole as plain text, to which --text-field does not apply", first.display());
-        Ok(())
+        self.log(format!(
+            "{}{others}: taken whole as plain text, to which --text-field does not apply",
+            first.display()
+        ));
+        Ok(self.warnings)
     }
 
     fn add_text(&mut self, file: DataFile) -> Result<()> {
@@ -129,10 +145,15 @@ impl<'a> Builder<'a> {
     }
 
     fn warn(&mut self, path: &Path, warning: impl Display) {
-        self.warnings += 1;
-        if self.warnings <= MAX_WARNINGS {
-            tracing::warn!("{}: {warning}", path.display());
+        self.doubts += 1;
+        if self.doubts <= MAX_WARNINGS {
+            self.log(format!("{}: {warning}", path.display()));
         }
+    }
+
+    fn log(&mut self, warning: String) {
+        tracing::warn!("{warning}");
+        self.warnings.push(warning);
     }
 }
 

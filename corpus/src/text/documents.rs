@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::draft::Draft;
 use crate::error::Result;
 use crate::files::BOM;
+use crate::prepared::Draft;
 
 const SEPARATOR: &[u8] = b"\n\n";
 const REPORT_EVERY: Duration = Duration::from_secs(10);

@@ -12,11 +12,10 @@ use builder::Builder;
 use format::Content;
 use serde::{Deserialize, Serialize};
 
-use crate::draft::{Claim, Draft};
 use crate::error::{Error, Result};
 use crate::files::{Listing, ListingOptions, Purpose};
 use crate::hash::Hash;
-use crate::prepared::{Corpus, is_prepared};
+use crate::prepared::{Claim, Corpus, Draft, is_prepared};
 
 /// The files and folders of a corpus, and how to read them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -134,15 +133,16 @@ impl Sources {
         }
     }
 
-    pub(crate) fn write(&self, listing: &Listing, draft: &mut Draft) -> Result<()> {
+    /// Returns the warnings that it logged.
+    pub(crate) fn write(&self, listing: &Listing, draft: &mut Draft) -> Result<Vec<String>> {
         let mut builder = Builder::new(self, draft);
         for entry in &listing.entries {
             builder.add(entry)?;
         }
-        builder.finish()?;
+        let warnings = builder.finish()?;
         if draft.len() == 0 {
             return Err(Error::inputs(&self.paths, "the corpus is empty; pass files with text"));
         }
-        Ok(())
+        Ok(warnings)
     }
 }

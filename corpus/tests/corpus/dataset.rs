@@ -12,7 +12,7 @@ fn dataset(path: PathBuf) -> Dataset {
 }
 
 fn dataset_of(name: &str, bytes: impl AsRef<[u8]>) -> Dataset {
-    dataset(Desk::new().write(name, bytes))
+    dataset(Sandbox::new().write(name, bytes))
 }
 
 /// Each example as an object, with nulls left out.
@@ -32,9 +32,9 @@ fn column(dataset: &Dataset, name: &str) -> Vec<String> {
 
 #[track_caller]
 fn assert_bad(name: &str, bytes: impl AsRef<[u8]>, start: &str) {
-    let desk = Desk::new();
-    let error = Dataset::read(&[desk.write(name, bytes)], "prompt", Purpose::Training).unwrap_err();
-    let message = desk.message(error);
+    let sandbox = Sandbox::new();
+    let error = Dataset::read(&[sandbox.write(name, bytes)], "prompt", Purpose::Training).unwrap_err();
+    let message = sandbox.message(error);
     assert!(message.starts_with(start), "{message}");
 }
 
@@ -81,12 +81,12 @@ fn a_dataset_dict_gives_the_split_that_suits_the_purpose() {
     assert_eq!(column(&valid.unwrap(), "text"), [r#""Document 4""#]);
     assert!(train.examples()[2].place().to_string().ends_with("train/data-00001-of-00002.arrow: row 1"));
 
-    let desk = Desk::new();
-    desk.write("d/dataset_dict.json", r#"{"splits": ["easy", "hard"]}"#);
-    assert!(desk.refusal(&["d"]).ends_with("pass the folder of one, such as d/easy"));
-    desk.write("d/easy/dataset_info.json", "{}");
-    desk.write("d/easy/state.json", r#"{"_data_files": [{"filename": "gone.arrow"}]}"#);
-    assert!(desk.refusal(&["d/easy"]).starts_with("d/easy/gone.arrow: No such file"));
+    let sandbox = Sandbox::new();
+    sandbox.write("d/dataset_dict.json", r#"{"splits": ["easy", "hard"]}"#);
+    assert!(sandbox.refusal(&["d"]).ends_with("pass the folder of one, such as d/easy"));
+    sandbox.write("d/easy/dataset_info.json", "{}");
+    sandbox.write("d/easy/state.json", r#"{"_data_files": [{"filename": "gone.arrow"}]}"#);
+    assert!(sandbox.refusal(&["d/easy"]).starts_with("d/easy/gone.arrow: No such file"));
 }
 
 #[test]
@@ -137,8 +137,8 @@ fn a_chat_keeps_what_its_messages_have() {
 
 #[test]
 fn a_prompt_field_of_another_name_is_a_column_too() {
-    let desk = Desk::new();
-    let read = Dataset::read(&[desk.write("a.csv", "q,prompt,a\n12,x,3\n")], "q", Purpose::Training).unwrap();
+    let sandbox = Sandbox::new();
+    let read = Dataset::read(&[sandbox.write("a.csv", "q,prompt,a\n12,x,3\n")], "q", Purpose::Training).unwrap();
     assert_eq!(rows(&read), json!([{"prompt": "12", "q": "12", "a": 3}]));
 }
 
@@ -155,6 +155,7 @@ fn a_bad_record_is_named_with_its_line() {
     bad_third_line(r#"[{"role": "user", "content": [{"type": "image"}]}]"#, r#"the prompt in "prompt" has a bad"#);
     bad_third_line(r#"{"prompt": "cut"#, "bad JSON at column 15: EOF while parsing a string");
     bad_third_line(r#"{"prompt": "open""#, "bad JSON in the record that starts here: expected `,` or `}` on line 4");
+    bad_third_line("// A comment", "bad JSON: it has no comments");
     bad_third_line("{“prompt”: 1}", "bad JSON at column 2: key must be a string");
     bad_third_line(&"[".repeat(100_000), "the record is nested more than 100 deep");
     assert_bad("a.json", "[\n\"a\",\n{\"q\": 1}]", "a.json:3: item 2: no \"prompt\" field");
@@ -181,6 +182,7 @@ fn tables_may_be_saved_in_many_ways() {
         ("excel.txt", utf16("\u{feff}prompt\tn\r\n\"a, \"\"b\"\"\nc\"\t1\r\né\t2\r\n", u16::to_le_bytes)),
         ("german.csv", "sep=;\n\n n ; prompt;\n1;\"a, \"\"b\"\"\nc\";\n;;\n 2;é\n".into()),
         ("pandas.tsv", "\tprompt\tn\n0\t\"a, \"\"b\"\"\nc\"\t1\n1\té\t2\n".into()),
+        ("spaced.csv", "n, Prompt\n1, \"a, \"\"b\"\"\nc\"\n2, é\n".into()),
         ("joined.csv", csv.replace("é", "\u{feff}prompt,n\né").into()),
     ];
     for (name, bytes) in files {
@@ -211,11 +213,11 @@ fn columns_of_csv_get_the_types_that_datasets_gives() {
 
 #[test]
 fn held_out_prompts_have_the_same_columns_and_types_and_are_not_trained_on() {
-    let desk = Desk::new();
-    desk.write("data/train.csv", "prompt,answer,hint\na,1/2,h\n");
-    desk.write("data/README.md", "# Sums");
-    let valid = desk.write("data/valid.csv", "prompt,answer\nb,3\n");
-    let (train, valid) = Dataset::read_with_valid(&[desk.path("data")], &[valid], "prompt").unwrap();
+    let sandbox = Sandbox::new();
+    sandbox.write("data/train.csv", "prompt,answer,hint\na,1/2,h\n");
+    sandbox.write("data/README.md", "# Sums");
+    let valid = sandbox.write("data/valid.csv", "prompt,answer\nb,3\n");
+    let (train, valid) = Dataset::read_with_valid(&[sandbox.path("data")], &[valid], "prompt").unwrap();
     let valid = valid.unwrap();
     assert_eq!(rows(&train), json!([{"prompt": "a", "answer": "1/2", "hint": "h"}]));
     assert_eq!(rows(&valid), json!([{"prompt": "b", "answer": "3"}]));
@@ -227,19 +229,20 @@ fn a_bad_row_is_named_with_its_line() {
     let bad_fourth_line = |line: &[u8], cause: &str| {
         assert_bad("a.csv", [b"prompt,n\n\"a\nb\",1\n", line, b"\nc,3\n"].concat(), &format!("a.csv:4: {cause}"));
     };
-    bad_fourth_line(b"a, b,2", "the row has 3 cells, but the header has 2");
-    bad_fourth_line(b"a", "the row has 1 cells");
+    bad_fourth_line(b"a, b,2", "the header has 2 cells, but this row has 3");
+    bad_fourth_line(b"a", "the header has 2 cells, but this row has 1");
     bad_fourth_line(b"\"open,2", "a quote is never closed");
     bad_fourth_line(b"\"Hi,\" he said,2", "cell 1 goes on after its closing quote");
     bad_fourth_line(b"caf\xe9,2", "the row is not UTF-8");
     bad_fourth_line(b"[{'role': 'user'}],2", "the prompt in \"prompt\" is messages written out as text");
+    assert_bad("a.csv", "Report\n\nprompt;n\na;1", "a.csv:3: this looks like the header");
     assert_bad("a.csv", "prompt,n,n\na,1,2", "a.csv:1: two columns are named \"n\"");
 }
 
 #[test]
 fn a_cut_or_damaged_binary_file_never_panics() {
-    let desk = Desk::new();
-    let read = |bytes: &[u8]| Dataset::read(&[desk.write("a", bytes)], "prompt", Purpose::Training);
+    let sandbox = Sandbox::new();
+    let read = |bytes: &[u8]| Dataset::read(&[sandbox.write("a", bytes)], "prompt", Purpose::Training);
     for name in ["verl.parquet", "saved/test/data-00000-of-00001.arrow"] {
         let file = fs::read(fixture(name)).unwrap();
         let mut refusals = 0;

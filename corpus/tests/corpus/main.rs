@@ -6,6 +6,8 @@ mod folders;
 mod records;
 mod split;
 mod text;
+mod warnings;
+mod watch;
 
 use std::fs;
 use std::io::Write;
@@ -14,9 +16,9 @@ use std::path::PathBuf;
 use brood_corpus::{Cache, Corpus, Error, Sources};
 
 /// A scratch folder with a cache in it.
-struct Desk(tempfile::TempDir);
+struct Sandbox(tempfile::TempDir);
 
-impl Desk {
+impl Sandbox {
     fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -48,7 +50,7 @@ impl Desk {
         String::from_utf8(self.build(names).as_ref().to_vec()).unwrap()
     }
 
-    /// The message that refuses these files as bad input, with paths from the desk.
+    /// The message that refuses these files as bad input, with paths from the sandbox.
     fn refusal(&self, names: &[&str]) -> String {
         self.message(self.cache().build(&self.sources(names)).unwrap_err())
     }
@@ -68,16 +70,16 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> String {
-    let desk = Desk::new();
-    desk.write(name, bytes);
-    desk.text(&[name])
+    let sandbox = Sandbox::new();
+    sandbox.write(name, bytes);
+    sandbox.text(&[name])
 }
 
 #[track_caller]
 fn assert_refused(name: &str, bytes: impl AsRef<[u8]>, start: &str) {
-    let desk = Desk::new();
-    desk.write(name, bytes);
-    let message = desk.refusal(&[name]);
+    let sandbox = Sandbox::new();
+    sandbox.write(name, bytes);
+    let message = sandbox.refusal(&[name]);
     assert!(message.starts_with(start), "{message}");
 }
 

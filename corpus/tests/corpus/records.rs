@@ -1,7 +1,8 @@
-//! JSON lines and Parquet.
+//! Corpora from records.
 
 use std::sync::Arc;
 
+use brood_corpus::{Purpose, ReaderVersion};
 use parquet::basic::Compression;
 use parquet::data_type::{ByteArray, ByteArrayType};
 use parquet::file::properties::WriterProperties;
@@ -42,7 +43,10 @@ fn other_json_is_text() {
     for text in ["{\n  \"text\": \"a setting\"\n}\n", "{\"name\": {\"text\": 1}}\n", "[1, 2]"] {
         assert_eq!(read("package.json", text), text);
     }
-    assert_eq!(read("a.txt", LINES), LINES);
+    for text in [LINES, "[Chapter 1]\n", "{\\rtf1 a}", "[\"Hi,\" he said]", "[\"open"] {
+        assert_eq!(read("a.txt", text), text);
+    }
+    assert_eq!(read("piped", "[\"Hi,\" he said]"), "[\"Hi,\" he said]");
 }
 
 #[test]
@@ -62,11 +66,118 @@ fn a_bad_line_is_named() {
 
 #[test]
 fn the_field_can_be_chosen() {
-    let desk = Desk::new();
-    desk.write("a.jsonl", r#"{"text": "one", "content": "two"}"#);
-    assert_eq!(desk.text(&["a.jsonl"]), "one");
-    let sources = Sources { text_field: Some("content".into()), ..desk.sources(&["a.jsonl"]) };
-    assert_eq!(desk.cache().build(&sources).unwrap().as_ref(), b"two");
+    let sandbox = Sandbox::new();
+    sandbox.write("a.jsonl", r#"{"text": "one", "content": "two"}"#);
+    assert_eq!(sandbox.text(&["a.jsonl"]), "one");
+    let sources = Sources { text_field: Some("content".into()), ..sandbox.sources(&["a.jsonl"]) };
+    assert_eq!(sandbox.cache().build(&sources).unwrap().as_ref(), b"two");
+}
+
+/// The text of `name`, with `--text-field` if there is a `field`, or the message that refuses it.
+fn try_read(sandbox: &Sandbox, name: &str, field: Option<&str>, reader: ReaderVersion) -> Result<String, String> {
+    let sources = Sources { text_field: field.map(str::to_owned), reader, ..sandbox.sources(&[name]) };
+    match sandbox.cache().build(&sources) {
+        Ok(corpus) => Ok(String::from_utf8(corpus.as_ref().to_vec()).unwrap()),
+        Err(error) => Err(sandbox.message(error)),
+    }
+}
+
+#[test]
+fn records_in_any_layout_give_their_documents_and_gave_the_whole_file_in_version_1() {
+    let long = format!("{{\"pad\": \"{}\", \"text\": \"one\"}}\n{{\"text\": \"two\"}}", "x".repeat(200_000));
+    let files = [
+        ("a.json", r#"["one", null, "two"]"#, None),
+        ("a.json", r#"[{"id": 1, "body": "one"}, {"body": "two"}]"#, Some("body")),
+        ("a.json", r#"{"version": 2, "data": [{"text": "one"}, {"text": "two"}]}"#, None),
+        ("a.json", "{\n \"text\": \"one\"\n}\n{\n \"text\": \"two\"\n}", None),
+        ("a.json", r#"[{"meta": {"body": "one"}}, {"meta": null}, {"meta": {"body": "two"}}]"#, Some("meta.body")),
+        ("shard", &long, None),
+        ("c.jsonl.txt", "{\"body\": \"one\"}\n{\"body\": \"two\"}", Some("body")),
+        ("a.csv", "id,text\n1,one\n2,\"two\"\n", Some("text")),
+        ("a.tsv", "body\tid\none\t1\ntwo\t2\n", Some("body")),
+        ("export.txt", "id;body\n1;one\n2;two\n", Some("body")),
+    ];
+    let sandbox = Sandbox::new();
+    for (name, text, field) in files {
+        for bytes in [text.into(), utf16(text, u16::to_be_bytes)] {
+            sandbox.write(name, bytes);
+            assert_eq!(try_read(&sandbox, name, field, ReaderVersion::LATEST).unwrap(), "one\n\ntwo", "{text:.99}");
+            assert!(try_read(&sandbox, name, field, ReaderVersion::V1).unwrap() == text, "{text:.99}");
+        }
+    }
+}
+
+#[test]
+fn a_field_that_was_named_is_obeyed_or_refused() {
+    let files = [
+        (
+            "a.txt",
+            "Once upon a time",
+            r#"a.txt: plain text, and no records with a "body" field; leave out --text-field"#,
+        ),
+        (
+            "a.csv",
+            "id,words\n1,one",
+            r#"a.csv:2: no "body" field (found "id", "words"); pass --text-field with one of"#,
+        ),
+        ("a.json", r#"["one"]"#, r#"a.json: item 1: found the string "one", not an object"#),
+        ("a.json", r#"{"name": "x"}"#, "a.json: plain text, and no records"),
+        (
+            "a.txt",
+            "{\"text\": \"a\"}\n{\"text\": \"b\"}",
+            r#"a.txt:1: no "body" field (found "text"); pass --text-field text"#,
+        ),
+    ];
+    let sandbox = Sandbox::new();
+    for (name, text, start) in files {
+        sandbox.write(name, text);
+        let message = try_read(&sandbox, name, Some("body"), ReaderVersion::LATEST).unwrap_err();
+        assert!(message.starts_with(start), "{message}");
+    }
+}
+
+#[test]
+fn records_without_the_field_are_refused_where_named_and_are_text_among_source_code() {
+    let alpaca = r#"[{"instruction": "Say hi", "output": "Hi", "id": 1}]"#;
+    let advice = r#"pass --text-field with one of "instruction", "output""#;
+    let sandbox = Sandbox::new();
+    sandbox.write("src/a.json", alpaca);
+    assert!(sandbox.refusal(&["src/a.json"]).ends_with(advice));
+    let raw = Sources { raw: true, ..sandbox.sources(&["src/a.json"]) };
+    assert_eq!(sandbox.cache().build(&raw).unwrap().as_ref(), alpaca.as_bytes());
+
+    let package = "{\n \"files\": [\"a\"],\n \"contributors\": [{\"name\": \"A\"}]\n}";
+    sandbox.write("src/package.json", package);
+    assert_eq!(sandbox.text(&["src"]), format!("{alpaca}\n\n{package}"));
+    assert_eq!(sandbox.text(&["src/package.json"]), package);
+}
+
+#[test]
+fn the_advice_for_chats_names_no_field_that_would_be_refused() {
+    let chat = r#"{"id": "7", "messages": [{"role": "user", "content": "Hi"}]}"#;
+    let sandbox = Sandbox::new();
+    sandbox.write("a.jsonl", chat);
+    for field in [None, Some("messages")] {
+        let message = try_read(&sandbox, "a.jsonl", field, ReaderVersion::LATEST).unwrap_err();
+        assert!(message.ends_with(r#"jq -c '{text: (.messages | map(.content) | join("\n"))}'"#), "{message}");
+    }
+}
+
+#[test]
+fn a_saved_data_set_gives_the_documents_of_one_split() {
+    let sandbox = Sandbox::new();
+    let text =
+        |sources: Sources| String::from_utf8(sandbox.cache().build(&sources).unwrap().as_ref().to_vec()).unwrap();
+    for name in ["saved", "saved/train", "verl.feather", "verl.parquet"] {
+        assert_eq!(text(Sources::new([fixture(name)])), "Document 1\n\nDocument 2\n\nDocument 3", "{name}");
+    }
+    assert_eq!(text(Sources { purpose: Purpose::Evaluation, ..Sources::new([fixture("saved")]) }), "Document 4");
+    let metadata =
+        ["dataset_info.json", "state.json"].map(|name| fs::read_to_string(fixture("saved/test").join(name)).unwrap());
+    assert_eq!(
+        text(Sources { reader: ReaderVersion::V1, ..Sources::new([fixture("saved/test")]) }),
+        metadata.join("\n\n")
+    );
 }
 
 /// Two row groups of the documents in [`JOINED`], each with a null after it.
@@ -107,10 +218,10 @@ fn bad_parquet_is_named() {
 
 #[test]
 fn no_damaged_byte_of_parquet_causes_a_panic() {
-    let (desk, file) = (Desk::new(), parquet("text", Compression::UNCOMPRESSED));
+    let (sandbox, file) = (Sandbox::new(), parquet("text", Compression::UNCOMPRESSED));
     let refusals = (0..file.len()).filter(|&at| {
-        desk.write("a.parquet", [&file[..at], &[0x7f], &file[at + 1..]].concat());
-        matches!(desk.sources(&["a.parquet"]).prepare(&desk.path("out")), Err(Error::Input(_)))
+        sandbox.write("a.parquet", [&file[..at], &[0x7f], &file[at + 1..]].concat());
+        matches!(sandbox.sources(&["a.parquet"]).prepare(&sandbox.path("out")), Err(Error::Input(_)))
     });
     assert!(refusals.count() > file.len() / 4);
 }

@@ -7,9 +7,9 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 
 /// Splits a corpus in which each byte is the given digit of its own offset.
-fn split_digits(desk: &Desk, len: usize, digit: usize) -> [Vec<u8>; 2] {
+fn split_digits(sandbox: &Sandbox, len: usize, digit: usize) -> [Vec<u8>; 2] {
     let text: Vec<u8> = (0..len).map(|at| (at >> (8 * digit)) as u8).collect();
-    let corpus = desk.cache().store(&text).unwrap();
+    let corpus = sandbox.cache().store(&text).unwrap();
     let split = corpus.split().unwrap();
     assert!(corpus.as_ref() == text, "the corpus is as it was");
     [split.train.as_ref().to_vec(), split.held_out.as_ref().to_vec()]
@@ -17,8 +17,8 @@ fn split_digits(desk: &Desk, len: usize, digit: usize) -> [Vec<u8>; 2] {
 
 /// Where in the corpus each training byte and each held-out byte came from.
 fn origins(len: usize) -> [Vec<usize>; 2] {
-    let desk = Desk::new();
-    let digits = [0, 1, 2].map(|digit| split_digits(&desk, len, digit));
+    let sandbox = Sandbox::new();
+    let digits = [0, 1, 2].map(|digit| split_digits(&sandbox, len, digit));
     let offset =
         |part: usize, at: usize| digits.iter().rev().fold(0, |high, digit| high << 8 | digit[part][at] as usize);
     [0, 1].map(|part| (0..digits[0][part].len()).map(|at| offset(part, at)).collect())

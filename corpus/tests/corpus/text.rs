@@ -33,22 +33,22 @@ fn line_ends_and_surrogates_may_straddle_buffers() {
 
 #[test]
 fn raw_keeps_the_bytes_but_still_unpacks() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     let bytes = utf16("\u{feff}one\r\ntwo", u16::to_le_bytes);
-    desk.write("a.txt", &bytes);
-    desk.write("a.txt.gz", gzip(&bytes));
+    sandbox.write("a.txt", &bytes);
+    sandbox.write("a.txt.gz", gzip(&bytes));
     for name in ["a.txt", "a.txt.gz"] {
-        assert_eq!(desk.text(&[name]), "one\ntwo");
-        assert_eq!(desk.cache().build(&Sources { raw: true, ..desk.sources(&[name]) }).unwrap().as_ref(), bytes);
+        assert_eq!(sandbox.text(&[name]), "one\ntwo");
+        assert_eq!(sandbox.cache().build(&Sources { raw: true, ..sandbox.sources(&[name]) }).unwrap().as_ref(), bytes);
     }
 }
 
 #[test]
 fn bytes_of_no_known_encoding_are_kept() {
-    let desk = Desk::new();
+    let sandbox = Sandbox::new();
     for bytes in [&b"caf\xe9 au lait"[..], b"\x01\0\x02\0\0\0\r\n"] {
-        desk.write("a.txt", bytes);
-        assert_eq!(desk.build(&["a.txt"]).as_ref(), bytes);
+        sandbox.write("a.txt", bytes);
+        assert_eq!(sandbox.build(&["a.txt"]).as_ref(), bytes);
     }
 }
 
@@ -93,5 +93,5 @@ fn other_formats_are_named() {
 fn no_text_is_refused() {
     assert_refused("a.txt", "", "a.txt: the corpus is empty");
     assert_refused("a.txt", "\u{feff}", "a.txt: the corpus is empty");
-    assert!(Desk::new().refusal(&["absent"]).starts_with("absent: No such file"));
+    assert!(Sandbox::new().refusal(&["absent"]).starts_with("absent: No such file"));
 }

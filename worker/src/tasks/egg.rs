@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brood_corpus::Corpus;
+use brood_corpus::{Corpus, Watch};
 use brood_egg::loss::SCORE_WINDOW;
 use brood_egg::{Settings, Shard, State};
 use brood_es::{Applied, Fitness, PairRange, StepSeed, Total};
@@ -28,16 +28,35 @@ struct Texts {
     train: Text,
     /// To score, and to take prompts from.
     held_out: Text,
+    /// Whatever is reported of either text is read through this.
+    watch: Watch,
+}
+
+/// The same bytes as a text that a device has not seen, so that it does not use the copy that it keeps.
+struct Reread(Text);
+
+impl AsRef<[u8]> for Reread {
+    fn as_ref(&self) -> &[u8] {
+        (*self.0).as_ref()
+    }
+}
+
+fn from_corpus(error: brood_corpus::Error) -> Error {
+    Error::Usage(error.to_string())
 }
 
 impl Texts {
     /// A run's data sets are its corpus, and its held-out text unless that is split from the corpus.
     fn of(datasets: &[Corpus]) -> Result<Self> {
         match datasets {
-            [corpus, valid] => Ok(Self { train: Arc::new(corpus.clone()), held_out: Arc::new(valid.clone()) }),
+            [corpus, valid] => {
+                let watch = Watch::default().with(corpus).with(valid);
+                Ok(Self { train: Arc::new(corpus.clone()), held_out: Arc::new(valid.clone()), watch })
+            }
             [corpus] => {
-                let split = corpus.split().map_err(|error| Error::Usage(error.to_string()))?;
-                Ok(Self { train: Arc::new(split.train), held_out: Arc::new(split.held_out) })
+                let split = corpus.split().map_err(from_corpus)?;
+                let watch = Watch::default().with_split(&split);
+                Ok(Self { train: Arc::new(split.train), held_out: Arc::new(split.held_out), watch })
             }
             _ => Err(Error::Usage(format!("the run has {} data sets, but EGG takes 1 or 2", datasets.len()))),
         }
@@ -141,7 +160,16 @@ impl Task for EggTask {
     }
 
     fn evaluate(&mut self, seed: StepSeed, pairs: PairRange) -> Result<Evaluation> {
-        let result = self.trainer.evaluate(&Shard { seed, ..self.settings.shard(0, pairs) }, &self.texts.train)?;
+        let shard = Shard { seed, ..self.settings.shard(0, pairs) };
+        let mut is_repeat = false;
+        let evaluate = || {
+            if is_repeat {
+                self.texts.train = Arc::new(Reread(self.texts.train.clone()));
+            }
+            is_repeat = true;
+            self.trainer.evaluate(&shard, &self.texts.train)
+        };
+        let result = self.texts.watch.read(evaluate).map_err(from_corpus)??;
         Ok(Evaluation { advantages: result.advantages, objective_sum: result.loss as f64 })
     }
 
@@ -166,8 +194,11 @@ impl Task for EggTask {
     }
 
     fn score(&mut self, windows: Range<usize>, stride: usize) -> Result<Total> {
-        let text = sampled((*self.texts.held_out).as_ref(), windows, stride);
-        Ok(Total { sum: self.trainer.score(&text)? as f64, count: text.len().saturating_sub(1) as u64 })
+        let score = || {
+            let text = sampled((*self.texts.held_out).as_ref(), windows.clone(), stride);
+            Ok(Total { sum: self.trainer.score(&text)? as f64, count: text.len().saturating_sub(1) as u64 })
+        };
+        self.texts.watch.read(score).map_err(from_corpus)?
     }
 
     fn sampler(&mut self, seed: u64) -> Result<Sampler> {

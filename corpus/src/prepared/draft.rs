@@ -6,14 +6,14 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
+use super::{Corpus, HEADER_LEN};
 use crate::error::{Error, Result};
 use crate::hash::Hash;
-use crate::prepared::{self, Corpus, HEADER_LEN};
 
 /// How long another process's draft may stand still before this one writes its own. The other may be frozen.
-const PATIENCE: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(20);
-/// Syncing as the file grows keeps the last sync well within [`PATIENCE`].
+/// Syncing as the file grows keeps the last sync well within [`STALL_TIMEOUT`].
 const SYNC_EVERY: u64 = 256 << 20;
 
 /// A prepared file under a temporary name. It is removed unless it is published.
@@ -39,8 +39,9 @@ impl Draft {
     /// the draft itself, so a killed writer leaves nothing that the next does not reuse.
     pub(crate) fn claim(path: &Path, done: impl Fn() -> Option<Corpus>) -> Result<Claim> {
         let failed = |cause| Error::storage(path, cause);
-        let (mut size, mut since) = (0, Instant::now());
-        while since.elapsed() < PATIENCE {
+        let mut size = 0;
+        let mut last_growth = Instant::now();
+        while last_growth.elapsed() < STALL_TIMEOUT {
             if let Some(corpus) = done() {
                 return Ok(Claim::Done(corpus));
             }
@@ -52,14 +53,18 @@ impl Draft {
                 // The last holder may have renamed or removed the file since it was opened here.
                 Ok(()) if path.metadata().is_ok_and(|named| named.ino() == opened.ino()) => {
                     let draft = Self::start(file, path.to_owned()).map_err(failed)?;
-                    return Ok(done().map_or_else(|| Claim::Mine(Box::new(draft)), Claim::Done));
+                    return Ok(match done() {
+                        Some(corpus) => Claim::Done(corpus),
+                        None => Claim::Mine(Box::new(draft)),
+                    });
                 }
                 Ok(()) | Err(TryLockError::WouldBlock) => std::thread::sleep(POLL),
                 // Some network file systems have no locks.
                 Err(TryLockError::Error(_)) => break,
             }
             if opened.len() != size {
-                (size, since) = (opened.len(), Instant::now());
+                size = opened.len();
+                last_growth = Instant::now();
             }
         }
         Ok(Claim::Mine(Box::new(Self::unshared(path)?)))
@@ -120,12 +125,13 @@ impl Draft {
 
     fn flush(&mut self) -> Result<()> {
         self.hasher.update(&self.pending);
-        let mut written = self.file.write_all(&self.pending);
+        let failed = |cause| Error::storage(&self.path, cause);
+        self.file.write_all(&self.pending).map_err(failed)?;
         self.pending.clear();
         if self.hasher.count().is_multiple_of(SYNC_EVERY) {
-            written = written.and_then(|()| self.file.sync_data());
+            self.file.sync_data().map_err(failed)?;
         }
-        written.map_err(|cause| Error::storage(&self.path, cause))
+        Ok(())
     }
 
     /// The hash of the text so far.
@@ -137,15 +143,16 @@ impl Draft {
     /// Completes the file, and gives it its name in one step.
     pub(crate) fn publish(mut self, target: &Path) -> Result<Corpus> {
         let hash = self.hash()?;
-        let file = &self.file;
-        let header = prepared::map(file).map(|map| prepared::header(&map[HEADER_LEN..], hash));
-        header
-            .and_then(|header| file.write_all_at(&header, 0))
-            .and_then(|()| file.sync_all())
-            .and_then(|()| fs::rename(&self.path, target))
-            .map_err(|cause| Error::storage(target, cause))?;
+        self.write_header_and_rename(hash, target).map_err(|cause| Error::storage(target, cause))?;
         self.published = true;
         Corpus::open(target)
+    }
+
+    fn write_header_and_rename(&self, hash: Hash, target: &Path) -> io::Result<()> {
+        let header = super::header(&super::map(&self.file)?[HEADER_LEN..], hash);
+        self.file.write_all_at(&header, 0)?;
+        self.file.sync_all()?;
+        fs::rename(&self.path, target)
     }
 }
 

@@ -8,13 +8,25 @@
 //! | 24..56 | the text's BLAKE3 |
 //! | 56..64 | the [`spot_check`] |
 
+mod cache;
+mod draft;
+mod mapping;
+mod split;
+mod watch;
+
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use cache::{Cache, Incoming, Receive};
+pub(crate) use draft::{Claim, Draft};
+use mapping::Mapping;
 use memmap2::Mmap;
+pub use split::{Part, Split};
+use watch::Stamp;
+pub use watch::Watch;
 
 use crate::error::{Error, Result};
 use crate::hash::Hash;
@@ -22,16 +34,19 @@ use crate::hash::Hash;
 /// The first byte is not UTF-8, so no text file starts this way.
 pub(crate) const MAGIC: &[u8; 8] = b"\x89BROODC\n";
 const VERSION: u64 = 1;
-pub(crate) const HEADER_LEN: usize = 64;
+const HEADER_LEN: usize = 64;
+const REMEDY: &str = "copy it again, or make a new one with `brood prepare`";
 
-/// A run of bytes in a memory-mapped prepared file. Clones share the map.
+/// A run of bytes in a memory-mapped prepared file. Clones share the map. A [`Watch`] notices if the file changes.
 #[derive(Clone)]
 pub struct Corpus(Arc<Mapped>);
 
 struct Mapped {
     file: File,
-    map: Mmap,
+    map: Mapping,
     hash: Hash,
+    /// From before the file was first read.
+    stamp: Stamp,
     path: PathBuf,
 }
 
@@ -45,9 +60,10 @@ impl Corpus {
             return Err(Error::input(path, "a prepared corpus must be a regular file"));
         }
         let file = File::open(path).map_err(unreadable)?;
+        let stamp = Stamp::of(&file.metadata().map_err(unreadable)?);
         let map = map(&file).map_err(|cause| Error::Storage(format!("cannot map {}: {cause}", path.display())))?;
         let hash = check(&map).map_err(|cause| Error::input(path, cause))?;
-        Ok(Self(Arc::new(Mapped { file, map, hash, path: path.canonicalize().map_err(unreadable)? })))
+        Ok(Self(Arc::new(Mapped { file, map, hash, stamp, path: path.canonicalize().map_err(unreadable)? })))
     }
 
     /// The BLAKE3 of the text.
@@ -60,8 +76,34 @@ impl Corpus {
         &self.0.path
     }
 
-    pub(crate) fn file(&self) -> &File {
+    /// Reads all of the text, and checks it against its hash.
+    pub(crate) fn verify(&self) -> Result<()> {
+        if self.matches_hash() {
+            return Ok(());
+        }
+        Err(Error::input(
+            self.path(),
+            format!("the prepared corpus no longer has the text that it was made with; {REMEDY}"),
+        ))
+    }
+
+    fn matches_hash(&self) -> bool {
+        if self.as_ref().len() > 1 << 30 {
+            tracing::info!("checking {} against its hash", self.path().display());
+        }
+        Hash::from(blake3::hash(self.as_ref())) == self.hash()
+    }
+
+    fn file(&self) -> &File {
         &self.0.file
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.0.stamp
+    }
+
+    fn is_lost(&self) -> bool {
+        self.0.map.is_lost()
     }
 }
 
@@ -84,12 +126,13 @@ pub(crate) fn is_prepared(path: &Path) -> bool {
 }
 
 #[allow(unsafe_code)]
-pub(crate) fn map(file: &File) -> io::Result<Mmap> {
-    // SAFETY: a prepared file is never changed in place. A new one takes its name by a rename.
-    unsafe { Mmap::map(file) }
+fn map(file: &File) -> io::Result<Mapping> {
+    // SAFETY: brood never changes a prepared file in place: a new one takes its name by a rename. If another program
+    // does, any bytes are valid text, the map stays readable, and a `Watch` discards what was made of them.
+    Mapping::new(unsafe { Mmap::map(file) }?)
 }
 
-pub(crate) fn header(text: &[u8], hash: Hash) -> Vec<u8> {
+fn header(text: &[u8], hash: Hash) -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes(), &(text.len() as u64).to_le_bytes(), &hash.0, &spot_check(text, hash)].concat()
 }
 
@@ -108,12 +151,13 @@ fn spot_check(text: &[u8], hash: Hash) -> [u8; 8] {
 }
 
 fn check(file: &[u8]) -> std::result::Result<Hash, String> {
-    const REMEDY: &str = "copy it again, or make a new one with `brood prepare`";
     let Some((found, text)) = file.split_at_checked(HEADER_LEN).filter(|_| file.starts_with(MAGIC)) else {
         return Err(format!("not a whole prepared corpus; {REMEDY}"));
     };
     let word = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| found[at + i]));
-    let (version, len, hash) = (word(8), word(16), Hash(std::array::from_fn(|i| found[24 + i])));
+    let version = word(8);
+    let len = word(16);
+    let hash = Hash(std::array::from_fn(|i| found[24 + i]));
     if version != VERSION {
         return Err(format!("a prepared corpus of version {version}, but this brood reads {VERSION}; upgrade brood"));
     }
