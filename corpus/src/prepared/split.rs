@@ -21,8 +21,6 @@ const MAX_HELD_OUT: u64 = 4 << 20;
 /// One byte in this many is held out, up to [`MAX_HELD_OUT`].
 const ONE_IN: u64 = 20;
 const MAX_STRIPES: u64 = 64;
-/// Held-out text is scored in windows of this many bytes, so with stripes of whole windows none starts mid-window.
-const WINDOW: u64 = 1024;
 
 /// A corpus in two parts, which have no byte in common.
 #[derive(Clone)]
@@ -51,16 +49,20 @@ impl AsRef<[u8]> for Part {
 fn stripes(len: u64) -> (u64, u64) {
     // A score needs two bytes: one to read and one to predict.
     let share = (len / ONE_IN).clamp(2, MAX_HELD_OUT).min(len / 2);
-    match share / WINDOW {
+    match share / Split::STRIPE_UNIT {
         0 => (1, share),
-        windows => {
-            let each = windows.div_ceil(MAX_STRIPES);
-            (windows / each, each * WINDOW)
+        units => {
+            let each = units.div_ceil(MAX_STRIPES);
+            (units / each, each * Split::STRIPE_UNIT)
         }
     }
 }
 
 impl Split {
+    /// Stripes are multiples of this many bytes. It decides what stored runs train on, so it cannot follow a model's
+    /// scoring window: that must divide it, for no window to span two stripes.
+    pub const STRIPE_UNIT: u64 = 1024;
+
     /// The lengths of the training text and of the held-out text, for a corpus of `len` bytes.
     pub fn lengths(len: u64) -> (u64, u64) {
         let (count, each) = stripes(len);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brood_corpus::{Corpus, Watch};
+use brood_corpus::{Corpus, Split, Watch};
 use brood_egg::loss::SCORE_WINDOW;
 use brood_egg::{Settings, Shard, State};
 use brood_es::{Applied, Fitness, PairRange, StepSeed, Total};
@@ -23,6 +23,8 @@ const SAMPLE_TEMPERATURE: f64 = 0.7;
 
 /// A shard is long enough to time once it takes this long.
 const MIN_TIMED_SHARD: Duration = Duration::from_millis(10);
+
+const _: () = assert!(Split::STRIPE_UNIT.is_multiple_of(SCORE_WINDOW as u64), "a window would span two stripes");
 
 struct Texts {
     train: Text,
