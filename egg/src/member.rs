@@ -3,7 +3,7 @@
 use brood_es::Q16;
 
 use crate::loss::{byte_loss, score_windows};
-use crate::noise::{embedding_offset, product_gain, vector_offset};
+use crate::noise::{embedding_offset, linear_gain, vector_offset};
 use crate::role::ByRole;
 use crate::shape::{Layer, Matrix, VOCABULARY, Vector};
 use crate::shard::{Evaluation, Shard};
@@ -55,7 +55,7 @@ impl<'a> Member<'a> {
     }
 
     /// Reads a byte and gives the logits of the next.
-    pub fn step(&mut self, byte: u8) -> [i8; VOCABULARY] {
+    pub fn forward(&mut self, byte: u8) -> [i8; VOCABULARY] {
         let shape = self.model.shape();
         let mut x = self.embed(byte);
         for index in 0..shape.layers() {
@@ -71,7 +71,7 @@ impl<'a> Member<'a> {
 
     /// The summed cost of a window's bytes after the first, in 1/4096 bit.
     pub fn loss(mut self, window: &[u8]) -> u32 {
-        window.windows(2).map(|two| byte_loss(&self.step(two[0]), two[1])).sum()
+        window.windows(2).map(|two| byte_loss(&self.forward(two[0]), two[1])).sum()
     }
 
     fn embed(&self, byte: u8) -> Vec<i8> {
@@ -105,7 +105,7 @@ impl<'a> Member<'a> {
         let first = terms[0].0;
         let gain = self.perturbation.map_or(0, |p| {
             p.sign
-                * product_gain(terms.iter().map(|(matrix, x)| dot(x, &p.noise[matrix.b..])).sum(), p.scales[first.role])
+                * linear_gain(terms.iter().map(|(matrix, x)| dot(x, &p.noise[matrix.b..])).sum(), p.scales[first.role])
         });
         (0..first.rows).map(move |row| {
             let sum: i32 = terms.iter().map(|&(matrix, x)| dot(x, self.model.row(matrix, row))).sum();

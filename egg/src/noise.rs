@@ -6,7 +6,7 @@ use brood_es::Q16;
 /// What the + member adds to a linear layer's output, in units of `a`, given `dot` = x·b: `dot`/128 at a scale of 1.
 /// It stops at 16 bits so that devices can use their packed multiplies.
 #[inline]
-pub fn product_gain(dot: i32, scale: Q16) -> i32 {
+pub fn linear_gain(dot: i32, scale: Q16) -> i32 {
     ((i64::from(dot) * i64::from(scale.0) + (1 << 22)) >> 23).clamp(-32767, 32767) as i32
 }
 

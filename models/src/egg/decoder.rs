@@ -53,7 +53,7 @@ impl<M: Borrow<Model>> EggDecoder<M> {
         }
         let (mut logits, mut logprobs) = ([0.0; VOCABULARY], Vec::new());
         for (index, &id) in feed.ids.iter().enumerate() {
-            logits = member.step(id as u8).map(|logit| f32::from(logit) * NATS_PER_LOGIT);
+            logits = member.forward(id as u8).map(|logit| f32::from(logit) * NATS_PER_LOGIT);
             if let Want::Logprobs(targets) = feed.want {
                 logprobs.push(logprob(&logits, targets[index]));
             }

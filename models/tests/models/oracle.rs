@@ -34,7 +34,7 @@ fn assert_agrees(model: &Model, results: &Value) {
     assert_eq!(weights_hash(model), results["weights_hash"]);
 
     let mut member = Member::new(model, None);
-    let logits: Vec<u8> = text.bytes().flat_map(|byte| member.step(byte)).map(i8::cast_unsigned).collect();
+    let logits: Vec<u8> = text.bytes().flat_map(|byte| member.forward(byte)).map(i8::cast_unsigned).collect();
     assert_eq!(blake3::hash(&logits).to_hex().as_str(), results["logits_hash"]);
 
     let text = text.repeat(expected["repeats"].as_u64().unwrap() as usize);

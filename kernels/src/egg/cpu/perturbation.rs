@@ -1,6 +1,6 @@
 //! A batch's noise, turned so that each pair has a lane.
 
-use brood_egg::noise::{product_gain, vector_offset};
+use brood_egg::noise::{linear_gain, vector_offset};
 use brood_egg::{ByRole, Matrix, Shape, Vector, round_master};
 use brood_es::Q16;
 
@@ -82,7 +82,7 @@ impl<I: Isa> Factors<I> {
         }
         each!(side < 2 => {
             let dots = sums[side][0].add(sums[side][1]).add(sums[side][2]).add(sums[side][3]);
-            signed(side, zero, I::V::from_fn(|lane| product_gain(dots.lanes()[lane], self.scale))).short()
+            signed(side, zero, I::V::from_fn(|lane| linear_gain(dots.lanes()[lane], self.scale))).short()
         })
     }
 

@@ -21,7 +21,7 @@ struct Gate {
     template <class Weights, class Finish>
     DEVICE void run(u32 scale, Weights& tape, int offset, const Fragment (&u)[GROUPS], const Fragment (&h)[GROUPS],
                     const Fragment (&biases)[GROUPS], Finish finish) {
-        const Both gain = product_gain(scale, state_b.dot(h, input_b.dot(u)));
+        const Both gain = linear_gain(scale, state_b.dot(h, input_b.dot(u)));
         product<GROUPS, 2 * GROUPS>(
             tape, offset, [&](int group) { return group < GROUPS ? u[group] : h[group - GROUPS]; },
             [&](int group) {

@@ -45,7 +45,7 @@ KERNEL(THREADS) head(Batch batch, Vector norm_gains, Matrix matrix, const Tables
         const int next_byte = window_byte(batch, time + 1);
         residual.load(u);
         norm(u, gains);
-        const Both gain = product_gain(matrix.scale, b.dot(u));
+        const Both gain = linear_gain(matrix.scale, b.dot(u));
         Both highest = {{-(128 << SHIFT), -(128 << SHIFT)}};
         product<LOGIT_GROUPS, GROUPS>(
             tape, 0, [&](int group) { return u[group]; }, [&](int group) { return perturbation(gain, a[group]); },

@@ -16,7 +16,7 @@ KERNEL(THREADS) mlp(Batch batch, Vector norm_gains, Matrix up, Matrix down) {
     for_each_time(batch, [&](u32, Residual residual) {
         residual.load(u);
         norm(u, gains);
-        const Both up_gain = product_gain(up.scale, up_b.dot(u));
+        const Both up_gain = linear_gain(up.scale, up_b.dot(u));
         Both wide_dot = {};
         product<WIDE_GROUPS, GROUPS>(
             tape, 0, [&](int group) { return u[group]; }, [&](int group) { return perturbation(up_gain, up_a[group]); },
@@ -24,7 +24,7 @@ KERNEL(THREADS) mlp(Batch batch, Vector norm_gains, Matrix up, Matrix down) {
                 add_dot(wide_dot, wide[group] = narrow_group<UP_SHIFT>(sums), down_b[group]);
             });
 
-        const Both down_gain = product_gain(down.scale, wide_dot);
+        const Both down_gain = linear_gain(down.scale, wide_dot);
         product<GROUPS, WIDE_GROUPS>(
             tape, MATRIX_BYTES, [&](int group) { return wide[group]; },
             [&](int group) { return perturbation(down_gain, down_a[group]); },

@@ -59,7 +59,7 @@ DEVICE void make_vector(Fragment (&out)[GROUPS], const Batch& batch, Vector vect
 }
 
 // What each member adds to a product's output in units of `a`, from the thread's part of x·b.
-DEVICE Both product_gain(u32 scale, Both dot) {
+DEVICE Both linear_gain(u32 scale, Both dot) {
     const auto gain = [&](int part) {
         return max(-32767, min(32767, int((i64(quad_sum(part)) * int(scale) + (1 << 22)) >> 23)));
     };
