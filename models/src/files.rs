@@ -7,6 +7,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
+use crate::python_json;
 
 /// The most that a file of settings may hold.
 pub(crate) const MAX_SETTINGS_BYTES: u64 = 16 << 20;
@@ -55,7 +56,7 @@ pub(crate) fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
 }
 
 pub(crate) fn read_json(path: &Path, max_bytes: u64) -> Result<Map<String, Value>> {
-    serde_json::from_str(&read_text(path, max_bytes)?)
+    python_json::parse(&read_text(path, max_bytes)?)
         .map_err(|error| Error::file(path, format!("not a JSON object: {error}")))
 }
 

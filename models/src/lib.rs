@@ -1,4 +1,4 @@
-//! Loads EGG, Llama, Mistral, Qwen3.5, Gemma 4 and OpenELM models, and generates text with them.
+//! Loads EGG, Llama, Mistral, Qwen, Gemma and OpenELM models, and generates text with them.
 //!
 //! ```no_run
 //! use brood_models::{Feed, Message, Model, Prompt, Sampling};
@@ -29,6 +29,7 @@ mod hub;
 mod model;
 mod open;
 mod options;
+mod python_json;
 mod text;
 
 pub use error::{Error, Result};

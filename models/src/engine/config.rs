@@ -4,63 +4,18 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use brood_kernels::llm::{Dtype, Function, MAX_HEAD, MAX_WIDTH};
 use serde_json::{Map, Value};
 
+use super::unused_settings::{Verdict, judge};
 use crate::error::{Error, OptionName, Result};
 use crate::files::{MAX_SETTINGS_BYTES, read_json};
+use crate::python_json::is_infinity;
 
 const MAX_LAYERS: usize = 1024;
-
-/// Parts of the names of settings that do not reach a decoder's logits.
-const HARMLESS: &[&str] = &[
-    "architectures",
-    "attn_implementation",
-    "auto_map",
-    "chunk_size_feed_forward",
-    "cache",
-    "dropout",
-    "dtype",
-    "gradient_checkpointing",
-    "id2label",
-    "initializer_range",
-    "is_llama_config",
-    "label2id",
-    "max_window_layers",
-    "model_type",
-    "mtp_",
-    "name_or_path",
-    "output_attentions",
-    "output_hidden_states",
-    "pretraining_tp",
-    "problem_type",
-    "return_dict",
-    "token_id",
-    "transformers",
-    "unsloth",
-];
-
-/// Parts of the names of settings that do. One that no family asks for is refused; other unknown ones get a warning.
-const MATHEMATICAL: &[&str] = &[
-    "_act",
-    "activation",
-    "alibi",
-    "attention",
-    "attn",
-    "bias",
-    "clip",
-    "logit",
-    "multiplier",
-    "norm",
-    "qk",
-    "residual",
-    "rope",
-    "rotary",
-    "scal",
-    "softcap",
-    "window",
-];
+const MAX_TOKENS: usize = 1 << 30;
 
 /// A JSON object of settings. A null counts as absent.
 pub(super) struct Config {
@@ -69,6 +24,10 @@ pub(super) struct Config {
     prefix: String,
     settings: Map<String, Value>,
     asked: RefCell<BTreeSet<String>>,
+    /// For a `text_config`, the multimodal model's settings around it.
+    outer: Option<Box<Config>>,
+    /// Those of the whole file.
+    warnings: Rc<RefCell<BTreeSet<String>>>,
 }
 
 impl Config {
@@ -78,15 +37,47 @@ impl Config {
             prefix: String::new(),
             settings: read_json(path, MAX_SETTINGS_BYTES)?,
             asked: RefCell::default(),
+            outer: None,
+            warnings: Rc::default(),
         })
+    }
+
+    /// The file, the setting and its value, followed by `remark`.
+    fn describe(&self, key: &str, remark: impl Display) -> String {
+        let value = self.settings.get(key).map_or("not set".into(), Value::to_string);
+        let shown: String = value.chars().take(80).collect();
+        let ellipsis = if shown.len() < value.len() { "…" } else { "" };
+        let name = format!("{}{key}", self.prefix);
+        format!("{}: {} is {shown}{ellipsis}, {remark}", self.path.display(), name.escape_debug())
     }
 
     /// An error that shows the setting and its value, followed by `problem`.
     pub(super) fn refuse(&self, key: &str, problem: impl Display) -> Error {
-        let value = self.settings.get(key).map_or("not set".into(), Value::to_string);
-        let shown: String = value.chars().take(80).collect();
-        let (cut, name) = (if shown.len() < value.len() { "…" } else { "" }, format!("{}{key}", self.prefix));
-        Error::Input(format!("{}: {} is {shown}{cut}, {problem}", self.path.display(), name.escape_debug()))
+        Error::Input(self.describe(key, problem))
+    }
+
+    fn warn(&self, key: &str, remark: impl Display) {
+        self.warnings.borrow_mut().insert(self.describe(key, remark));
+    }
+
+    /// For a setting that brood applies to a family in which `transformers` does not.
+    pub(super) fn warn_of_difference(&self, key: &str) {
+        self.warn(key, "which brood applies, though transformers ignores it in this model; remove it to match");
+    }
+
+    /// Declares that the family has no use for settings that others have. One that is set gets a warning.
+    pub(super) fn tolerate(&self, keys: &[&str]) {
+        for key in self.unasked().into_iter().filter(|key| keys.contains(key)) {
+            self.warn(key, "which is not used, as in transformers");
+        }
+        self.ignore(keys);
+    }
+
+    /// A config is read more than once, so its warnings wait for this call.
+    pub(super) fn log_warnings(&self) {
+        for warning in self.warnings.take() {
+            tracing::warn!("{warning}");
+        }
     }
 
     /// Whether the key is there, even as a null.
@@ -94,12 +85,19 @@ impl Config {
         self.settings.contains_key(key)
     }
 
-    /// The keys whose values are more than null, false or empty.
+    /// Whether the key's value is more than null, false or empty.
+    pub(super) fn is_set(&self, key: &str) -> bool {
+        match self.settings.get(key) {
+            None | Some(Value::Null | Value::Bool(false)) => false,
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(Value::Object(entries)) => !entries.is_empty(),
+            Some(_) => true,
+        }
+    }
+
+    /// The keys that are [set](Self::is_set).
     pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
-        let is_off = |value: &Value| {
-            matches!(value, Value::Null | Value::Bool(false)) || value.as_array().is_some_and(Vec::is_empty)
-        };
-        self.settings.iter().filter(move |(_, value)| !is_off(value)).map(|(key, _)| key.as_str())
+        self.settings.keys().map(String::as_str).filter(|key| self.is_set(key))
     }
 
     /// Declares that settings do not change this model's logits.
@@ -107,18 +105,26 @@ impl Config {
         self.asked.borrow_mut().extend(keys.iter().map(|&key| key.to_owned()));
     }
 
-    /// Takes over a setting of the object that holds this one.
-    pub(super) fn inherit(&mut self, outer: &Self, key: &str) {
-        self.settings.extend(outer.settings.get(key).filter(|value| !value.is_null()).map(|v| (key.into(), v.clone())));
+    /// Makes this the `text_config` of `outer`, whose `inherited` settings win over its own.
+    pub(super) fn within(mut self, outer: Self, inherited: &[&str]) -> Self {
+        for &key in inherited {
+            if let Some(value) = outer.settings.get(key).filter(|value| !value.is_null()) {
+                self.settings.insert(key.into(), value.clone());
+            }
+        }
+        Self { outer: Some(outer.into()), ..self }
     }
 
-    /// Refuses a setting of the maths that lies in the outer object, where it has no effect, unless it is here too.
-    pub(super) fn refuse_misplaced(&self, outer: &Self) -> Result<()> {
-        let differs = |key: &&str| outer.settings.get(*key) != self.settings.get(*key);
-        let misplaced =
-            outer.keys().filter(differs).find(|key| is_among(MATHEMATICAL, key) && !is_among(HARMLESS, key));
-        let advice = format!("but has no effect there; move it into {}", self.prefix.trim_end_matches('.'));
-        misplaced.map_or(Ok(()), |key| Err(outer.refuse(key, advice)))
+    pub(super) fn is_text_config(&self) -> bool {
+        self.outer.is_some()
+    }
+
+    /// These settings, and those of `base` that they lack.
+    pub(super) fn over(mut self, base: Option<Self>) -> Self {
+        for (key, value) in base.into_iter().flat_map(|base| base.settings) {
+            self.settings.entry(key).or_insert(value);
+        }
+        self
     }
 
     fn get<'a, T>(&'a self, key: &str, kind: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
@@ -133,6 +139,8 @@ impl Config {
             prefix: format!("{}{key}.", self.prefix),
             settings: settings.clone(),
             asked: RefCell::default(),
+            outer: None,
+            warnings: self.warnings.clone(),
         }))
     }
 
@@ -149,6 +157,13 @@ impl Config {
         self.get(key, "a positive number", positive)
     }
 
+    /// The same for a cap or a weight that 0 and infinity switch off.
+    pub(super) fn limit(&self, key: &str) -> Result<Option<f64>> {
+        self.ignore(&[key]);
+        let is_off = self.settings.get(key).is_some_and(|value| value.as_f64() == Some(0.0) || is_infinity(value));
+        if is_off { Ok(None) } else { self.number(key) }
+    }
+
     pub(super) fn whole(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
         self.get(key, &format!("a whole number from {least} to {most}"), |value| whole(value, least, most))
     }
@@ -158,9 +173,12 @@ impl Config {
         Ok(self.whole(key, 1, MAX_WIDTH)?.unwrap_or(default))
     }
 
-    /// A length in tokens.
+    /// A length in tokens. One that no sequence can reach, such as infinity, is as good as the longest.
     pub(super) fn tokens(&self, key: &str) -> Result<Option<usize>> {
-        self.whole(key, 1, 1 << 30)
+        self.get(key, "a whole number above 0", |value| {
+            let is_endless = is_infinity(value) || value.as_f64().is_some_and(|tokens| tokens > MAX_TOKENS as f64);
+            if is_endless { Some(MAX_TOKENS) } else { whole(value, 1, MAX_TOKENS) }
+        })
     }
 
     pub(super) fn layers(&self, key: &str, default: usize) -> Result<usize> {
@@ -190,7 +208,9 @@ impl Config {
             None => Ok(default),
             Some("silu" | "swish") => Ok(Function::Silu),
             Some("gelu" | "gelu_python") => Ok(Function::Gelu),
-            Some("gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_new" | "gelu_fast") => Ok(Function::GeluTanh),
+            Some("gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_new" | "gelu_fast" | "gelu_accurate") => {
+                Ok(Function::GeluTanh)
+            }
             Some(_) => Err(self.refuse(key, "but the activations are silu, gelu and gelu_pytorch_tanh")),
         }
     }
@@ -225,8 +245,29 @@ impl Config {
     /// Whether each layer has full attention, rather than the `other` kind.
     pub(super) fn full_layers(&self, layers: usize, other: &str) -> Result<Option<Vec<bool>>> {
         self.list("layer_types", layers, &format!("full_attention or {other}"), |value| {
-            value.as_str().filter(|&kind| kind == other || kind == "full_attention").map(|kind| kind != other)
+            // `attention` and `mamba` are older names.
+            match value.as_str()? {
+                "full_attention" | "attention" => Some(true),
+                "mamba" if other == "linear_attention" => Some(false),
+                layer_type => (layer_type == other).then_some(false),
+            }
         })
+    }
+
+    /// The same for a config that may say instead, under `interval_key`, that every so many layers one is full.
+    pub(super) fn full_layers_or_every(
+        &self,
+        layers: usize,
+        other: &str,
+        interval_key: &str,
+        default_interval: usize,
+    ) -> Result<Vec<bool>> {
+        self.ignore(&[interval_key]);
+        if let Some(listed) = self.full_layers(layers, other)? {
+            return Ok(listed);
+        }
+        let interval = self.size(interval_key, default_interval)?;
+        Ok((1..=layers).map(|count| count % interval == 0).collect())
     }
 
     fn unasked(&self) -> Vec<&str> {
@@ -238,22 +279,30 @@ impl Config {
     }
 
     /// Refuses any setting that was not asked for.
-    pub(super) fn exhaust(&self) -> Result<()> {
+    pub(super) fn refuse_unused(&self) -> Result<()> {
         self.unasked().first().map_or(Ok(()), |key| Err(self.unsupported(key)))
     }
 
-    /// The settings that were not asked for and may or may not matter. One that surely does is an error.
-    pub(super) fn unknown(&self) -> Result<Vec<&str>> {
-        let unknown: Vec<_> = self.unasked().into_iter().filter(|key| !is_among(HARMLESS, key)).collect();
-        match unknown.iter().find(|key| is_among(MATHEMATICAL, key)) {
-            Some(key) => Err(self.unsupported(key)),
-            None => Ok(unknown),
+    /// Warns of the settings that were not asked for, and refuses those that belong to another architecture.
+    pub(super) fn check_unused(&self) -> Result<()> {
+        for key in self.unasked() {
+            match judge(key, &self.settings[key]) {
+                Verdict::Ignore => {}
+                Verdict::Warn => self.warn(key, "which is not used, as in transformers"),
+                Verdict::Refuse => return Err(self.unsupported(key)),
+            }
         }
+        if let Some(outer) = &self.outer {
+            for key in outer.unasked() {
+                let value = &outer.settings[key];
+                let is_misplaced = self.asked.borrow().contains(key) && self.settings.get(key) != Some(value);
+                if is_misplaced && judge(key, value) != Verdict::Ignore {
+                    outer.warn(key, "but has no effect there, as in transformers; move it into text_config");
+                }
+            }
+        }
+        Ok(())
     }
-}
-
-fn is_among(parts: &[&str], key: &str) -> bool {
-    parts.iter().any(|part| key.contains(part))
 }
 
 fn positive(value: &Value) -> Option<f64> {

@@ -3,7 +3,9 @@
 mod checkpoint;
 mod config;
 mod family;
+mod names;
 mod rope;
+mod unused_settings;
 mod wiring;
 
 use std::path::Path;
@@ -118,7 +120,7 @@ impl Decoder for Engine {
 pub fn check_config(path: &Path) -> Result<()> {
     let (family, config) = family::identify(Config::open(path)?)?;
     family(&config, &mut Wiring::new(Weights::Random { seed: 0, dtype: Dtype::F32 }, None, path))?;
-    config.unknown().map(drop)
+    config.check_unused()
 }
 
 /// Puts the checkpoint in `folder` on a device.
@@ -137,12 +139,11 @@ fn wire(folder: &Path, options: &LoadOptions) -> Result<(Program, Capacity)> {
         None => Weights::Stored(Checkpoint::open(folder)?),
     };
     let mut wiring = Wiring::new(weights, options.dtype, folder);
-    let reach = family(&config, &mut wiring)?;
-    for key in config.unknown()? {
-        tracing::warn!("{}: the setting {key:?} is unknown, and is not used", path.display());
-    }
-    let context = options.context.unwrap_or(reach.tokens.max(options.least_context));
-    let (program, context) = (wiring.finish(), reach.context(context)?);
+    let max_positions = family(&config, &mut wiring)?;
+    config.check_unused()?;
+    config.log_warnings();
+    let context = options.context.unwrap_or(max_positions.tokens.max(options.least_context));
+    let (program, context) = (wiring.finish(), max_positions.context(context)?);
     let cache = float.unwrap_or(program.dtype());
     Ok((program, Capacity { slots: options.slots, context, sinks: options.sinks, kv_dtype: cache }))
 }
@@ -151,14 +152,16 @@ fn wire(folder: &Path, options: &LoadOptions) -> Result<(Program, Capacity)> {
 mod tests {
     use super::*;
 
-    /// Gemma's two are the norm and the sum that make the per-layer inputs, once for each token.
+    /// Gemma 4's two are the norm and the sum that make the per-layer inputs, once for each token.
     #[test]
     fn every_layer_of_the_real_models_is_fused() {
-        for (name, unfused) in [("Mistral-7B-v0.1", 0), ("Qwen3.5-0.8B", 0), ("OpenELM-270M", 0), ("Gemma-4-E2B", 2)] {
-            let config = format!("{}/tests/engine/configs/{name}.json", env!("CARGO_MANIFEST_DIR"));
+        for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/engine/configs")).unwrap() {
+            let config = file.unwrap().path();
+            let name = config.file_stem().unwrap().display().to_string();
+            let unfused = if name == "Gemma-4-E2B" { 2 } else { 0 };
             for dtype in [None, Some(Dtype::F16), Some(Dtype::Int8)] {
                 let options = LoadOptions { dtype, random_weights: Some(0), ..LoadOptions::default() };
-                let (program, capacity) = wire(config.as_ref(), &options).unwrap();
+                let (program, capacity) = wire(&config, &options).unwrap();
                 assert_eq!(program.unfused_operations(capacity).unwrap(), unfused, "{name} in {dtype:?}");
             }
         }

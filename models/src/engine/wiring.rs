@@ -9,6 +9,7 @@ use brood_es::noise::split_mix;
 use brood_kernels::llm::{Dtype, Function, MAX_WIDTH, Matrix, MatrixId, Program, RandomValues, Value, Values};
 
 use super::checkpoint::{Checkpoint, Tensor};
+use super::names::split_prefix;
 use crate::error::{Error, Result};
 
 const HEAD: &str = "lm_head.weight";
@@ -62,19 +63,30 @@ impl Wiring {
     }
 
     /// The rows and columns of a stored matrix.
-    pub(super) fn sides(&self, name: &str) -> Option<[usize; 2]> {
+    pub(super) fn matrix_shape(&self, name: &str) -> Option<[usize; 2]> {
         self.tensor(name)?.shape[..].try_into().ok()
     }
 
-    /// The first of `roots` that has layers under it, or else the first.
-    pub(super) fn root(&mut self, roots: &[&'static str]) -> &'static str {
-        let has_layers = |root: &&&str| match &self.weights {
-            Weights::Stored(Checkpoint(all)) => all.keys().any(|name| name.starts_with(&format!("{root}.layers."))),
-            Weights::Random { .. } => true,
+    /// The names of the stored tensors.
+    fn names(&self) -> impl Iterator<Item = &str> {
+        let tensors = match &self.weights {
+            Weights::Stored(Checkpoint(tensors)) => Some(tensors),
+            Weights::Random { .. } => None,
         };
-        let root = roots.iter().find(has_layers).unwrap_or(&roots[0]);
-        self.layers = format!("{root}.layers.");
-        root
+        tensors.into_iter().flat_map(|tensors| tensors.keys().map(String::as_str))
+    }
+
+    /// What the names of the text model's tensors start with. It is `usual` unless the layers are stored otherwise.
+    pub(super) fn root(&mut self, usual: &str) -> Result<String> {
+        let layers = self.names().map(split_prefix).filter(|(_, name)| name.starts_with("layers."));
+        let roots: BTreeSet<&str> = layers.map(|(prefix, _)| prefix).collect();
+        if roots.len() > 1 && !roots.contains(usual) {
+            let problem = format!("the checkpoint has layers under each of {roots:?}; save one model alone");
+            return Err(Error::file(&self.source, problem));
+        }
+        let root = if roots.contains(usual) { usual } else { roots.first().unwrap_or(&usual) }.to_owned();
+        self.layers = format!("{root}layers.");
+        Ok(root)
     }
 
     /// Declares that a checkpoint may hold a tensor that nothing needs.
@@ -94,7 +106,10 @@ impl Wiring {
             return Ok(Arc::new(RandomValues { dtype, seed, deviation }));
         }
         let Some(tensor) = self.tensor(name) else {
-            return Err(Error::Input(format!("{source}: the checkpoint has no tensor {name}; {}", self.why_missing())));
+            return Err(Error::Input(format!(
+                "{source}: the checkpoint has no tensor {name}; {}",
+                self.why_missing(name)
+            )));
         };
         let values = tensor.values(name)?;
         if tensor.shape != shape {
@@ -104,15 +119,15 @@ impl Wiring {
         Ok(values)
     }
 
-    fn why_missing(&self) -> &'static str {
-        let has = |parts: &[&str]| match &self.weights {
-            Weights::Stored(Checkpoint(all)) => all.keys().any(|name| parts.iter().any(|part| name.contains(part))),
-            Weights::Random { .. } => false,
-        };
+    fn why_missing(&self, missing: &str) -> &'static str {
+        let has = |parts: &[&str]| self.names().any(|name| parts.iter().any(|part| name.contains(part)));
         if has(&[".qweight", ".weight_packed"]) {
             "it is quantised, which is not supported; use one in f32, f16 or bf16"
         } else if has(&[".experts."]) {
             "it is a mixture of experts, which is not supported; use a dense model"
+        } else if missing == HEAD {
+            "it was saved without its head, which config.json does not tie to the embeddings; save it from \
+             AutoModelForCausalLM"
         } else {
             "check that config.json belongs to these weights"
         }
@@ -165,29 +180,42 @@ impl Wiring {
         Ok(self.norm(x, gain, epsilon))
     }
 
+    /// The same for a norm whose gain is 1 more than its weight.
+    pub(super) fn zero_centered_rms_norm(&mut self, name: &str, x: Value, width: usize, epsilon: f32) -> Result<Value> {
+        let weight = self.vector(&format!("{name}.weight"), &[width], 0.0)?;
+        Ok(self.norm(x, weight.iter().map(|weight| 1.0 + weight).collect(), epsilon))
+    }
+
     /// The module `name`, a gated MLP.
     pub(super) fn mlp(
         &mut self,
         name: &str,
         x: Value,
-        inner: usize,
+        intermediate: usize,
         function: Function,
         has_bias: bool,
     ) -> Result<Value> {
-        let gate = self.linear(&format!("{name}.gate_proj"), x, inner, has_bias)?;
-        let up = self.linear(&format!("{name}.up_proj"), x, inner, has_bias)?;
+        let gate = self.linear(&format!("{name}.gate_proj"), x, intermediate, has_bias)?;
+        let up = self.linear(&format!("{name}.up_proj"), x, intermediate, has_bias)?;
         let gated = self.gate(gate, function, up);
         self.linear(&format!("{name}.down_proj"), gated, x.width(), has_bias)
     }
 
     /// The table of embeddings and the head. A tied pair may be stored under either name, or under both.
-    pub(super) fn ends(&mut self, table: &str, vocabulary: usize, hidden: usize, tied: bool) -> Result<[MatrixId; 2]> {
-        let stored = [table, HEAD].map(|name| self.tensor(name).is_some());
+    pub(super) fn embeddings_and_head(
+        &mut self,
+        table: &str,
+        vocabulary: usize,
+        hidden: usize,
+        tied: bool,
+    ) -> Result<[MatrixId; 2]> {
+        let head = self.names().find(|name| split_prefix(name).1 == HEAD).unwrap_or(HEAD).to_owned();
+        let stored = [table, &head].map(|name| self.tensor(name).is_some());
         let mut matrix = |name| self.stack(name, [vocabulary], hidden).map(|[matrix]| matrix);
         match stored {
-            [false, true] if tied => Ok([matrix(HEAD)?; 2]),
+            [false, true] if tied => Ok([matrix(&head)?; 2]),
             [_, false] if tied => Ok([matrix(table)?; 2]),
-            _ => Ok([matrix(table)?, matrix(HEAD)?]),
+            _ => Ok([matrix(table)?, matrix(&head)?]),
         }
     }
 

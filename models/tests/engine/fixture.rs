@@ -9,8 +9,19 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const ALL: [&str; 8] =
-    ["llama", "mistral", "qwen3_5", "gemma4", "openelm", "llama_odd", "qwen3_5_odd", "gemma4_odd"];
+pub const ALL: [&str; 11] = [
+    "llama",
+    "mistral",
+    "qwen3_5",
+    "gemma4",
+    "openelm",
+    "llama_odd",
+    "qwen3_5_odd",
+    "gemma4_odd",
+    "qwen2_odd",
+    "qwen3_odd",
+    "gemma3_odd",
+];
 
 pub fn path(name: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("BROOD_FIXTURES").unwrap_or("tests/fixtures".into())).join(name)

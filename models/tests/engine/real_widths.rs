@@ -1,7 +1,7 @@
 //! The GPU against the CPU, with random weights at the widths of real models and a few of their layers.
 
 use brood_kernels::Device;
-use brood_models::engine::{Dtype, LoadOptions, check_config, load};
+use brood_models::engine::{Dtype, LoadOptions, load};
 use serde_json::{Value, json};
 
 use crate::fixture::{self, distance};
@@ -14,18 +14,12 @@ const F32_TOLERANCE: f32 = 2e-4;
 const BF16_TOLERANCE: f32 = 1.0 / 16.0;
 
 const MISTRAL: &str = include_str!("configs/Mistral-7B-v0.1.json");
-const QWEN: &str = include_str!("configs/Qwen3.5-0.8B.json");
-const GEMMA: &str = include_str!("configs/Gemma-4-E2B.json");
+const QWEN3_5: &str = include_str!("configs/Qwen3.5-0.8B.json");
+const GEMMA4: &str = include_str!("configs/Gemma-4-E2B.json");
+const QWEN2: &str = include_str!("configs/Qwen2.5-0.5B.json");
+const QWEN3: &str = include_str!("configs/Qwen3-1.7B.json");
+const GEMMA3: &str = include_str!("configs/Gemma-3-1B.json");
 const OPENELM: &str = include_str!("configs/OpenELM-270M.json");
-
-#[test]
-fn real_configs_are_understood() {
-    for config in [MISTRAL, QWEN, GEMMA, OPENELM] {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, config).unwrap();
-        assert_eq!(check_config(file.path()), Ok(()));
-    }
-}
 
 fn compare(gpu: &Device, config: &str, changes: &Value) {
     let (mut config, file) = (serde_json::from_str(config).unwrap(), tempfile::NamedTempFile::new().unwrap());
@@ -61,16 +55,31 @@ mod cuda {
     }
 
     #[test]
+    fn qwen2() {
+        on_gpu(|gpu| compare(gpu, QWEN2, &json!({"num_hidden_layers": 1})));
+    }
+
+    #[test]
+    fn qwen3() {
+        on_gpu(|gpu| compare(gpu, QWEN3, &json!({"num_hidden_layers": 1})));
+    }
+
+    #[test]
+    fn gemma3() {
+        on_gpu(|gpu| compare(gpu, GEMMA3, &json!({"num_hidden_layers": 2, "sliding_window_pattern": 2})));
+    }
+
+    #[test]
     fn qwen3_5() {
         let kinds = ["linear_attention", "full_attention"];
-        on_gpu(|gpu| compare(gpu, QWEN, &json!({"num_hidden_layers": 2, "layer_types": kinds})));
+        on_gpu(|gpu| compare(gpu, QWEN3_5, &json!({"num_hidden_layers": 2, "layer_types": kinds})));
     }
 
     #[test]
     fn gemma4() {
         let kinds = ["sliding_attention", "full_attention", "full_attention"];
         on_gpu(|gpu| {
-            compare(gpu, GEMMA, &json!({"num_hidden_layers": 3, "num_kv_shared_layers": 1, "layer_types": kinds}))
+            compare(gpu, GEMMA4, &json!({"num_hidden_layers": 3, "num_kv_shared_layers": 1, "layer_types": kinds}))
         });
     }
 

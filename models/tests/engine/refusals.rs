@@ -61,6 +61,8 @@ fn settings_that_cannot_be_honoured_are_named() {
         ("llama", json!({"hidden_act": "relu2"}), &["hidden_act", "relu2"]),
         ("llama", json!({"num_key_value_heads": 3}), &["num_key_value_heads"]),
         ("llama", json!({"num_hidden_layers": 1_000_000_000}), &["num_hidden_layers"]),
+        ("llama", json!({"is_causal": false}), &["is_causal"]),
+        ("gemma3_odd", json!({"use_bidirectional_attention": true}), &["use_bidirectional_attention"]),
         ("mistral", json!({"num_local_experts": 8}), &["mixture-of-experts"]),
         ("qwen3_5", json!({"attn_output_gate": false}), &["text_config.attn_output_gate"]),
         ("qwen3_5", json!({"layer_types": ["full_attention"]}), &["layer_types"]),
@@ -77,22 +79,50 @@ fn settings_that_cannot_be_honoured_are_named() {
 }
 
 #[test]
-fn a_setting_outside_the_text_config_is_not_passed_over() {
-    let copy = fixture::changed("qwen3_5", &json!({}));
-    let (path, mut config) =
-        (copy.path().join("config.json"), fixture::read::<Value>(&copy.path().join("config.json")));
-    config["rms_norm_eps"] = config["text_config"]["rms_norm_eps"].clone();
-    fs::write(&path, config.to_string()).unwrap();
-    assert_eq!(check_config(&path), Ok(()));
-    config["rope_scaling"] = json!({"rope_type": "yarn", "factor": 4});
-    fs::write(&path, config.to_string()).unwrap();
-    assert_names(check_config(&path), &["rope_scaling", "text_config"]);
+fn settings_that_change_no_arithmetic_never_stop_a_load() {
+    let harmless = r#"{"_flash_attn_2_enabled": true, "attention_sink_note": "x", "max_grad_norm": Infinity,
+        "best_loss": NaN, "loss_scale": -Infinity, "_experts_implementation": "eager", "num_experts": 1,
+        "quantization_config": {}, "logit_scale": 1.0, "is_causal": true, "note": "\udc80", "#;
+    for name in ["llama_odd", "qwen2_odd", "gemma3_odd", "gemma4_odd"] {
+        let add = |folder: &Path| {
+            let config = fs::read_to_string(folder.join("config.json")).unwrap();
+            fs::write(folder.join("config.json"), config.replacen('{', harmless, 1)).unwrap();
+        };
+        assert_eq!(after(name, add).unwrap(), after(name, |_| {}).unwrap());
+    }
+}
+
+#[test]
+fn a_model_under_another_prefix_gives_the_same_logits() {
+    for name in ["qwen2_odd", "qwen3_odd", "gemma3_odd"] {
+        let clean = after(name, |_| {}).unwrap();
+        for (body, head) in [
+            ("", "lm_head."),
+            ("language_model.model.", "language_model.lm_head."),
+            ("model.language_model.", "lm_head."),
+            ("_orig_mod.model.", "_orig_mod.lm_head."),
+        ] {
+            let rename = |name: &str| name.replacen("model.", body, 1).replacen("lm_head.", head, 1);
+            assert_eq!(after(name, |folder| resave(folder, |name, _, _| *name = rename(name))).unwrap(), clean);
+        }
+    }
+}
+
+#[test]
+fn gemma3_takes_its_defaults_inside_the_multimodal_config() {
+    let uncapped = json!({"final_logit_softcapping": null, "tie_word_embeddings": null});
+    let copy = fixture::changed("gemma3_odd", &uncapped);
+    let (clean, path) = (logits(copy.path(), &LoadOptions::default()).unwrap(), copy.path().join("config.json"));
+    let mut text: Value = fixture::read(&path);
+    text["final_logit_softcapping"] = json!(8.0);
+    fs::write(&path, json!({"model_type": "gemma3", "text_config": text, "rope_theta": 5}).to_string()).unwrap();
+    assert_eq!(logits(copy.path(), &LoadOptions::default()).unwrap(), clean);
 }
 
 #[test]
 fn no_value_of_any_setting_causes_a_panic() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for name in ["llama", "qwen3_5", "gemma4", "openelm"] {
+    for name in ["llama", "qwen2_odd", "qwen3_5", "gemma3_odd", "gemma4", "openelm"] {
         let config: Value = fixture::read(&fixture::path(name).join("config.json"));
         let (mut accepted, mut refused) = (0, 0);
         for key in config.get("text_config").unwrap_or(&config).as_object().unwrap().keys() {
@@ -130,7 +160,7 @@ fn damaged_files_are_named() {
 fn unusable_tensors_are_named() {
     let with = |changes: Value| logits(fixture::changed("llama", &changes).path(), &LoadOptions::default());
     assert_names(with(json!({"intermediate_size": 200})), &["gate_proj.weight", "[256, 128]", "[200, 128]"]);
-    assert_names(with(json!({"tie_word_embeddings": false})), &["no tensor lm_head.weight"]);
+    assert_names(with(json!({"tie_word_embeddings": false})), &["no tensor lm_head.weight", "without its head"]);
     let quantise = |name: &mut String, dtype: &mut Stored, bytes: &mut Vec<u8>| {
         if name == UP {
             *dtype = Stored::I8;
@@ -178,6 +208,17 @@ fn checkpoints_as_people_save_them_give_the_same_logits() {
             json!({"rope_interleaved": false, "pretraining_tp": 2, "attention_dropout": 0.1, "trained_by": "me"}),
         ),
         ("gemma4", json!({"global_head_dim": null, "per_layer_config": full_layers})),
+        ("gemma4_odd", json!({"model_type": "gemma4_unified_text", "num_experts": 128})),
+        ("mistral", json!({"model_type": "ministral", "max_position_embeddings": 1e30})),
+        ("qwen2_odd", json!({"max_window_layers": 70, "layer_types": ["full_attention", "sliding_attention"]})),
+        ("qwen3_odd", json!({"sliding_window": 0})),
+        (
+            "gemma3_odd",
+            json!({"rope_theta": null, "rope_local_base_freq": null, "rope_scaling": null, "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100},
+                "full_attention": {"rope_type": "linear", "factor": 8, "rope_theta": 10000, "beta_fast": 32},
+            }}),
+        ),
         ("openelm", json!({"num_query_heads": null, "num_kv_heads": null, "ffn_multipliers": [0.5, 4.0]})),
     ] {
         assert_eq!(logits(fixture::changed(name, &changes).path(), &LoadOptions::default()), after(name, |_| {}));

@@ -1,45 +1,73 @@
-//! Gemma 4: sliding and full attention, layers that borrow keys and values, and an embedding for each layer.
+//! Gemma 4: sliding and full attention, layers that share an earlier KV cache, and an embedding for each layer.
 
 use brood_kernels::llm::{Function, KvCache, MAX_WIDTH, Rope, Value};
 
-use super::{Config, Reach, Wiring, inverse_root, reach};
+use super::{Config, MaxPositions, Wiring, inverse_root};
 use crate::engine::rope;
 use crate::error::Result;
 
-pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
-    let (hidden, layers) = (config.size("hidden_size", 2304)?, config.layers("num_hidden_layers", 30)?);
-    let (inner, epsilon) = (config.size("intermediate_size", 9216)?, config.epsilon()?);
-    let function = config.activation("hidden_activation", Function::GeluTanh)?;
-    let owners = layers - config.whole("num_kv_shared_layers", 0, layers - 1)?.unwrap_or(0);
-    let borrowers_inner = if config.flag("use_double_wide_mlp", false)? { 2 * inner } else { inner };
-    let mut reach = reach(config, "max_position_embeddings", 131_072)?;
-    let attentions = Attention::read_all(config, layers, owners, &mut reach)?;
-    let (vocabulary, tied) = (config.size("vocab_size", 262_144)?, config.flag("tie_word_embeddings", true)?);
+/// What a variant assumes where its config is silent.
+struct Variant {
+    max_positions: usize,
+    sliding_window: usize,
+    has_per_layer_inputs: bool,
+}
 
-    let root = net.root(&["model.language_model", "model"]);
-    let [table, head] = net.ends(&format!("{root}.embed_tokens.weight"), vocabulary, hidden, tied)?;
+pub(super) fn gemma4(config: &Config, net: &mut Wiring) -> Result<MaxPositions> {
+    wire(config, net, &Variant { max_positions: 131_072, sliding_window: 512, has_per_layer_inputs: true })
+}
+
+/// The variant that reads pictures and sound without encoders.
+pub(super) fn gemma4_unified(config: &Config, net: &mut Wiring) -> Result<MaxPositions> {
+    config.ignore(&["hidden_size_per_layer_input", "vocab_size_per_layer_input"]);
+    wire(config, net, &Variant { max_positions: 262_144, sliding_window: 1024, has_per_layer_inputs: false })
+}
+
+fn wire(config: &Config, net: &mut Wiring, variant: &Variant) -> Result<MaxPositions> {
+    let hidden = config.size("hidden_size", 2304)?;
+    let layers = config.layers("num_hidden_layers", 30)?;
+    let intermediate = config.size("intermediate_size", 9216)?;
+    let epsilon = config.epsilon()?;
+    let activation = config.activation("hidden_activation", Function::GeluTanh)?;
+    let first_shared = layers - config.whole("num_kv_shared_layers", 0, layers - 1)?.unwrap_or(0);
+    let shared_intermediate = if config.flag("use_double_wide_mlp", false)? { 2 * intermediate } else { intermediate };
+    let mut max_positions = MaxPositions::read(config, "max_position_embeddings", variant.max_positions)?;
+    let window = config.tokens("sliding_window")?.unwrap_or(variant.sliding_window);
+    let attentions = Attention::read_all(config, layers, first_shared, window, &mut max_positions)?;
+    let vocabulary = config.size("vocab_size", 262_144)?;
+    let tied = config.flag("tie_word_embeddings", true)?;
+
+    let root = net.root("model.")?;
+    let [table, head] = net.embeddings_and_head(&format!("{root}embed_tokens.weight"), vocabulary, hidden, tied)?;
     let mut x = net.embed(table, (hidden as f32).sqrt());
-    let layer_inputs = layer_inputs(config, net, root, x, layers, vocabulary)?;
+    let layer_inputs =
+        if variant.has_per_layer_inputs { layer_inputs(config, net, &root, x, layers, vocabulary)? } else { None };
     // The newest cache of sliding layers, and of full ones.
     let mut caches = [None; 2];
     for (layer, attention) in attentions.iter().enumerate() {
-        let name = |part: &str| format!("{root}.layers.{layer}.{part}");
+        let name = |part: &str| format!("{root}layers.{layer}.{part}");
         let norm = |net: &mut Wiring, part: &str, x| net.rms_norm(&name(part), x, hidden, epsilon);
         let y = norm(net, "input_layernorm", x)?;
         let newest = &mut caches[usize::from(attention.window.is_none())];
-        let cache = attention.cache(net, &name("self_attn"), y, newest.filter(|_| layer >= owners), epsilon)?;
+        let cache = attention.cache(net, &name("self_attn"), y, newest.filter(|_| layer >= first_shared), epsilon)?;
         let y = attention.attend(net, &name("self_attn"), y, *newest.insert(cache), epsilon)?;
         let y = norm(net, "post_attention_layernorm", y)?;
         x = net.add(x, y, 1.0);
         let y = norm(net, "pre_feedforward_layernorm", x)?;
-        let y = net.mlp(&name("mlp"), y, if layer < owners { inner } else { borrowers_inner }, function, false)?;
+        let y = net.mlp(
+            &name("mlp"),
+            y,
+            if layer < first_shared { intermediate } else { shared_intermediate },
+            activation,
+            false,
+        )?;
         let mut y = norm(net, "post_feedforward_layernorm", y)?;
         if let Some(inputs) = layer_inputs {
             x = net.add(x, y, 1.0);
             let width = inputs.width() / layers;
             let own = net.select(inputs, layer * width, width, inputs.width());
             let gate = net.linear(&name("per_layer_input_gate"), x, width, false)?;
-            let gated = net.gate(gate, function, own);
+            let gated = net.gate(gate, activation, own);
             let projected = net.linear(&name("per_layer_projection"), gated, hidden, false)?;
             y = norm(net, "post_per_layer_input_norm", projected)?;
         }
@@ -47,12 +75,12 @@ pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
         x = net.add(x, y, scalar[0]);
     }
     let x = net.gather_logits_rows(x);
-    let x = net.rms_norm(&format!("{root}.norm"), x, hidden, epsilon)?;
+    let x = net.rms_norm(&format!("{root}norm"), x, hidden, epsilon)?;
     let logits = net.matmul(x, head, None);
-    if let Some(cap) = config.number("final_logit_softcapping")? {
+    if let Some(cap) = config.limit("final_logit_softcapping")? {
         net.map(logits, Function::SoftCap(cap as f32));
     }
-    Ok(reach)
+    Ok(max_positions)
 }
 
 /// Every layer's own input, side by side: an embedding of the token mixed with a projection of `x`.
@@ -69,12 +97,12 @@ fn layer_inputs(
     if width == 0 {
         return Ok(None);
     }
-    let table_name = format!("{root}.embed_tokens_per_layer.weight");
+    let table_name = format!("{root}embed_tokens_per_layer.weight");
     let [table] = net.stack(&table_name, [rows.unwrap_or(ids.max(262_144))], layers * width)?;
     let embedded = net.embed(table, (width as f32).sqrt());
-    let y = net.linear(&format!("{root}.per_layer_model_projection"), x, layers * width, false)?;
+    let y = net.linear(&format!("{root}per_layer_model_projection"), x, layers * width, false)?;
     let y = net.map(y, Function::Scale(inverse_root(x.width())));
-    let y = net.rms_norm(&format!("{root}.per_layer_projection_norm"), y, width, config.epsilon()?)?;
+    let y = net.rms_norm(&format!("{root}per_layer_projection_norm"), y, width, config.epsilon()?)?;
     Ok(Some(net.add(y, embedded, inverse_root(2))))
 }
 
@@ -90,32 +118,40 @@ struct Attention {
 }
 
 impl Attention {
-    /// Only the first `owners` layers have keys and values.
-    fn read_all(config: &Config, layers: usize, owners: usize, reach: &mut Reach) -> Result<Vec<Self>> {
+    /// The layers from `first_shared` on have no keys and values of their own.
+    fn read_all(
+        config: &Config,
+        layers: usize,
+        first_shared: usize,
+        window: usize,
+        max_positions: &mut MaxPositions,
+    ) -> Result<Vec<Self>> {
         if config.text("use_bidirectional_attention")?.is_some_and(|span| span != "vision") {
             return Err(config.refuse("use_bidirectional_attention", "but generation needs causal attention"));
         }
-        let by_sixes = || (1..=layers).map(|count| count % 6 == 0).collect();
-        let mut full_layers: Vec<bool> = config.full_layers(layers, "sliding_attention")?.unwrap_or_else(by_sixes);
+        let every_sixth = || (1..=layers).map(|count| count % 6 == 0).collect();
+        let mut full_layers: Vec<bool> = config.full_layers(layers, "sliding_attention")?.unwrap_or_else(every_sixth);
         full_layers[layers - 1] = true;
-        let all = full_layers.into_iter().enumerate().map(|(layer, is_full)| Self::read(config, layer, is_full, reach));
-        let all = all.collect::<Result<Vec<_>>>()?;
-        for (layer, borrower) in all.iter().enumerate().skip(owners) {
-            let lender = all[..owners].iter().rfind(|owner| owner.window == borrower.window);
-            if lender.is_none_or(|lender| lender.head_dim != borrower.head_dim) {
-                return Err(
-                    config.refuse("num_kv_shared_layers", format!("which leaves layer {layer} no keys to borrow"))
-                );
+        let mut all = Vec::new();
+        for (layer, is_full) in full_layers.into_iter().enumerate() {
+            all.push(Self::read(config, layer, if is_full { None } else { Some(window) }, max_positions)?);
+        }
+        for (layer, shared) in all.iter().enumerate().skip(first_shared) {
+            let source = all[..first_shared].iter().rfind(|earlier| earlier.window == shared.window);
+            if source.is_none_or(|source| source.head_dim != shared.head_dim) {
+                let problem = format!("which leaves layer {layer} no KV cache to share");
+                return Err(config.refuse("num_kv_shared_layers", problem));
             }
         }
         Ok(all)
     }
 
-    fn read(config: &Config, layer: usize, is_full: bool, reach: &mut Reach) -> Result<Self> {
+    fn read(config: &Config, layer: usize, window: Option<usize>, max_positions: &mut MaxPositions) -> Result<Self> {
+        let is_full = window.is_none();
         let heads = config.size("num_attention_heads", 8)?;
         let keys_are_values = config.flag("attention_k_eq_v", false)? && is_full;
-        let (mut kv_heads, mut head_dim) =
-            (config.kv_heads("num_key_value_heads", 4, heads)?, config.head_dim("head_dim", 256)?);
+        let mut kv_heads = config.kv_heads("num_key_value_heads", 4, heads)?;
+        let mut head_dim = config.head_dim("head_dim", 256)?;
         // The hub's configs describe the full layers, and those that transformers saves list each layer that differs.
         config.ignore(&["global_head_dim", "num_global_key_value_heads"]);
         if let Some(all) = config.section("per_layer_config")? {
@@ -123,7 +159,7 @@ impl Attention {
             if let Some(own) = own.transpose()?.flatten() {
                 kv_heads = own.kv_heads("num_key_value_heads", kv_heads, heads)?;
                 head_dim = own.head_dim("head_dim", head_dim)?;
-                own.exhaust()?;
+                own.refuse_unused()?;
             }
         } else if is_full {
             head_dim = config.head_dim("global_head_dim", 512)?;
@@ -131,22 +167,15 @@ impl Attention {
                 kv_heads = config.kv_heads("num_global_key_value_heads", kv_heads, heads)?;
             }
         }
-        let window = Some(config.tokens("sliding_window")?.unwrap_or(512)).filter(|_| !is_full);
-        let (has_bias, rope) = (config.flag("attention_bias", false)?, read_rope(config, is_full, head_dim, reach)?);
+        let has_bias = config.flag("attention_bias", false)?;
+        let rope = read_rope(config, is_full, head_dim, max_positions)?;
         Ok(Self { heads, kv_heads, head_dim, has_bias, keys_are_values, window, rope })
     }
 
-    /// The `borrowed` cache, or else a new one with the keys and values of `x`.
-    fn cache(
-        &self,
-        net: &mut Wiring,
-        name: &str,
-        x: Value,
-        borrowed: Option<KvCache>,
-        epsilon: f32,
-    ) -> Result<KvCache> {
+    /// The `shared` cache, or else a new one with the keys and values of `x`.
+    fn cache(&self, net: &mut Wiring, name: &str, x: Value, shared: Option<KvCache>, epsilon: f32) -> Result<KvCache> {
         let (name, dim) = (|part: &str| format!("{name}.{part}"), self.head_dim);
-        if let Some(cache) = borrowed {
+        if let Some(cache) = shared {
             ["k_proj.weight", "v_proj.weight", "k_norm.weight"].into_iter().for_each(|part| net.ignore(name(part)));
             return Ok(cache);
         }
@@ -167,15 +196,16 @@ impl Attention {
     }
 }
 
-fn read_rope(config: &Config, is_full: bool, head_dim: usize, reach: &mut Reach) -> Result<Rope> {
-    const KINDS: [&str; 2] = ["sliding_attention", "full_attention"];
-    let Some(kinds) = config.section("rope_parameters")? else {
-        let full = rope::Defaults { kind: "proportional", theta: 1e6, share: 0.25 };
-        return if is_full { full } else { rope::Defaults::PLAIN }.read(config, None, head_dim, reach);
+fn read_rope(config: &Config, is_full: bool, head_dim: usize, max_positions: &mut MaxPositions) -> Result<Rope> {
+    if !config.is_set("rope_parameters") {
+        config.ignore(&["rope_parameters"]);
+        let plain = rope::Defaults::PLAIN;
+        let full = rope::Defaults { rope_type: "proportional", theta: 1e6, partial_rotary_factor: 0.25, ..plain };
+        return if is_full { full } else { plain }.read(config, None, head_dim, max_positions);
+    }
+    let Some(section) = rope::section_for_layers(config, is_full)? else {
+        let layer_type = if is_full { "full_attention" } else { "sliding_attention" };
+        return Err(config.refuse("rope_parameters", format!("which lacks {layer_type}")));
     };
-    kinds.ignore(&KINDS);
-    kinds.exhaust()?;
-    let kind = KINDS[usize::from(is_full)];
-    let section = kinds.section(kind)?.ok_or_else(|| kinds.refuse(kind, "but the model has such layers"))?;
-    rope::Defaults::PLAIN.read(config, Some(section), head_dim, reach)
+    rope::Defaults::PLAIN.read(config, Some(section), head_dim, max_positions)
 }

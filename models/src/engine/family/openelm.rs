@@ -2,26 +2,29 @@
 
 use brood_kernels::llm::{Function, Value};
 
-use super::{Config, Reach, Wiring, inverse_root, reach};
+use super::{Config, MaxPositions, Wiring, inverse_root};
 use crate::engine::rope;
 use crate::error::Result;
 
-pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
-    let (hidden, layers) = (config.size("model_dim", 1280)?, config.layers("num_transformer_layers", 16)?);
-    let (head_dim, epsilon) = (config.head_dim("head_dim", 64)?, config.epsilon()?);
-    let (function, normed) =
-        (config.activation("activation_fn_name", Function::Silu)?, config.flag("normalize_qk_projections", true)?);
-    let mut reach = reach(config, "max_context_length", 2048)?;
+pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<MaxPositions> {
+    let hidden = config.size("model_dim", 1280)?;
+    let layers = config.layers("num_transformer_layers", 16)?;
+    let head_dim = config.head_dim("head_dim", 64)?;
+    let epsilon = config.epsilon()?;
+    let activation = config.activation("activation_fn_name", Function::Silu)?;
+    let normed = config.flag("normalize_qk_projections", true)?;
+    let mut max_positions = MaxPositions::read(config, "max_context_length", 2048)?;
     let theta = config.number("rope_freq_constant")?.unwrap_or(10_000.0);
-    let rope = rope::Defaults { theta, ..rope::Defaults::PLAIN }.read(config, None, head_dim, &mut reach)?;
-    let (vocabulary, tied) = (config.size("vocab_size", 32000)?, config.flag("share_input_output_layers", true)?);
+    let rope = rope::Defaults { theta, ..rope::Defaults::PLAIN }.read(config, None, head_dim, &mut max_positions)?;
+    let vocabulary = config.size("vocab_size", 32000)?;
+    let tied = config.flag("share_input_output_layers", true)?;
     refuse_variants(config)?;
 
-    let root = net.root(&["transformer"]);
-    let [table, head] = net.ends(&format!("{root}.token_embeddings.weight"), vocabulary, hidden, tied)?;
+    let root = net.root("transformer.")?;
+    let [table, head] = net.embeddings_and_head(&format!("{root}token_embeddings.weight"), vocabulary, hidden, tied)?;
     let mut x = net.embed(table, 1.0);
     for layer in 0..layers {
-        let name = |part: &str| format!("{root}.layers.{layer}.{part}");
+        let name = |part: &str| format!("{root}layers.{layer}.{part}");
         let [query_width, kv_width] = attention_widths(config, net, &name("attn"), [layer, layers], head_dim)?;
         let y = net.rms_norm(&name("attn_norm"), x, hidden, epsilon)?;
         let [mut queries, mut keys, values] =
@@ -34,18 +37,21 @@ pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
         let y = net.attend(queries, cache, inverse_root(head_dim));
         let y = net.linear(&name("attn.out_proj"), y, hidden, false)?;
         x = net.add(x, y, 1.0);
-        let stored = net.sides(&name("ffn.proj_2.weight"));
-        let inner = stored.map_or_else(|| planned_inner(config, [layer, layers], hidden), |[_, inner]| Ok(inner))?;
+        let stored = net.matrix_shape(&name("ffn.proj_2.weight"));
+        let intermediate = stored.map_or_else(
+            || planned_intermediate(config, [layer, layers], hidden),
+            |[_, intermediate]| Ok(intermediate),
+        )?;
         let y = net.rms_norm(&name("ffn_norm"), x, hidden, epsilon)?;
-        let [gate, up] = project(net, &name("ffn.proj_1.weight"), y, [inner; 2])?;
-        let y = net.gate(gate, function, up);
+        let [gate, up] = project(net, &name("ffn.proj_1.weight"), y, [intermediate; 2])?;
+        let y = net.gate(gate, activation, up);
         let y = net.linear(&name("ffn.proj_2"), y, hidden, false)?;
         x = net.add(x, y, 1.0);
     }
     let x = net.gather_logits_rows(x);
-    let x = net.rms_norm(&format!("{root}.norm"), x, hidden, epsilon)?;
+    let x = net.rms_norm(&format!("{root}norm"), x, hidden, epsilon)?;
     net.matmul(x, head, None);
-    Ok(reach)
+    Ok(max_positions)
 }
 
 fn refuse_variants(config: &Config) -> Result<()> {
@@ -60,7 +66,7 @@ fn refuse_variants(config: &Config) -> Result<()> {
     }
 }
 
-/// The products of `x` with the matrices that are stacked in one tensor.
+/// The linear layers whose matrices are stacked in one tensor.
 fn project<const N: usize>(net: &mut Wiring, name: &str, x: Value, widths: [usize; N]) -> Result<[Value; N]> {
     Ok(net.stack(name, widths, x.width())?.map(|matrix| net.matmul(x, matrix, None)))
 }
@@ -68,8 +74,8 @@ fn project<const N: usize>(net: &mut Wiring, name: &str, x: Value, widths: [usiz
 /// The widths of a layer's queries and keys: as the config lists them, or else as its tensors have them.
 fn attention_widths(config: &Config, net: &Wiring, name: &str, at: [usize; 2], head_dim: usize) -> Result<[usize; 2]> {
     let [layer, layers] = at;
-    let sides = |part: &str| net.sides(&format!("{name}.{part}.weight"));
-    let stored = sides("out_proj").zip(sides("qkv_proj"));
+    let shape = |part: &str| net.matrix_shape(&format!("{name}.{part}.weight"));
+    let stored = shape("out_proj").zip(shape("qkv_proj"));
     let stored =
         stored.map(|([_, queries], [all, _])| (queries / head_dim, all.saturating_sub(queries) / 2 / head_dim));
     let listed = config.sizes("num_query_heads", layers)?.zip(config.sizes("num_kv_heads", layers)?);
@@ -82,7 +88,7 @@ fn attention_widths(config: &Config, net: &Wiring, name: &str, at: [usize; 2], h
 }
 
 /// The MLP's width where no tensor gives it: the nearest multiple of the divisor, unless that loses over a tenth.
-fn planned_inner(config: &Config, [layer, layers]: [usize; 2], hidden: usize) -> Result<usize> {
+fn planned_intermediate(config: &Config, [layer, layers]: [usize; 2], hidden: usize) -> Result<usize> {
     let multipliers = config.numbers("ffn_multipliers", layers)?;
     let multipliers = multipliers.ok_or_else(|| config.refuse("ffn_multipliers", "but the MLP's width needs it"))?;
     let (wanted, divisor) = (multipliers[layer] * hidden as f64, config.size("ffn_dim_divisor", 256)? as f64);

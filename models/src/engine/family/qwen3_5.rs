@@ -2,46 +2,42 @@
 
 use brood_kernels::llm::{DeltaRule, Function, MAX_DELTA_KEY, Rope, Value};
 
-use super::{Config, Reach, Wiring, inverse_root, reach};
+use super::{Config, MaxPositions, Wiring, inverse_root};
 use crate::engine::rope;
 use crate::error::Result;
 
-pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<Reach> {
-    let (hidden, layers) = (config.size("hidden_size", 4096)?, config.layers("num_hidden_layers", 32)?);
-    let (inner, epsilon) = (config.size("intermediate_size", 12288)?, config.epsilon()?);
-    let function = config.activation("hidden_act", Function::Silu)?;
-    let mut reach = reach(config, "max_position_embeddings", 32768)?;
-    let (attention, delta_net) = (Attention::read(config, &mut reach)?, DeltaNet::read(config, function)?);
-    let interval = config.size("full_attention_interval", 4)?;
-    let at_intervals = || (1..=layers).map(|count| count % interval == 0).collect();
-    let full_layers = config.full_layers(layers, "linear_attention")?.unwrap_or_else(at_intervals);
-    let (vocabulary, tied) = (config.size("vocab_size", 248_320)?, config.flag("tie_word_embeddings", false)?);
+pub(super) fn wire(config: &Config, net: &mut Wiring) -> Result<MaxPositions> {
+    let hidden = config.size("hidden_size", 4096)?;
+    let layers = config.layers("num_hidden_layers", 32)?;
+    let intermediate = config.size("intermediate_size", 12288)?;
+    let epsilon = config.epsilon()?;
+    let activation = config.activation("hidden_act", Function::Silu)?;
+    let mut max_positions = MaxPositions::read(config, "max_position_embeddings", 32768)?;
+    let attention = Attention::read(config, &mut max_positions)?;
+    let delta_net = DeltaNet::read(config, activation)?;
+    let full_layers = config.full_layers_or_every(layers, "linear_attention", "full_attention_interval", 4)?;
+    let vocabulary = config.size("vocab_size", 248_320)?;
+    let tied = config.flag("tie_word_embeddings", false)?;
 
-    let root = net.root(&["model.language_model", "model"]);
-    let [table, head] = net.ends(&format!("{root}.embed_tokens.weight"), vocabulary, hidden, tied)?;
+    let root = net.root("model.")?;
+    let [table, head] = net.embeddings_and_head(&format!("{root}embed_tokens.weight"), vocabulary, hidden, tied)?;
     let mut x = net.embed(table, 1.0);
     for (layer, is_full) in full_layers.into_iter().enumerate() {
-        let name = |part: &str| format!("{root}.layers.{layer}.{part}");
-        let y = norm(net, &name("input_layernorm"), x, hidden, epsilon)?;
+        let name = |part: &str| format!("{root}layers.{layer}.{part}");
+        let y = net.zero_centered_rms_norm(&name("input_layernorm"), x, hidden, epsilon)?;
         let y = match is_full {
             true => attention.wire(net, &name("self_attn"), y, epsilon)?,
             false => delta_net.wire(net, &name("linear_attn"), y, epsilon)?,
         };
         x = net.add(x, y, 1.0);
-        let y = norm(net, &name("post_attention_layernorm"), x, hidden, epsilon)?;
-        let y = net.mlp(&name("mlp"), y, inner, function, false)?;
+        let y = net.zero_centered_rms_norm(&name("post_attention_layernorm"), x, hidden, epsilon)?;
+        let y = net.mlp(&name("mlp"), y, intermediate, activation, false)?;
         x = net.add(x, y, 1.0);
     }
     let x = net.gather_logits_rows(x);
-    let x = norm(net, &format!("{root}.norm"), x, hidden, epsilon)?;
+    let x = net.zero_centered_rms_norm(&format!("{root}norm"), x, hidden, epsilon)?;
     net.matmul(x, head, None);
-    Ok(reach)
-}
-
-/// An RMS norm whose gain is 1 more than its weight.
-fn norm(net: &mut Wiring, name: &str, x: Value, width: usize, epsilon: f32) -> Result<Value> {
-    let weight = net.vector(&format!("{name}.weight"), &[width], 0.0)?;
-    Ok(net.norm(x, weight.iter().map(|weight| 1.0 + weight).collect(), epsilon))
+    Ok(max_positions)
 }
 
 struct Attention {
@@ -53,18 +49,19 @@ struct Attention {
 }
 
 impl Attention {
-    fn read(config: &Config, reach: &mut Reach) -> Result<Self> {
+    fn read(config: &Config, max_positions: &mut MaxPositions) -> Result<Self> {
         if !config.flag("attn_output_gate", true)? {
             return Err(config.refuse("attn_output_gate", "but Qwen3.5 is supported only with its gate"));
         }
-        let (heads, head_dim) = (config.size("num_attention_heads", 16)?, config.head_dim("head_dim", 256)?);
-        let defaults = rope::Defaults { share: 0.25, ..rope::Defaults::PLAIN };
+        let heads = config.size("num_attention_heads", 16)?;
+        let head_dim = config.head_dim("head_dim", 256)?;
+        let defaults = rope::Defaults { partial_rotary_factor: 0.25, ..rope::Defaults::PLAIN };
         Ok(Self {
             heads,
             kv_heads: config.kv_heads("num_key_value_heads", 4, heads)?,
             head_dim,
             has_bias: config.flag("attention_bias", false)?,
-            rope: defaults.read(config, rope::section(config)?, head_dim, reach)?,
+            rope: defaults.read(config, rope::section(config)?, head_dim, max_positions)?,
         })
     }
 
@@ -72,9 +69,9 @@ impl Attention {
         let (name, dim) = (|part: &str| format!("{name}.{part}"), self.head_dim);
         let both = net.linear(&name("q_proj"), x, 2 * self.heads * dim, self.has_bias)?;
         let [queries, gate] = [0, dim].map(|start| net.select(both, start, dim, 2 * dim));
-        let queries = norm(net, &name("q_norm"), queries, dim, epsilon)?;
+        let queries = net.zero_centered_rms_norm(&name("q_norm"), queries, dim, epsilon)?;
         let keys = net.linear(&name("k_proj"), x, self.kv_heads * dim, self.has_bias)?;
-        let keys = norm(net, &name("k_norm"), keys, dim, epsilon)?;
+        let keys = net.zero_centered_rms_norm(&name("k_norm"), keys, dim, epsilon)?;
         let values = net.linear(&name("v_proj"), x, self.kv_heads * dim, self.has_bias)?;
         let cache = net.store_kv([keys, values], dim, &self.rope, None);
         let y = net.attend(queries, cache, inverse_root(dim));
@@ -89,11 +86,11 @@ struct DeltaNet {
     key_dim: usize,
     value_dim: usize,
     taps: usize,
-    function: Function,
+    activation: Function,
 }
 
 impl DeltaNet {
-    fn read(config: &Config, function: Function) -> Result<Self> {
+    fn read(config: &Config, activation: Function) -> Result<Self> {
         let heads = config.size("linear_num_value_heads", 32)?;
         Ok(Self {
             heads,
@@ -101,7 +98,7 @@ impl DeltaNet {
             key_dim: config.whole("linear_key_head_dim", 1, MAX_DELTA_KEY)?.unwrap_or(128),
             value_dim: config.size("linear_value_head_dim", 128)?,
             taps: config.size("linear_conv_kernel_dim", 4)?,
-            function,
+            activation,
         })
     }
 
@@ -112,7 +109,7 @@ impl DeltaNet {
         let mixed = net.linear(&name("in_proj_qkv"), x, width, false)?;
         let taps = net.vector(&name("conv1d.weight"), &[width, 1, self.taps], 0.5)?;
         let mixed = net.convolve(mixed, taps);
-        let mixed = net.map(mixed, self.function);
+        let mixed = net.map(mixed, self.activation);
         // Scaling a head to `length` is an RMS norm with a constant gain.
         let mut scaled = |start: usize, length: f32| {
             let part = net.select(mixed, start, key_width, width);
