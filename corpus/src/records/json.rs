@@ -37,6 +37,15 @@ impl<R: BufRead> JsonRecords<R> {
         Self { path, scanner: Scanner::new(stream), wanted, state: State::Start, value: Vec::new(), in_array: false }
     }
 
+    /// Offers `read` the next line of JSON lines, if it is at hand, and moves past it if `read` takes it as a record.
+    pub(crate) fn take_line<T>(&mut self, read: impl FnOnce(&[u8]) -> Option<T>) -> Result<Option<T>> {
+        if !matches!(self.state, State::Values) || self.peek_token()?.is_none() {
+            return Ok(None);
+        }
+        let taken = self.scanner.take_line(read);
+        taken.map_err(|cause| self.error_here(cause))
+    }
+
     fn next_record(&mut self) -> Result<Option<Record>> {
         match &mut self.state {
             State::Start => self.first_record(),

@@ -46,6 +46,18 @@ impl<R: BufRead> Scanner<R> {
         }
     }
 
+    /// Offers `read` the rest of the line, if the buffer holds all of it, and moves to its end if `read` takes it.
+    pub(super) fn take_line<T>(&mut self, read: impl FnOnce(&[u8]) -> Option<T>) -> io::Result<Option<T>> {
+        let bytes = self.stream.fill_buf()?;
+        let Some(len) = memchr::memchr2(b'\n', b'\r', bytes) else { return Ok(None) };
+        let taken = read(&bytes[..len]);
+        if taken.is_some() {
+            self.stream.consume(len);
+            self.after_return = false;
+        }
+        Ok(taken)
+    }
+
     /// Appends a value to `value`, or the rest of one that is `depth` brackets deep. It stops just after a byte that no
     /// JSON could have there, so that a broken line or a file of prose is not read to its end.
     pub(super) fn read_value(&mut self, value: &mut Vec<u8>, mut depth: usize) -> io::Result<()> {
@@ -115,7 +127,7 @@ impl<R: BufRead> Scanner<R> {
             let found = memchr::memchr3(b'"', b'\\', b'\n', bytes);
             let special = found.map(|at| bytes[at]);
             let len = found.unwrap_or(bytes.len());
-            value.extend_from_slice(&bytes[..len]);
+            extend_escaped(value, &bytes[..len]);
             self.stream.consume(len);
             check_len(value)?;
             match special {
@@ -152,6 +164,21 @@ enum StringEnd {
     Closed,
     /// By the end of the line or of the file.
     Cut,
+}
+
+/// JSON that was written by hand or with `printf` may have a bare tab or another control code in a string. A carriage
+/// return is left to fail, as it more likely ends a line that was cut.
+fn extend_escaped(value: &mut Vec<u8>, text: &[u8]) {
+    if text.iter().copied().min().is_none_or(|least| least >= b' ') {
+        return value.extend_from_slice(text);
+    }
+    for &byte in text {
+        if byte < b' ' && byte != b'\r' {
+            value.extend_from_slice(format!("\\u{byte:04x}").as_bytes());
+        } else {
+            value.push(byte);
+        }
+    }
 }
 
 fn is_list_byte(byte: u8) -> bool {

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use super::documents::Documents;
 use super::format::{self, Content};
-use super::{Sources, field};
+use super::{Sources, field, json_line};
 use crate::error::{Error, Result};
 use crate::files::{DataFile, Entry, Stream};
 use crate::prepared::{Corpus, Draft};
 use crate::records::parquet::ColumnReader;
-use crate::records::{Format, Wanted};
+use crate::records::{Format, JsonRecords, Record, Wanted};
 
 const MAX_WARNINGS: u64 = 10;
 
@@ -111,14 +111,31 @@ impl<'a> Builder<'a> {
 
     fn add_records(&mut self, file: DataFile, format: Format) -> Result<()> {
         let path = file.path.clone();
+        let name = self.sources.field();
+        let wanted = Wanted::any_of(&[name]);
         let mut nulls = 0;
-        for record in file.records(format, &Wanted::any_of(&[self.sources.field()]))? {
-            match field::text_of(&record?, self.sources)? {
-                Some(text) => self.documents.add(text.as_bytes())?,
-                None => nulls += 1,
+        if format == Format::Json {
+            let mut records = JsonRecords::new(path.clone(), file.into_utf8()?, wanted);
+            while let Some(record) = records.next() {
+                self.add_record(&record?, &mut nulls)?;
+                while let Some(text) = records.take_line(|line| json_line::text_in(line, name))? {
+                    self.documents.add(text.as_bytes())?;
+                }
+            }
+        } else {
+            for record in file.records(format, &wanted)? {
+                self.add_record(&record?, &mut nulls)?;
             }
         }
         self.end_records(&path, nulls);
+        Ok(())
+    }
+
+    fn add_record(&mut self, record: &Record, nulls: &mut u64) -> Result<()> {
+        match field::text_of(record, self.sources)? {
+            Some(text) => self.documents.add(text.as_bytes())?,
+            None => *nulls += 1,
+        }
         Ok(())
     }
 

@@ -4,6 +4,7 @@ mod builder;
 mod documents;
 mod field;
 mod format;
+mod json_line;
 mod json_probe;
 
 use std::path::{Path, PathBuf};

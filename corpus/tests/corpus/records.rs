@@ -33,6 +33,22 @@ fn half_a_surrogate_pair_is_replaced() {
 }
 
 #[test]
+fn a_record_gives_the_same_text_wherever_it_stands() {
+    let records = [
+        ("{\"text\": \"bare\ttab\"}", "bare\ttab"),
+        (r#"{"text": "first", "te\u0078t": "last"}"#, "last"),
+        (r#"{"text": "a"} {"text": "b"}"#, "a\n\nb"),
+        (r#"{"text": "\ud83d", "n": NaN}"#, "\u{fffd}"),
+        (r#"{"meta": {"text": "inner"}, "text": "\u00e9"}"#, "é"),
+    ];
+    for (record, text) in records {
+        assert_eq!(read("a.jsonl", [record; 3].join("\n")), [text; 3].join("\n\n"));
+    }
+    let lines = format!("{}{{}}", "{\"text\": \"a\"}\r\n".repeat(9999));
+    assert_refused("a.jsonl", lines, "a.jsonl:10000: no \"text\" field");
+}
+
+#[test]
 fn pythons_nan_is_null() {
     let lines = [r#"{"low": -Infinity, "text": "\"NaN\" \\", "score": NaN}"#, r#"{"text": NaN}"#].join("\n");
     assert_eq!(read("a.json", lines), r#""NaN" \"#);
