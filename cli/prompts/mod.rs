@@ -92,6 +92,10 @@ impl Reader<'_> {
                 self.ignored_field = self.ignored_field.or_else(|| record::sampling_field(fields));
             }
             let (prompt, len) = record::prompt(&body, self.field).map_err(|cause| place.error(cause))?;
+            // In JSON an empty string is written on purpose. An empty cell is one that was not filled in.
+            if format == Format::Csv && matches!(&prompt, Prompt::Text(text) if text.is_empty()) {
+                return Err(place.error("the prompt's cell is empty; fill it in, or remove the row").into());
+            }
             self.bytes += len + id.as_ref().map_or(0, |id| id.as_json().len());
             self.push(Entry { prompt, id, place })?;
         }

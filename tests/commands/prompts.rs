@@ -125,11 +125,12 @@ fn prompts_may_be_in_parquet_or_a_saved_data_set() {
 fn a_bad_prompt_is_named_before_any_is_run() {
     let sandbox = sandbox();
     let long = format!("b\n\n{}", "b".repeat(tiny::CONTEXT + 1));
-    let files: [(&str, &[u8], &str); 14] = [
+    let files: [(&str, &[u8], &str); 15] = [
         ("long.txt", long.as_bytes(), "long.txt:3: the prompt has 257 tokens"),
         ("latin.txt", b"b\ncaf\xe9", "line 2 is not UTF-8"),
         ("empty.txt", b"\n \n", "no prompts"),
         ("p.csv", b"question\nb\n", "p.csv:2: no \"prompt\" field"),
+        ("units.csv", b"prompt,n\n,kg\n", "units.csv:2: the prompt's cell is empty"),
         ("p.gz", b"\x1f\x8b\x08", "broken gzip file"),
         ("cut.jsonl", b"\"b\"\n\n{\"prompt\": \"b", "cut.jsonl:3: bad JSON"),
         ("field.jsonl", b"{\"question\": \"b\"}", "field.jsonl:1: no \"prompt\" field (found \"question\")"),

@@ -36,7 +36,7 @@ pub(super) fn identify(entry: &Entry, sources: &Sources) -> Result<Content> {
     }
     let is_v1 = sources.reader == ReaderVersion::V1;
     let declared = file.declared_format();
-    let is_named_json = declared == Some(Format::Json) || file.extension() == Some("json");
+    let has_json_name = declared == Some(Format::Json) || file.extension() == Some("json");
     match declared {
         Some(Format::Parquet) => return Ok(Content::Parquet(file)),
         // Arrow's first bytes are too plain to go by among raw binary files.
@@ -44,10 +44,10 @@ pub(super) fn identify(entry: &Entry, sources: &Sources) -> Result<Content> {
             return Ok(Content::Records(file, Format::Arrow));
         }
         Some(Format::Arrow) if !sources.raw && file.head.contains(&0) => return Ok(Content::Unsupported(ARROW_IN_V1)),
-        _ if sources.raw && !is_named_json && sources.named_field().is_none() => return Ok(Content::Text(file)),
+        _ if sources.raw && !has_json_name && sources.named_field().is_none() => return Ok(Content::Text(file)),
         _ => {}
     }
-    if let Some(what) = file.unsupported_format().filter(|_| !sources.raw || is_named_json) {
+    if let Some(what) = file.unsupported_format().filter(|_| !sources.raw || has_json_name) {
         return Ok(Content::Unsupported(what));
     }
     let head = file.text_head();
@@ -61,7 +61,8 @@ pub(super) fn identify(entry: &Entry, sources: &Sources) -> Result<Content> {
     if is_v1 {
         return Ok(Content::Text(file));
     }
-    if declared != Some(Format::Csv) && matches!(head.trim_ascii_start(), [b'{' | b'[', ..]) {
+    let starts_as_json = matches!(head.trim_ascii_start(), [b'{' | b'[', ..]);
+    if (has_json_name && !head.is_empty()) || (starts_as_json && declared != Some(Format::Csv)) {
         return identify_json(file, entry.named, sources);
     }
     let is_table = declared == Some(Format::Csv);
@@ -78,8 +79,11 @@ pub(super) fn identify(entry: &Entry, sources: &Sources) -> Result<Content> {
 fn identify_json(file: DataFile, is_named: bool, sources: &Sources) -> Result<Content> {
     let (shape, file) = json_probe::shape(file, sources.field())?;
     let may_be_json = may_be_json(file.extension());
+    let is_meant_as_json = is_named && file.extension() == Some("json");
     let is_records = match shape {
         JsonShape::Other => false,
+        // Reading it gives the error that says where it is broken.
+        JsonShape::Broken => is_meant_as_json && sources.text_field.is_some(),
         _ if sources.text_field.is_some() => true,
         JsonShape::RecordsWithField => may_be_json,
         JsonShape::OtherRecords | JsonShape::Strings => may_be_json && is_named && !sources.raw,
@@ -91,7 +95,7 @@ fn identify_json(file: DataFile, is_named: bool, sources: &Sources) -> Result<Co
         JsonShape::RecordsWithField | JsonShape::OtherRecords => Content::DoubtfulText(file, RECORDS_AS_TEXT),
         JsonShape::Strings if may_be_json => Content::DoubtfulText(file, STRINGS_AS_TEXT),
         JsonShape::ObjectWithField if is_named => Content::DoubtfulText(file, RECORDS_AS_TEXT),
-        JsonShape::Other if is_named && file.extension() == Some("json") => Content::DoubtfulText(file, JSON_AS_TEXT),
+        JsonShape::Other | JsonShape::Broken if is_meant_as_json => Content::DoubtfulText(file, JSON_AS_TEXT),
         _ => Content::Text(file),
     })
 }

@@ -19,8 +19,10 @@ pub(super) enum JsonShape {
     Strings,
     /// A single object with the text field, which may be a record or a setting.
     ObjectWithField,
-    /// Anything else, JSON or not.
+    /// Other JSON, or text that only starts like it.
     Other,
+    /// Not even its first value is JSON.
+    Broken,
 }
 
 /// Reads the first two records, however long they are, and gives the file back unread.
@@ -28,7 +30,11 @@ pub(super) fn shape(file: DataFile, text_field: &str) -> Result<(JsonShape, Data
     let path = file.path.clone();
     file.look_ahead(|stream| {
         let mut records = JsonRecords::new(path, stream, Wanted::any_of(&[text_field]));
-        let Some(Ok(first)) = records.next() else { return JsonShape::Other };
+        let first = match records.next() {
+            Some(Ok(first)) => first,
+            Some(Err(_)) => return JsonShape::Broken,
+            None => return JsonShape::Other,
+        };
         let second = records.next();
         let has_more_objects = matches!(&second, Some(Ok(record)) if matches!(record.body, Body::Fields(_)));
         match &first.body {

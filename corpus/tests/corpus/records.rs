@@ -137,6 +137,7 @@ fn a_field_that_was_named_is_obeyed_or_refused() {
             r#"a.csv:2: no "body" field (found "id", "words"); pass --text-field with one of"#,
         ),
         ("a.json", r#"["one"]"#, r#"a.json: item 1: found the string "one", not an object"#),
+        ("a.json", "// Saved today\n[]", "a.json:1: bad JSON: it has no comments"),
         ("a.json", r#"{"name": "x"}"#, "a.json: plain text, and no records"),
         (
             "a.txt",

@@ -55,6 +55,7 @@ fn a_file_in_doubt_is_named() {
         ("d/a.json", r#"["a", "b"]"#, "d", "a.json: is a JSON array of strings"),
         ("a.json", "{\n\"text\": \"a\"}", "a.json", "a.json: holds JSON records"),
         ("a.json", r#"{"qa": [{"output": "Hi"}]}"#, "a.json", "a.json: is not a list of JSON records"),
+        ("a.json", "```json\n[{\"text\": \"a\"}]\n```", "a.json", "a.json: is not a list of JSON records"),
         ("a.csv", "id,text\n1,a", "a.csv", "a.csv: is taken whole, with its header"),
         ("d/package.json", "{\n\"name\": \"a\"}", "d", ""),
         ("a.txt", "[Chapter 1]", "a.txt", ""),
