@@ -50,7 +50,7 @@ pub fn evaluate(
     while !rest.is_empty() {
         let piece;
         (piece, rest) = rest.split_at(piece_len(rest));
-        unscored.extend(vocabulary.cut(piece)?);
+        unscored.extend(vocabulary.tokenize(piece, false)?);
         check_ids("the tokenizer's id", &unscored, limits)?;
         let ready = unscored.len() - if rest.is_empty() { 0 } else { unscored.len() % window };
         for targets in unscored[..ready].chunks(window) {

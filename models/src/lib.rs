@@ -49,5 +49,5 @@ pub mod internal {
     pub use crate::model::{device_name, generate, into_parts, is_on_gpu, prompt_ids};
     pub use crate::open::{from_egg, is_pretrained, load, load_with_context};
     pub use crate::options::check_for_egg;
-    pub use crate::text::Vocabulary;
+    pub use crate::text::{ChatEnd, ChatOptions, JsonObject, Vocabulary};
 }

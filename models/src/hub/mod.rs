@@ -17,7 +17,7 @@ use self::environment::Environment;
 pub(crate) use self::id::HubId;
 use crate::error::{Error, Result};
 use crate::files::read_optional_json;
-use crate::text::{CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_FILE, TOKENIZER_SETTINGS};
+use crate::text::{BPE_FILES, CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_FILE, TOKENIZER_SETTINGS};
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -64,8 +64,8 @@ impl<'a> Repository<'a> {
         let mut folder = self.required(CONFIG_FILE)?;
         folder.pop();
         MODEL_SETTINGS.iter().try_for_each(|name| self.optional(name).map(drop))?;
-        if with_tokenizer && self.optional(TOKENIZER_FILE)?.is_some() {
-            self.fetch_tokenizer()?;
+        if with_tokenizer && (self.optional(TOKENIZER_FILE)?.is_some() || self.fetch_bpe_files()?) {
+            self.fetch_tokenizer_settings()?;
         }
         Ok(folder)
     }
@@ -73,8 +73,18 @@ impl<'a> Repository<'a> {
     /// Gives the path of the `tokenizer.json`.
     pub(crate) fn fetch_tokenizer(&mut self) -> Result<PathBuf> {
         let file = self.required(TOKENIZER_FILE)?;
-        TOKENIZER_SETTINGS.iter().try_for_each(|name| self.optional(name).map(drop))?;
+        self.fetch_tokenizer_settings()?;
         Ok(file)
+    }
+
+    fn fetch_tokenizer_settings(&mut self) -> Result<()> {
+        TOKENIZER_SETTINGS.iter().try_for_each(|name| self.optional(name).map(drop))
+    }
+
+    /// Tells whether the model has them.
+    fn fetch_bpe_files(&mut self) -> Result<bool> {
+        let [vocabulary, merges] = BPE_FILES;
+        Ok(self.optional(vocabulary)?.is_some() && self.optional(merges)?.is_some())
     }
 
     /// Fetches the one file of weights, or the shards that the index names, and no other copy of them.

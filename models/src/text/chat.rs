@@ -1,130 +1,168 @@
-//! Runs a model's chat template, in the dialect of Jinja that `transformers` gives it.
+//! Lays a conversation out with a model's chat template, as `apply_chat_template` does in `transformers`.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{Environment, ErrorKind, Value};
+use indexmap::IndexMap;
+use minijinja::Value;
 
-use super::Message;
+use super::jinja::Template;
+use super::{JsonObject, Message};
 use crate::error::{Error, Result};
 
 pub(super) const NO_TEMPLATE: &str = "the model has no chat template; give it a plain prompt, or use an instruct model";
 
-/// A template comes with a download, so its work has a bound. Real ones spend a few hundred of this on a message.
-const FUEL: u64 = 10_000_000;
+/// Put after the final message, to find where its text ends in the template's output.
+const END_MARKER: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
-type Rendered<T> = std::result::Result<T, minijinja::Error>;
+/// How to lay a conversation out. By default the model writes the assistant's next turn.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ChatOptions {
+    /// Variables for the template, such as `enable_thinking`.
+    pub template_kwargs: JsonObject,
+    /// The variable of that name. It also sets `enable_thinking`, to false for `none`. `template_kwargs` wins.
+    pub reasoning_effort: Option<String>,
+    /// Where the prompt ends.
+    pub end: ChatEnd,
+}
 
-/// The conversation's text, up to where the assistant's next turn begins.
-pub(super) fn render(template: &str, tokens: &BTreeMap<String, String>, messages: &[Message]) -> Result<String> {
-    if messages.is_empty() {
-        return Err(Error::Input("a chat needs at least one message".into()));
+/// Where a conversation's prompt ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ChatEnd {
+    /// Where the assistant's next turn begins: `add_generation_prompt`.
+    #[default]
+    GenerationPrompt,
+    /// After the final message, which is closed.
+    AfterFinalMessage,
+    /// Within the final message, right after its text: `continue_final_message`.
+    WithinFinalMessage,
+}
+
+pub(super) struct ChatTemplate {
+    template: Template,
+    /// Whether it has a variable that `reasoning_effort` sets.
+    has_thinking_switch: bool,
+}
+
+impl ChatTemplate {
+    pub(super) fn new(source: &str) -> Self {
+        let has_thinking_switch = source.contains("enable_thinking") || source.contains("reasoning_effort");
+        Self { template: Template::new(source), has_thinking_switch }
     }
-    let turn = |message: &Message| Value::from_pairs([("role", &message.role), ("content", &message.content)]);
-    let tokens = tokens.iter().map(|(name, token)| (name.as_str(), Value::from(token)));
-    let variables = tokens.chain([
-        ("messages", Value::from(messages.iter().map(turn).collect::<Vec<_>>())),
-        ("add_generation_prompt", true.into()),
-        ("tools", ().into()),
-        ("documents", ().into()),
-    ]);
-    let text = environment().and_then(|jinja| jinja.render_str(&unmarked(template), Value::from_pairs(variables)));
-    text.map_err(|cause| Error::Input(format!("the model's chat template failed: {cause}")))
+
+    /// `special_tokens` are such as `eos_token`, each with its text.
+    pub(super) fn render(
+        &self,
+        special_tokens: &BTreeMap<String, String>,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<String> {
+        let Some(last) = messages.last() else { return Err(Error::Input("a chat needs at least one message".into())) };
+        let mut turns: Vec<_> = messages.iter().map(|message| turn(message, "")).collect();
+        if options.end == ChatEnd::WithinFinalMessage {
+            turns[messages.len() - 1] = turn(last, END_MARKER);
+        }
+        let mut variables = variables(special_tokens, options)?;
+        variables.insert("messages".into(), turns.into());
+        let text = self.template.render(Value::from_pairs(variables));
+        let text = text.map_err(|cause| Error::Input(format!("the model's chat template failed: {cause}")))?;
+        if options.end == ChatEnd::WithinFinalMessage {
+            return up_to_marker(&text, &last.content).map(String::from);
+        }
+        let wants_no_thinking = options.reasoning_effort.as_deref() == Some("none");
+        if wants_no_thinking && !self.has_thinking_switch && text.trim_end().ends_with("<think>") {
+            let problem = "reasoning_effort is \"none\", but the model's chat template cannot turn thinking off";
+            return Err(Error::Input(problem.into()));
+        }
+        Ok(text)
+    }
 }
 
-fn environment() -> Rendered<Environment<'static>> {
-    let mut jinja = Environment::new();
-    jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    jinja.set_fuel(Some(FUEL));
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_function("raise_exception", |message: String| -> Rendered<String> { Err(invalid(message)) });
-    jinja.add_function("strftime_now", strftime_now);
-    jinja.add_filter("tojson", to_json);
-    Ok(jinja)
+fn turn(message: &Message, suffix: &str) -> Value {
+    let mut fields = IndexMap::<String, Value>::new();
+    fields.insert("role".into(), message.role.as_str().into());
+    fields.insert("content".into(), format!("{}{suffix}", message.content).into());
+    for (name, value) in message.extra.entries() {
+        fields.entry(name).or_insert(value);
+    }
+    Value::from_pairs(fields)
 }
 
-fn invalid(message: String) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, message)
+fn variables(special_tokens: &BTreeMap<String, String>, options: &ChatOptions) -> Result<IndexMap<String, Value>> {
+    let mut variables: IndexMap<String, Value> =
+        special_tokens.iter().map(|(name, token)| (name.clone(), token.into())).collect();
+    variables.insert("add_generation_prompt".into(), (options.end == ChatEnd::GenerationPrompt).into());
+    variables.insert("tools".into(), ().into());
+    variables.insert("documents".into(), ().into());
+    if let Some(effort) = &options.reasoning_effort {
+        variables.insert("reasoning_effort".into(), effort.into());
+        variables.insert("enable_thinking".into(), (effort != "none").into());
+    }
+    for (name, value) in options.template_kwargs.entries() {
+        if ["messages", "chat_template", "continue_final_message"].contains(&name.as_str()) {
+            return Err(Error::Input(format!("chat_template_kwargs cannot set {name}")));
+        }
+        variables.insert(name, value);
+    }
+    Ok(variables)
 }
 
-/// `{% generation %}` marks the assistant's words for training, and writes them as they are. Python also reads every
-/// kind of line end in a template as a line feed.
-fn unmarked(template: &str) -> String {
-    let unmark = |piece: &str| match piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' '])) {
-        Some("generation") => piece.replacen("generation", "if true", 1),
-        Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
-        _ => piece.to_owned(),
+/// A template that trims messages takes the marker's space, and would have trimmed the message's end too.
+fn up_to_marker<'a>(text: &'a str, content: &str) -> Result<&'a str> {
+    let Some(end) = text.rfind(END_MARKER.trim_end()).filter(|_| text.contains(content.trim())) else {
+        let problem = "continue_final_message is set, but the chat template leaves out some of the final message";
+        return Err(Error::Input(problem.into()));
     };
-    template.replace("\r\n", "\n").split_inclusive("{%").map(unmark).collect()
-}
-
-fn strftime_now(format: &str) -> Rendered<String> {
-    let mut text = String::new();
-    write!(text, "{}", chrono::Utc::now().format(format))
-        .map_err(|_| invalid(format!("bad time format {format:?}")))?;
-    Ok(text)
-}
-
-/// Jinja's own filter also escapes the characters of HTML, which models never saw escaped.
-fn to_json(value: &Value, options: Kwargs) -> Rendered<String> {
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(invalid("tojson(ensure_ascii=true) is not supported".into()));
-    }
-    let escapes = [(r"\u003c", "<"), (r"\u003e", ">"), (r"\u0026", "&"), (r"\u0027", "'")];
-    let plain = |part: &str| escapes.iter().fold(part.to_owned(), |part, (escape, text)| part.replace(escape, text));
-    let json = minijinja::filters::tojson(value, None, options)?.to_string();
-    Ok(json.split(r"\\").map(plain).collect::<Vec<_>>().join(r"\\"))
+    Ok(if text[end..].starts_with(END_MARKER) { &text[..end] } else { text[..end].trim_end() })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn rendered(template: &str, content: &str) -> Result<String> {
-        render(template, &[("bos_token".into(), "<s>".into())].into(), &[Message::new("user", content)])
-    }
-
-    #[test]
-    fn templates_run_as_they_do_in_python() {
-        let content = " a</think>\n<é> \\u003c ";
-        let cases = [
-            ("{{ bos_token }}{{ eos_token }}{{ messages[-1].role.upper() }}\n", "<s>USER"),
-            ("{{ messages[0]['content'].split('</think>')[-1].lstrip('\\n').rstrip() }}", r"<é> \u003c"),
-            (
-                "{% for m in messages[::-1] %}\r\n  {% if m.get('role').startswith('u') %}\nx{% endif %}\n{% endfor %}",
-                "x",
-            ),
-            (
-                "{% set n = namespace(v=0) %}{% for i in range(9) %}{% set n.v = i %}{% break %}{% endfor %}{{ n.v }}",
-                "0",
-            ),
-            (
-                "{%- generation -%} generation {%- endgeneration %}{% if add_generation_prompt %}!{% endif %}",
-                "generation!",
-            ),
-            ("{{ messages | tojson }}", r#"[{"role": "user", "content": " a</think>\n<é> \\u003c "}]"#),
-            ("{% if tools is none and not documents %}{{ strftime_now('%Y') | length }}{% endif %}", "4"),
-        ];
-        for (template, text) in cases {
-            assert_eq!(rendered(template, content).as_deref(), Ok(text), "{template}");
-        }
+    fn rendered(template: &str, message: Message, options: &ChatOptions) -> Result<String> {
+        ChatTemplate::new(template).render(&[("bos_token".into(), "<s>".into())].into(), &[message], options)
     }
 
     #[test]
     fn a_message_is_never_run_as_a_template() {
-        assert_eq!(rendered("{{ messages[0].content }}", "{{ 1 + 1 }} <b>").unwrap(), "{{ 1 + 1 }} <b>");
+        let message = Message::new("user", "{{ 1 + 1 }} <b>");
+        let text = rendered("{{ bos_token }}{{ eos_token }}{{ messages[0].content }}", message, &Default::default());
+        assert_eq!(text.unwrap(), "<s>{{ 1 + 1 }} <b>");
     }
 
     #[test]
-    fn a_failing_or_endless_template_is_an_error() {
-        let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{{ b % 1 or '' }}{% endfor %}{% endfor %}";
-        let cases =
-            [("{{ raise_exception('no system role') }}", "no system role"), ("{% if", "syntax"), (endless, "fuel")];
-        for (template, cause) in cases {
-            let error = rendered(template, "").unwrap_err().to_string();
-            assert!(error.contains(cause), "{error}");
-        }
+    fn extra_fields_reach_the_template_in_their_order() {
+        let extra = r#"{"role": "other", "tool_calls": [{"z": 1.5, "a": null}]}"#.parse().unwrap();
+        let text = rendered("{{ messages[0] | tojson }}", Message::with_extra("x", "y", extra), &Default::default());
+        assert_eq!(text.unwrap(), r#"{"role": "x", "content": "y", "tool_calls": [{"z": 1.5, "a": null}]}"#);
+    }
+
+    #[test]
+    fn the_prompt_ends_where_it_is_asked_to() {
+        let ended = |filter: &str, end| {
+            let template = format!("[{{{{ messages[0].content {filter} }}}}]{{{{ 'A' if add_generation_prompt }}}}");
+            rendered(&template, Message::new("assistant", "so "), &ChatOptions { end, ..Default::default() })
+        };
+        assert_eq!(ended("", ChatEnd::GenerationPrompt).unwrap(), "[so ]A");
+        assert_eq!(ended("", ChatEnd::AfterFinalMessage).unwrap(), "[so ]");
+        assert_eq!(ended("", ChatEnd::WithinFinalMessage).unwrap(), "[so ");
+        assert_eq!(ended("| trim", ChatEnd::WithinFinalMessage).unwrap(), "[so");
+        assert!(ended("| first", ChatEnd::WithinFinalMessage).unwrap_err().to_string().contains("leaves out"));
+    }
+
+    #[test]
+    fn reasoning_effort_is_obeyed_or_refused() {
+        let with = |template: &str, effort: &str, kwargs: &str| {
+            let template_kwargs = kwargs.parse().unwrap();
+            let options = ChatOptions { template_kwargs, reasoning_effort: Some(effort.into()), ..Default::default() };
+            rendered(template, Message::new("user", ""), &options).unwrap_or_else(|error| error.to_string())
+        };
+        let switch = "{{ enable_thinking }} {{ reasoning_effort }}";
+        assert_eq!(with(switch, "none", ""), "False none");
+        assert_eq!(with(switch, "low", "{}"), "True low");
+        assert_eq!(with(switch, "low", r#"{"enable_thinking": false}"#), "False low");
+        assert_eq!(with("plain", "none", ""), "plain");
+        assert!(with("<think>\n", "none", "").contains("cannot turn thinking off"));
+        assert!(with(switch, "low", r#"{"messages": []}"#).contains("cannot set messages"));
     }
 }

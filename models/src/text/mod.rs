@@ -1,18 +1,28 @@
 //! Between text and tokens: prompts into ids, and ids into bytes.
 
+mod assembly;
 mod chat;
+mod class;
+mod detokenizer;
+mod generation_config;
+mod jinja;
+mod json_object;
 mod settings;
-mod spelling;
 mod stream;
 mod tokenizer;
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::settings::{CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_SETTINGS};
+pub(crate) use self::assembly::{BPE_FILES, TOKENIZER_FILE};
+pub use self::chat::{ChatEnd, ChatOptions};
+use self::generation_config::GenerationConfig;
+pub(crate) use self::generation_config::{CONFIG_FILE, MODEL_SETTINGS};
+pub use self::json_object::JsonObject;
+pub(crate) use self::settings::TOKENIZER_SETTINGS;
 pub(crate) use self::stream::TextStream;
-pub(crate) use self::tokenizer::TOKENIZER_FILE;
 use self::tokenizer::Tokenizer;
 use crate::error::{Error, OptionName, Result};
 use crate::files::{is_present, read_optional_json};
@@ -27,6 +37,9 @@ pub enum Prompt {
     Ids(Vec<u32>),
     /// A conversation, laid out by the model's chat template. The model writes the assistant's next turn.
     Chat(Vec<Message>),
+    /// For brood's own crates: a conversation that is laid out otherwise.
+    #[doc(hidden)]
+    ChatWith(Vec<Message>, ChatOptions),
 }
 
 /// One turn of a conversation.
@@ -38,16 +51,25 @@ pub struct Message {
     pub role: String,
     /// What was said.
     pub content: String,
+    /// For brood's own crates: other fields for the template, such as `name` or `tool_calls`.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub extra: JsonObject,
 }
 
 impl Message {
     /// The turn in which `role` says `content`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self::with_extra(role, content, JsonObject::default())
+    }
+
+    #[doc(hidden)]
+    pub fn with_extra(role: impl Into<String>, content: impl Into<String>, extra: JsonObject) -> Self {
+        Self { role: role.into(), content: content.into(), extra }
     }
 }
 
-/// A model's tokens: how text is cut into them, how they are spelled, and which begin and end a text.
+/// A model's tokens: how text becomes tokens and tokens become text, and which begin and end a text.
 pub struct Vocabulary {
     kind: Kind,
     /// Read first where there is nothing else, since a model predicts nothing before it has read a token.
@@ -75,37 +97,56 @@ impl Vocabulary {
 
     /// That of the checkpoint in `folder`, with its own tokenizer, if it has one, unless another's file is given.
     pub(crate) fn open(folder: &Path, tokenizer: Option<&Path>) -> Result<Self> {
-        let own = Some(folder.join(TOKENIZER_FILE)).filter(|file| is_present(file));
+        let own = Some(folder.join(TOKENIZER_FILE)).filter(|file| assembly::exists(file));
         let config = read_optional_json(&folder.join(CONFIG_FILE))?;
-        let open = |file| Tokenizer::open(file, config["model_type"].as_str());
-        let tokenizer = tokenizer.or(own.as_deref()).map(open).transpose()?;
-        let (mut starts, mut ends) = settings::start_and_end_ids(folder)?;
+        let tokenizer = tokenizer.or(own.as_deref()).map(|file| Tokenizer::open(file, &config)).transpose()?;
+        let GenerationConfig { mut bos_ids, mut eos_ids } = GenerationConfig::read(folder)?;
         if let Some(tokenizer) = &tokenizer {
-            starts.splice(..0, tokenizer.named("bos_token"));
-            ends.extend(tokenizer.named("eos_token"));
+            bos_ids.splice(..0, tokenizer.named("bos_token"));
+            eos_ids.extend(tokenizer.named("eos_token"));
         }
         let kind = tokenizer.map_or_else(|| Kind::IdsOnly(folder.into()), |found| Kind::Tokenizer(found.into()));
-        Ok(Self { kind, start: starts.first().or(ends.first()).copied(), ends })
+        Ok(Self { kind, start: bos_ids.first().or(eos_ids.first()).copied(), ends: eos_ids })
     }
 
     /// At least one id.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        let ids = match (prompt, &self.kind) {
-            (Prompt::Ids(ids), _) => ids.clone(),
-            (Prompt::Text(text), Kind::Tokenizer(tokenizer)) => tokenizer.prompt(text)?,
-            (Prompt::Text(text), _) => self.cut(text)?,
-            (Prompt::Chat(messages), Kind::Tokenizer(tokenizer)) => tokenizer.chat(messages)?,
-            (Prompt::Chat(_), Kind::Bytes) => return Err(Error::Input(chat::NO_TEMPLATE.into())),
-            (Prompt::Chat(_), Kind::IdsOnly(folder)) => return Err(no_tokenizer(folder)),
+        Ok(self.encode_within(prompt, usize::MAX)?.expect("no text has that many tokens"))
+    }
+
+    /// The same, or none for a text that has far more than `limit` tokens, of which only the start is then tokenized.
+    /// The ids that it gives may still be more than `limit`.
+    pub fn encode_within(&self, prompt: &Prompt, limit: usize) -> Result<Option<Vec<u32>>> {
+        let (text, add_special_tokens): (Cow<'_, str>, _) = match prompt {
+            Prompt::Ids(ids) => return self.at_least_one(ids.clone()).map(Some),
+            Prompt::Text(text) => (text.into(), true),
+            Prompt::Chat(messages) => (self.render_chat(messages, &ChatOptions::default())?.into(), false),
+            Prompt::ChatWith(messages, options) => (self.render_chat(messages, options)?.into(), false),
         };
+        if matches!(&self.kind, Kind::Tokenizer(tokenizer) if tokenizer.surely_exceeds(&text, limit)) {
+            return Ok(None);
+        }
+        self.at_least_one(self.tokenize(&text, add_special_tokens)?).map(Some)
+    }
+
+    fn at_least_one(&self, ids: Vec<u32>) -> Result<Vec<u32>> {
         if ids.is_empty() { Ok(vec![self.start()?]) } else { Ok(ids) }
     }
 
-    /// The tokens of `text`, with none added.
-    pub(crate) fn cut(&self, text: &str) -> Result<Vec<u32>> {
+    /// What the model's chat template makes of a conversation.
+    pub fn render_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        match &self.kind {
+            Kind::Bytes => Err(Error::Input(chat::NO_TEMPLATE.into())),
+            Kind::Tokenizer(tokenizer) => tokenizer.render_chat(messages, options),
+            Kind::IdsOnly(folder) => Err(no_tokenizer(folder)),
+        }
+    }
+
+    /// The tokens of `text`. With `add_special_tokens`, they have around them what the tokenizer adds, such as BOS.
+    pub fn tokenize(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         match &self.kind {
             Kind::Bytes => Ok(text.bytes().map(u32::from).collect()),
-            Kind::Tokenizer(tokenizer) => tokenizer.cut(text, false),
+            Kind::Tokenizer(tokenizer) => tokenizer.tokenize(text, add_special_tokens),
             Kind::IdsOnly(folder) => Err(no_tokenizer(folder)),
         }
     }
@@ -132,9 +173,14 @@ impl Vocabulary {
 
     /// The bytes that a token adds to a text. They may be part of a character, and a special token has none.
     pub fn spell(&self, id: u32) -> Vec<u8> {
+        self.token_bytes(id, true)
+    }
+
+    /// The bytes that a token adds to a text. They may be part of a character.
+    pub fn token_bytes(&self, id: u32, skip_special_tokens: bool) -> Vec<u8> {
         match &self.kind {
             Kind::Bytes => vec![id as u8],
-            Kind::Tokenizer(tokenizer) => tokenizer.spell(id),
+            Kind::Tokenizer(tokenizer) => tokenizer.token_bytes(id, skip_special_tokens),
             Kind::IdsOnly(_) => Vec::new(),
         }
     }
@@ -150,12 +196,10 @@ impl Vocabulary {
 }
 
 fn no_tokenizer(folder: &Path) -> Error {
-    Error::file(
-        folder,
-        format!(
-            "the model has no {TOKENIZER_FILE}, so it knows only ids; give {} a file, folder or hub id that has one \
-             (OpenELM uses Llama 2's)",
-            OptionName("tokenizer")
-        ),
-    )
+    let fix = if is_present(&folder.join("tokenizer.model")) {
+        "its tokenizer.model is a SentencePiece file, which `save_pretrained` in transformers converts".into()
+    } else {
+        format!("give {} a file, folder or hub id that has one (OpenELM uses Llama 2's)", OptionName("tokenizer"))
+    };
+    Error::file(folder, format!("the model has no {TOKENIZER_FILE}, so it knows only ids; {fix}"))
 }

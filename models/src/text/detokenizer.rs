@@ -1,6 +1,6 @@
 //! The bytes of one token.
 //!
-//! A tokenizer's own decoder gives strings, so it cannot spell part of a character, and it strips the space before a
+//! A tokenizer's own decoder gives strings, so it cannot give part of a character, and it strips the space before a
 //! text's first word, which a continuation needs.
 
 use tokenizers::{Decoder, DecoderWrapper};
@@ -8,7 +8,7 @@ use tokenizers::{Decoder, DecoderWrapper};
 /// Stands before a token, so that the decoder does not take it for the start of a text.
 const ANCHOR: &str = "a";
 
-pub(super) struct Spelling {
+pub(super) struct Detokenizer {
     /// Each character of a token stands for a byte, as in GPT-2.
     byte_level: bool,
     /// `<0x0A>` stands for a byte, as in SentencePiece.
@@ -16,7 +16,7 @@ pub(super) struct Spelling {
     decoder: Option<DecoderWrapper>,
 }
 
-impl Spelling {
+impl Detokenizer {
     pub(super) fn new(decoder: Option<&DecoderWrapper>) -> Self {
         let has = |test| decoder.is_some_and(|decoder| any_step(decoder, test));
         Self {
@@ -27,7 +27,7 @@ impl Spelling {
     }
 
     /// A token that was `added` to a byte-level vocabulary is plain text.
-    pub(super) fn spell(&self, token: String, added: bool) -> Vec<u8> {
+    pub(super) fn bytes(&self, token: String, added: bool) -> Vec<u8> {
         if self.byte_level {
             let bytes = token.chars().map(byte_of).collect::<Option<_>>().filter(|_| !added);
             return bytes.unwrap_or_else(|| token.into());
