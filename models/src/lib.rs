@@ -29,6 +29,7 @@ mod hub;
 mod model;
 mod open;
 mod options;
+mod other_formats;
 mod python_json;
 mod text;
 

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 use crate::files::{self, MAX_SETTINGS_BYTES, unreadable};
+use crate::other_formats::explain_folder;
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -86,8 +87,7 @@ impl Checkpoint {
             return read_shard(&folder.join(SINGLE)).map(Self);
         }
         if !has(INDEX) {
-            let pickled = has("pytorch_model.bin") || has("pytorch_model.bin.index.json");
-            let advice = if pickled { "convert its pytorch_model.bin to safetensors" } else { "download the weights" };
+            let advice = explain_folder(folder).unwrap_or("download the weights".into());
             return Err(Error::file(folder, format!("the folder has no {SINGLE} and no {INDEX}; {advice}")));
         }
         let index_path = folder.join(INDEX);

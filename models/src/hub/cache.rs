@@ -54,44 +54,58 @@ impl Cache {
         self.folder.join("blobs").join(etag)
     }
 
-    /// Waits for any other process that is downloading the blob. The lock ends with the file.
-    pub(super) fn lock(&self, etag: &str) -> Result<File> {
-        let path = self.locks.join(format!("{etag}.lock"));
-        let file = make_parent(&self.blob(etag)).and_then(|()| make_parent(&path)).and_then(|()| File::create(&path));
-        let file = file.map_err(|cause| self.unwritable(&cause))?;
-        if let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
-            tracing::info!("waiting for another process that is downloading the same file");
-            file.lock().map_err(|cause| self.unwritable(&cause))?;
-        }
-        Ok(file)
+    pub(super) fn make_blobs_folder(&self) -> io::Result<()> {
+        fs::create_dir_all(self.folder.join("blobs"))
     }
 
-    /// Gives a blob its name in the commit.
+    /// Waits for any other process that is downloading the blob, Python's too. The lock ends with the file. It only
+    /// saves work: on some network file systems it fails, or excludes no other node.
+    pub(super) fn lock(&self, etag: &str) -> Option<File> {
+        let path = self.locks.join(format!("{etag}.lock"));
+        let file = make_parent(&path).and_then(|()| File::create(&path)).ok()?;
+        if let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
+            tracing::info!("waiting for another process that is downloading the same file");
+            file.lock().ok()?;
+        }
+        Some(file)
+    }
+
+    /// Gives a blob its name in the commit. Others may do the same at once, so each file is put in place by renaming.
     pub(super) fn link(&self, revision: &str, commit: &str, name: &str, etag: &str) -> Result<PathBuf> {
-        let (path, reference) = (self.place("snapshots", commit, name), self.folder.join("refs").join(revision));
-        let _lock = self.lock(etag)?;
-        let link = || {
-            make_parent(&path)?;
-            if !path.is_file() {
-                let _ = fs::remove_file(&path);
-                // Some network drives have no links.
-                let linked = std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), &path);
-                linked.or_else(|_| fs::rename(self.blob(etag), &path))?;
-            }
-            if self.commit(revision).is_none() {
-                let draft = self.blob(&format!("{etag}.ref"));
-                make_parent(&reference)?;
-                fs::write(&draft, commit).and_then(|()| fs::rename(&draft, &reference))?;
-            }
-            Ok(())
-        };
-        link().map_err(|cause| self.unwritable(&cause)).map(|()| path)
+        let path = self.place("snapshots", commit, name);
+        let linked = make_parent(&path).and_then(|()| {
+            let draft = unique_name(&path)?;
+            // Some network drives have no links.
+            let has_links = std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), &draft).is_ok();
+            fs::rename(if has_links { draft } else { self.blob(etag) }, &path)
+        });
+        if !path.is_file() {
+            linked.map_err(|cause| self.unwritable(&cause))?;
+        }
+        if self.commit(revision).is_none() {
+            self.write_reference(revision, commit).map_err(|cause| self.unwritable(&cause))?;
+        }
+        Ok(path)
+    }
+
+    fn write_reference(&self, revision: &str, commit: &str) -> io::Result<()> {
+        let reference = self.folder.join("refs").join(revision);
+        let draft = unique_name(&self.blob("ref"))?;
+        make_parent(&reference)?;
+        fs::write(&draft, commit)?;
+        fs::rename(&draft, &reference)
     }
 
     pub(super) fn unwritable(&self, cause: &io::Error) -> Error {
         let folder = self.folder.display();
         Error::Download(format!("cannot write to {folder}: {cause}; set HF_HOME to a writable folder with room"))
     }
+}
+
+/// A path beside this one that no other process, on any node, will choose.
+pub(super) fn unique_name(path: &Path) -> io::Result<PathBuf> {
+    let random = getrandom::u64().map_err(|cause| io::Error::other(cause.to_string()))?;
+    Ok(path.with_added_extension(format!("{random:016x}")))
 }
 
 fn make_parent(path: &Path) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Instant;
 
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
@@ -10,12 +10,10 @@ use ureq::{Agent, Body};
 
 use super::environment::Environment;
 use super::id::is_plain_name;
+use super::retry::{Backoff, Failure, named_wait};
 use crate::error::{Error, Result};
 
-const MOST_REDIRECTS: usize = 10;
-/// The waits before each new try.
-pub(super) const PAUSES: [Duration; 3] =
-    [Duration::from_millis(200), Duration::from_millis(600), Duration::from_millis(1800)];
+const MAX_REDIRECTS: usize = 10;
 
 pub(super) struct Client {
     environment: Environment,
@@ -42,14 +40,20 @@ impl Client {
 
     /// What the hub knows of the file at `path`, unless it has none.
     pub(super) fn look_up(&self, path: &str) -> Result<Option<Remote>> {
-        let mut pauses = PAUSES.iter();
+        let mut backoff = Backoff::default();
+        let mut has_timed_out = false;
         let response = loop {
-            let response = self.follow(Method::HEAD, path, 0)?;
-            match (response.status().as_u16(), pauses.next()) {
-                (429 | 500.., Some(&pause)) => std::thread::sleep(pause),
-                (404, _) => return Ok(None),
-                (200..400, _) => break response,
-                _ => return Err(self.refusal(&response)),
+            let start = Instant::now();
+            match self.follow(Method::HEAD, path, 0) {
+                Ok(response) if response.status() == 404 => return Ok(None),
+                Ok(response) if response.status().as_u16() < 400 => break response,
+                Ok(response) => backoff.wait(self.refusal(&response))?,
+                // Behind a firewall that drops packets, every try takes the whole timeout.
+                Err(error) if has_timed_out => return Err(error),
+                Err(error) => {
+                    has_timed_out = start.elapsed() >= self.environment.lookup_timeout;
+                    backoff.wait(error.into())?;
+                }
             }
         };
         let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
@@ -66,7 +70,7 @@ impl Client {
     }
 
     /// The file's bytes from `start` on, or all of them where the reply's status is 200.
-    pub(super) fn get(&self, path: &str, start: u64) -> Result<Response<Body>> {
+    pub(super) fn get(&self, path: &str, start: u64) -> std::result::Result<Response<Body>, Failure> {
         let response = self.follow(Method::GET, path, start)?;
         if response.status().is_success() { Ok(response) } else { Err(self.refusal(&response)) }
     }
@@ -74,7 +78,7 @@ impl Client {
     /// The hub describes a large file in the reply that redirects to its store, so a `HEAD` ends there.
     fn follow(&self, method: Method, path: &str, start: u64) -> Result<Response<Body>> {
         let mut url = format!("{}{path}", self.environment.endpoint);
-        for _ in 0..MOST_REDIRECTS {
+        for _ in 0..MAX_REDIRECTS {
             let response = self.send(&method, &url, start)?;
             let described = method == Method::HEAD && header(&response, "x-linked-etag").is_some();
             url = match header(&response, "location").filter(|_| response.status().is_redirection() && !described) {
@@ -83,7 +87,7 @@ impl Client {
                 None => return Ok(response),
             };
         }
-        Err(Error::Download(format!("the hub redirects more than {MOST_REDIRECTS} times")))
+        Err(Error::Download(format!("the hub redirects more than {MAX_REDIRECTS} times")))
     }
 
     /// The token goes to the hub alone, and not to wherever that redirects.
@@ -106,16 +110,19 @@ impl Client {
         response.map_err(|cause| Error::Download(format!("it is not cached, and {host} cannot be reached: {cause}")))
     }
 
-    fn refusal(&self, response: &Response<Body>) -> Error {
+    fn refusal(&self, response: &Response<Body>) -> Failure {
         let status = response.status();
         let fix = match self.environment.token {
             Some(_) => "check the name, that HF_TOKEN is valid, and that its account has accepted the model's terms",
             None => "check the name, and for a private or gated model set HF_TOKEN",
         };
-        match status.as_u16() {
+        let error = match status.as_u16() {
             401 | 403 => Error::Input(format!("no such path, and the hub refuses it ({status}); {fix}")),
             _ => Error::Download(format!("the hub answers {status}; try again later")),
-        }
+        };
+        // The hub sends its rate limit with every reply, but it is the time to wait only once the limit is reached.
+        let rate_limit = header(response, "ratelimit").filter(|_| status == 429);
+        Failure { error, retry_after: named_wait(header(response, "retry-after"), rate_limit) }
     }
 }
 

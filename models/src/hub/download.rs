@@ -1,17 +1,18 @@
-//! Brings one file into the cache. It gets its name only once it is whole, and a broken download is taken up again.
+//! Brings one file into the cache. It gets its name only once it is whole, and a broken download is resumed.
 
-use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
-
-use ring::digest::{Context, SHA256};
+use std::time::Duration;
 
 use super::cache::Cache;
-use super::client::{Client, PAUSES, Remote, header};
+use super::client::{Client, Remote, header};
+use super::draft::Draft;
 use super::id::is_hex;
+use super::retry::{Backoff, Failure};
 use crate::error::{Error, Result};
 
 const BUFFER: usize = 1 << 18;
+const POLL: Duration = Duration::from_millis(100);
 
 /// `progress` is told how many bytes are here.
 pub(super) fn blob(
@@ -21,96 +22,116 @@ pub(super) fn blob(
     cache: &Cache,
     progress: &mut dyn FnMut(u64),
 ) -> Result<()> {
-    let _lock = cache.lock(&remote.etag)?;
-    let (blob, draft) = (cache.blob(&remote.etag), cache.blob(&format!("{}.incomplete", remote.etag)));
-    if blob.is_file() {
-        return Ok(());
+    let _lock = cache.lock(&remote.etag);
+    let blob = cache.blob(&remote.etag);
+    while !blob.is_file() {
+        let draft = cache.make_blobs_folder().and_then(|()| Draft::create(&blob));
+        let draft = draft.map_err(|cause| cache.unwritable(&cause))?;
+        let mut transfer = Transfer { client, path, remote, blob: &blob, draft, progress };
+        match transfer.complete() {
+            _ if blob.is_file() => {}
+            // Another process took it for abandoned, and is going on with it.
+            Err(_) if transfer.draft.is_lost() => {}
+            Err(cause) => return Err(cache.unwritable(&cause)),
+            Ok(result) => result?,
+        }
     }
-    let unwritable = |cause| cache.unwritable(&cause);
-    let file = File::options().create(true).append(true).open(&draft).map_err(unwritable)?;
-    let done = file.metadata().map_err(unwritable)?.len();
-    let mut transfer = Transfer { client, path, remote, file, done, progress };
-    transfer.run().map_err(unwritable)??;
-    if !is_intact(&draft, remote).map_err(unwritable)? {
-        fs::remove_file(&draft).map_err(unwritable)?;
-        return Err(Error::Download("the download does not have the size or hash that the hub gave; try again".into()));
-    }
-    transfer.file.sync_all().and_then(|()| fs::rename(&draft, &blob)).map_err(unwritable)
+    Ok(())
 }
 
 struct Transfer<'a> {
     client: &'a Client,
     path: &'a str,
     remote: &'a Remote,
-    file: File,
-    done: u64,
+    blob: &'a Path,
+    draft: Draft,
     progress: &'a mut dyn FnMut(u64),
 }
 
 /// The disk's failure, which is final, around the network's.
-type Outcome = io::Result<Result<()>>;
+type Outcome<E = Error> = io::Result<std::result::Result<(), E>>;
 
 impl Transfer<'_> {
-    /// Tries for as long as the tries get further.
-    fn run(&mut self) -> Outcome {
-        let (mut pauses, mut furthest) = (PAUSES.iter(), self.done);
-        while self.remote.size.is_none_or(|size| self.done < size) {
-            let result = self.attempt()?;
-            if self.done > furthest {
-                (pauses, furthest) = (PAUSES.iter(), self.done);
+    /// Publishes the blob, unless another process does.
+    fn complete(&mut self) -> Outcome {
+        while let Some(done) = self.draft.progress_elsewhere().filter(|_| !self.blob.is_file()) {
+            (self.progress)(done);
+            std::thread::sleep(POLL);
+        }
+        if self.blob.is_file() {
+            return Ok(Ok(()));
+        }
+        // Bytes that another process left are taken only where a hash will vouch for them.
+        if is_hex(&self.remote.etag, 64) {
+            self.draft.resume()?;
+        }
+        loop {
+            let is_resumed = self.draft.len() > 0;
+            if let Err(error) = self.fetch_rest()? {
+                return Ok(Err(error));
             }
-            match (result, pauses.next()) {
-                (Err(Error::Download(_)), Some(&pause)) => std::thread::sleep(pause),
-                (result, _) => return Ok(result),
+            if self.is_intact() {
+                return self.draft.publish().map(Ok);
+            }
+            self.draft.clear()?;
+            if !is_resumed {
+                let problem = "the download does not have the size or hash that the hub gave; try again";
+                return Ok(Err(Error::Download(problem.into())));
+            }
+        }
+    }
+
+    fn is_intact(&self) -> bool {
+        let Remote { size, etag, .. } = self.remote;
+        size.is_none_or(|size| size == self.draft.len())
+            && (!is_hex(etag, 64) || self.draft.sha256().eq_ignore_ascii_case(etag))
+    }
+
+    /// Tries for as long as the tries get further.
+    fn fetch_rest(&mut self) -> Outcome {
+        let mut backoff = Backoff::default();
+        let mut furthest = self.draft.len();
+        while self.remote.size.is_none_or(|size| self.draft.len() < size) {
+            let Err(failure) = self.attempt()? else { break };
+            if self.draft.len() > furthest {
+                furthest = self.draft.len();
+                backoff = Backoff::default();
+            }
+            if let Err(error) = backoff.wait(failure) {
+                return Ok(Err(error));
             }
         }
         Ok(Ok(()))
     }
 
-    fn attempt(&mut self) -> Outcome {
-        let start = self.remote.size.map_or(0, |_| self.done);
+    fn attempt(&mut self) -> Outcome<Failure> {
+        let start = self.remote.size.map_or(0, |_| self.draft.len());
         let response = match self.client.get(self.path, start) {
             Ok(response) => response,
-            Err(cause) => return Ok(Err(cause)),
+            Err(failure) => return Ok(Err(failure)),
         };
-        if !header(&response, "content-range").is_some_and(|range| range.starts_with(&format!("bytes {start}-"))) {
-            self.file.set_len(0)?;
-            self.done = 0;
+        let range = header(&response, "content-range");
+        if start == 0 || !range.is_some_and(|range| range.starts_with(&format!("bytes {start}-"))) {
+            self.draft.clear()?;
         }
         // One byte too many is enough to tell that the file is wrong.
-        let most = self.remote.size.map_or(u64::MAX, |size| (size - self.done).saturating_add(1));
-        let (mut body, mut buffer) = (response.into_body().into_reader().take(most), vec![0; BUFFER]);
+        let limit = self.remote.size.map_or(u64::MAX, |size| (size - self.draft.len()).saturating_add(1));
+        let mut body = response.into_body().into_reader().take(limit);
+        let mut buffer = vec![0; BUFFER];
         loop {
-            (self.progress)(self.done);
+            let done = self.draft.len();
+            (self.progress)(done);
             let cause = match body.read(&mut buffer) {
-                Ok(0) if self.remote.size.is_none_or(|size| self.done >= size) => return Ok(Ok(())),
+                Ok(0) if self.remote.size.is_none_or(|size| done >= size) => return Ok(Ok(())),
                 Ok(0) => io::ErrorKind::UnexpectedEof.into(),
                 Ok(len) => {
-                    self.file.write_all(&buffer[..len])?;
-                    self.done += len as u64;
+                    self.draft.write_all(&buffer[..len])?;
                     continue;
                 }
                 Err(cause) => cause,
             };
-            let problem = format!("the download broke off after {} bytes: {cause}; run again to resume", self.done);
-            return Ok(Err(Error::Download(problem)));
+            let problem = format!("the download broke off after {done} bytes: {cause}; run again to resume");
+            return Ok(Err(Error::Download(problem).into()));
         }
     }
-}
-
-fn is_intact(path: &Path, remote: &Remote) -> io::Result<bool> {
-    let mut file = File::open(path)?;
-    let len = file.metadata()?.len();
-    if remote.size.is_some_and(|size| size != len) {
-        return Ok(false);
-    }
-    if !is_hex(&remote.etag, 64) {
-        return Ok(true);
-    }
-    let (mut hash, mut buffer) = (Context::new(&SHA256), vec![0; BUFFER]);
-    while let len @ 1.. = file.read(&mut buffer)? {
-        hash.update(&buffer[..len]);
-    }
-    let hex: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    Ok(hex.eq_ignore_ascii_case(&remote.etag))
 }

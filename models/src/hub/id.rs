@@ -16,7 +16,7 @@ impl HubId {
         let text = path.to_str().filter(|_| path.symlink_metadata().is_err())?;
         let (name, revision) = text.split_once('@').unwrap_or((text, "main"));
         let (owner, model) = name.split_once('/')?;
-        let is_file = [".safetensors", ".json", ".model"].iter().any(|extension| model.ends_with(extension));
+        let is_file = [".safetensors", ".json", ".model", ".gguf"].iter().any(|extension| model.ends_with(extension));
         let plain = [owner, model].into_iter().chain(revision.split('/')).all(is_plain_name);
         (plain && !is_file).then(|| Self { name: name.into(), revision: revision.into() })
     }

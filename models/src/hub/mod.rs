@@ -5,8 +5,10 @@
 mod cache;
 mod client;
 mod download;
+mod draft;
 mod environment;
 mod id;
+mod retry;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -17,7 +19,11 @@ use self::environment::Environment;
 pub(crate) use self::id::HubId;
 use crate::error::{Error, Result};
 use crate::files::read_optional_json;
-use crate::text::{BPE_FILES, CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_FILE, TOKENIZER_SETTINGS};
+use crate::other_formats::GGUF;
+use crate::text::{
+    ADDED_TOKENS_FILE, BPE_FILES, CONFIG_FILE, MODEL_SETTINGS, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE,
+    TOKENIZER_SETTINGS,
+};
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -78,6 +84,10 @@ impl<'a> Repository<'a> {
     }
 
     fn fetch_tokenizer_settings(&mut self) -> Result<()> {
+        let config = self.optional(TOKENIZER_CONFIG_FILE)?.map(|path| read_optional_json(&path)).transpose()?;
+        if config.is_none_or(|config| config.get("added_tokens_decoder").is_none()) {
+            self.optional(ADDED_TOKENS_FILE)?;
+        }
         TOKENIZER_SETTINGS.iter().try_for_each(|name| self.optional(name).map(drop))
     }
 
@@ -92,8 +102,11 @@ impl<'a> Repository<'a> {
         if self.cached(INDEX_FILE).is_none() && self.fetch(WEIGHTS_FILE)?.is_some() {
             return Ok(());
         }
-        let problem = format!("it has no {WEIGHTS_FILE} or {INDEX_FILE}; only safetensors weights can be read");
-        let index = self.fetch(INDEX_FILE)?.ok_or_else(|| Error::Input(format!("{}: {problem}", self.id)))?;
+        let problem = format!(
+            "it has no {WEIGHTS_FILE} or {INDEX_FILE}; only safetensors weights can be read, which `save_pretrained` \
+             in transformers writes"
+        );
+        let index = self.fetch(INDEX_FILE)?.ok_or_else(|| self.lacks(&problem))?;
         let json = read_optional_json(&index)?;
         let names = json["weight_map"].as_object().into_iter().flatten().filter_map(|(_, name)| name.as_str());
         for name in names.collect::<BTreeSet<_>>() {
@@ -110,7 +123,13 @@ impl<'a> Repository<'a> {
             Some(_) => format!("the hub has no {name} for it"),
             None => format!("no such path, and the hub has no such model or revision with a {name}"),
         };
-        self.obtain(name)?.ok_or_else(|| Error::Input(format!("{}: {problem}", self.id)))
+        self.obtain(name)?.ok_or_else(|| self.lacks(&problem))
+    }
+
+    fn lacks(&self, problem: &str) -> Error {
+        let is_gguf = self.id.name.to_lowercase().contains("gguf");
+        let guess = if is_gguf { format!(". By its name it is {GGUF}") } else { String::new() };
+        Error::Input(format!("{}: {problem}{guess}", self.id))
     }
 
     /// Another program may have filled the cache without noting which files the model lacks. That cache still works

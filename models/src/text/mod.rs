@@ -21,7 +21,7 @@ pub use self::chat::{ChatEnd, ChatOptions};
 use self::generation_config::GenerationConfig;
 pub(crate) use self::generation_config::{CONFIG_FILE, MODEL_SETTINGS};
 pub use self::json_object::JsonObject;
-pub(crate) use self::settings::TOKENIZER_SETTINGS;
+pub(crate) use self::settings::{ADDED_TOKENS_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_SETTINGS};
 pub(crate) use self::stream::TextStream;
 use self::tokenizer::Tokenizer;
 use crate::error::{Error, OptionName, Result};

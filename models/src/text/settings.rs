@@ -9,12 +9,13 @@ use tokenizers::AddedToken;
 use crate::error::{Error, Result};
 use crate::files::{MAX_TOKENIZER_BYTES, is_present, read_optional_json, read_text};
 
-const CONFIG_FILE: &str = "tokenizer_config.json";
+pub(crate) const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
-const ADDED_TOKENS_FILE: &str = "added_tokens.json";
+/// Read only where the [`TOKENIZER_CONFIG_FILE`] lists no added tokens.
+pub(crate) const ADDED_TOKENS_FILE: &str = "added_tokens.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
-/// What is read from a tokenizer's folder. Any of them may be absent.
-pub(crate) const TOKENIZER_SETTINGS: [&str; 4] = [CONFIG_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE, TEMPLATE_FILE];
+/// What else is read from a tokenizer's folder. Any of them may be absent.
+pub(crate) const TOKENIZER_SETTINGS: [&str; 2] = [SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
 
 /// The special tokens that every tokenizer may name, in the order in which new ones get their ids.
 const STANDARD_NAMES: [&str; 7] =
@@ -32,7 +33,7 @@ pub(super) struct TokenizerSettings {
 
 impl TokenizerSettings {
     pub(super) fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join(CONFIG_FILE);
+        let path = folder.join(TOKENIZER_CONFIG_FILE);
         let mut config = read_object(&path)?;
         if let Some(older) = config.remove("additional_special_tokens") {
             config.entry("extra_special_tokens").or_insert(older);

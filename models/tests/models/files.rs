@@ -112,3 +112,28 @@ fn a_run_folder_opens_as_its_model() {
     fs::copy(TRAINED, &file).unwrap();
     assert_eq!(open(folder.path()), Ok(trained()));
 }
+
+#[test]
+fn a_model_in_another_format_is_called_by_its_name() {
+    for (files, model, words) in [
+        (&["q4.gguf"][..], "", "GGUF"),
+        (&["sha256-0a"], "sha256-0a", "GGUF"),
+        (&["config.json", "q4.gguf"], "", "GGUF"),
+        (&["config.json", "pytorch_model-00001-of-00002.bin", "training_args.bin"], "", "save_pretrained"),
+        (&["model.onnx"], "model.onnx", "another runtime"),
+        (&["params.json", "consolidated.00.pth"], "", "Hugging Face version"),
+        (&["model_world_size_8_rank_0.pt"], "", "distributed training"),
+        (&["config.json", "model-00001-of-00002.safetensors"], "", "no model.safetensors.index.json"),
+        (&["checkpoint-90/config.json", "checkpoint-100/config.json"], "", "checkpoint-100"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        for path in files.iter().map(|name| folder.path().join(name)) {
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            let is_config = path.ends_with("config.json");
+            let magic = if words == "GGUF" { "GGUF" } else { "PK.." };
+            std::fs::write(path, if is_config { crate::tiny::config().to_string() } else { magic.repeat(9) }).unwrap();
+        }
+        let error = brood_models::Model::open(folder.path().join(model)).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}

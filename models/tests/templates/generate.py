@@ -65,8 +65,8 @@ TEMPLATES = [
     "{% for x in w[::-1] %}\r\n  {% if x.startswith('a') %}\nx{% endif %}\r{% endfor %}\n",
     "{% set v = namespace(v=0) %}{% for i in range(9) %}{% set v.v = i %}{% break %}{% endfor %}{{ v.v }}",
     "{%- generation -%} generation {%- endgeneration %}!",
-    "{% for x in w if x != 'a' %}{{ loop.index }}{{ loop.revindex0 }}{{ loop.cycle('x', 'y') }}{{ loop.previtem }}"
-    "{{ loop.nextitem }}{{ loop.length }}{{ loop.last }} {% else %}none{% endfor %}",
+    ("{% for x in w if x != 'a' %}{{ loop.index }}{{ loop.revindex0 }}{{ loop.cycle('x', 'y') }}{{ loop.previtem }}"
+     "{{ loop.nextitem }}{{ loop.length }}{{ loop.last }} {% else %}none{% endfor %}"),
     "{% for k, v in d.items() %}{{ k }}={{ v }};{% endfor %}{% for x in nothing %}x{% else %}empty{% endfor %}",
     "{% set a = 1 %}{% for x in w %}{% set a = a + 1 %}{{ a }}{% endfor %}{{ a }}",
     "{% set a, b = 1, 2 %}{% set c %}<{{ a }}>{% endset %}{{ c + '<' }}{{ b }}{% filter upper %}x{% endfilter %}",
@@ -79,9 +79,10 @@ TEMPLATES = [
 
 def main() -> None:
     expressions = [part for line in EXPRESSIONS.strip().splitlines() for part in line.split("; ")]
-    templates = ["{{ %s }}" % expression for expression in expressions] + TEMPLATES
+    templates = ["{{ " + expression + " }}" for expression in expressions] + TEMPLATES
     for value in VALUES.split():
-        templates.append("{%% set x = %s %%}" % value + "".join("{{ '%s ' if x is %s }}" % (t, t) for t in TESTS.split()))
+        tests = "".join("{{ 'T ' if x is T }}".replace("T", test) for test in TESTS.split())
+        templates.append("{% set x = " + value + " %}" + tests)
     texts = {template: _compile_jinja_template(template).render(VARIABLES) for template in templates}
     expected = json.dumps({"variables": VARIABLES, "texts": texts}, indent=0, ensure_ascii=False)
     Path(__file__).with_name("expected.json").write_text(expected + "\n")

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -18,6 +19,8 @@ pub enum Fault {
     Stall,
     FlipBit,
     IgnoreRange,
+    /// A 429 that asks for a wait of so many seconds.
+    RetryAfter(u64),
 }
 
 #[derive(Default)]
@@ -29,6 +32,13 @@ pub struct State {
     pub down: bool,
     /// It answers everything with a page, as a captive portal does.
     pub portal: bool,
+    /// So many of the next connections end without a reply.
+    pub drops: usize,
+    /// From the next request on, it answers 429 for a while, with this `Retry-After`.
+    pub busy_for: Option<u64>,
+    busy_since: Option<Instant>,
+    /// The requests that it answered so.
+    pub refused: usize,
     pub requests: usize,
     /// The name and first byte of each file that was sent.
     pub sent: Vec<(String, usize)>,
@@ -84,8 +94,15 @@ impl State {
         let token = header("authorization: Bearer ");
         let start = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
         self.requests += 1;
+        let busy_for =
+            self.busy_for.filter(|&it| self.busy_since.get_or_insert_with(Instant::now).elapsed().as_secs() < it);
+        if let Some(seconds) = busy_for {
+            self.refused += 1;
+            return reply(&stream, 429, &format!("retry-after: {seconds}\r\n"), 0, b"");
+        }
         match self.files.get(name).cloned() {
             _ if self.down => {}
+            _ if self.drops > 0 => self.drops -= 1,
             _ if self.portal => reply(&stream, 200, "", 0, b""),
             Some(bytes) if folder == "/store" => {
                 self.store_saw_token |= token.is_some();
@@ -116,6 +133,9 @@ impl State {
         let (fault, len) = ((!self.faults.is_empty()).then(|| self.faults.remove(0)), bytes.len());
         match fault {
             Some(Fault::Status(status)) => return reply(&stream, status, "", 0, b""),
+            Some(Fault::RetryAfter(seconds)) => {
+                return reply(&stream, 429, &format!("retry-after: {seconds}\r\n"), 0, b"");
+            }
             Some(Fault::Cut | Fault::Stall) => bytes.truncate(start.midpoint(len)),
             Some(Fault::FlipBit) => bytes[len - 1] ^= 1,
             Some(Fault::IgnoreRange) => start = 0,

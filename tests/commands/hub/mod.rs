@@ -172,6 +172,42 @@ fn processes_that_start_together_download_once() {
     assert_eq!(fixture.starts(), [0]);
 }
 
+/// A file in place of the folder of locks makes every lock fail, which is as good as locks that exclude nobody.
+#[test]
+fn processes_that_start_together_need_no_locks() {
+    let fixture = Fixture::new();
+    fs::create_dir_all(fixture.sandbox.path("home/hub")).unwrap();
+    fixture.sandbox.write("home/hub/.locks", "");
+    fixture.hub.state().faults = vec![Fault::Cut; 3];
+    for process in [(); 6].map(|()| Process::start(&mut fixture.command("--model owner/tiny"))) {
+        assert_eq!(process.wait().json(), fixture.expected);
+    }
+    assert_eq!(fixture.cached("blobs").read_dir().unwrap().count(), 4);
+}
+
+#[test]
+fn a_damaged_leftover_is_downloaded_again() {
+    let fixture = Fixture::new();
+    let etag = etag(WEIGHTS, &fixture.hub.state().files[WEIGHTS]);
+    fs::create_dir_all(fixture.cached("blobs")).unwrap();
+    let leftover = fs::File::create(fixture.cached(&format!("blobs/{etag}.incomplete"))).unwrap();
+    leftover.set_len(100).and_then(|()| leftover.set_modified(std::time::UNIX_EPOCH)).unwrap();
+    fixture.works(&[]);
+    assert_eq!(fixture.starts(), [100, 0]);
+}
+
+#[test]
+fn it_waits_as_long_as_the_hub_asks_and_outlasts_dropped_lookups() {
+    let fixture = Fixture::new();
+    fixture.hub.state().busy_for = Some(1);
+    fixture.hub.state().drops = 2;
+    fixture.hub.state().faults = vec![Fault::RetryAfter(86_400)];
+    fixture.run(&[]).exits(1).says("a wait of 1 s").says("429").says("in 86400 s");
+    assert_eq!(fixture.hub.state().refused, 1);
+    fixture.hub.state().faults = vec![Fault::RetryAfter(0); 4];
+    fixture.works(&[]);
+}
+
 #[test]
 fn other_failures_name_their_cause() {
     let fixture = Fixture::new();
