@@ -24,7 +24,8 @@ const char* brood_last_error(void);
 typedef struct brood_model brood_model;
 
 /* Opens an EGG file, a run folder, a folder in the Hugging Face layout, or a hub id. `options` is NULL, or a JSON
- * object with any of device, threads, cache_dir, dtype, tokenizer, context, sinks and slots. On failure *model is NULL.
+ * object with any of device, threads, cache_dir, dtype, tokenizer, context, sinks, slots and kv_cache_bytes.
+ * On failure *model is NULL.
  */
 int brood_open(const char* name, const char* options, brood_model** model);
 

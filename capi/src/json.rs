@@ -23,7 +23,7 @@ macro_rules! settings {
     };
 }
 
-settings!(options: Options { device, threads, cache_dir, dtype, tokenizer, context, sinks, slots });
+settings!(options: Options { device, threads, cache_dir, dtype, tokenizer, context, sinks, slots, kv_cache_bytes });
 settings!(sampling: Sampling { max_tokens, temperature, top_k, top_p, seed, stop, stop_ids, ignore_eos });
 
 pub(crate) fn prompt(json: &str) -> Result<Prompt> {

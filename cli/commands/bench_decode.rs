@@ -1,17 +1,16 @@
 //! `brood bench decode`.
 
-use brood_kernels::Device;
+use brood_kernels::llm::Traffic;
 use brood_models::Model;
-use brood_models::internal::{
-    Timing, Workload, check_for_egg, device_name, is_pretrained, load_with_context, time_round,
-};
+use brood_models::internal::{Timing, Workload, check_for_egg, device_name, is_pretrained, load_for_bench, time_round};
 use serde::Serialize;
 
 use super::load;
+use super::roofline::{Roofline, speed};
 use crate::failure::Result;
 use crate::options::BenchDecode;
 use crate::screen::output;
-use crate::screen::units::{counted, grouped, short, time};
+use crate::screen::units::{counted, short, time};
 
 #[derive(Serialize)]
 struct Report {
@@ -44,6 +43,10 @@ struct Memory {
     bytes_per_second: f64,
     bandwidth: f64,
     share_of_bandwidth: f64,
+    /// What the bandwidth and the arithmetic would allow.
+    limit_tokens_per_second: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limit_prompt_tokens_per_second: Option<f64>,
 }
 
 pub fn run(flags: &BenchDecode) -> Result<()> {
@@ -59,12 +62,8 @@ pub fn run(flags: &BenchDecode) -> Result<()> {
         (0..flags.rounds).map(|_| Ok(round(time_round(&mut model, &workload)?))).collect::<Result<_>>()?;
     let (device, tokens_per_second) =
         (device_name(&model).to_owned(), median(&rounds, |round| round.tokens_per_second));
-    // Measuring the bandwidth takes memory of its own.
     drop(model);
-    let memory = traffic.map(|traffic| {
-        let bytes = [traffic.weights as f64 / batch as f64, traffic.cache as f64, traffic.state as f64];
-        Memory::measure(flags, bytes, tokens_per_second)
-    });
+    let memory = traffic.map(|traffic| Memory::measure(flags, &traffic, tokens_per_second));
     let report = Report {
         tokens_per_second,
         prompt_tokens_per_second: median(&rounds, |round| round.prompt_tokens_per_second),
@@ -85,7 +84,7 @@ fn open(flags: &BenchDecode, workload: &Workload) -> Result<Model> {
         check_for_egg(&options)?;
         return load::model(name, &options, &flags.device);
     }
-    Ok(load_with_context(name, &options, workload.context(), &mut load::downloads())?)
+    Ok(load_for_bench(name, &options, workload.context(), &mut load::downloads())?)
 }
 
 /// Of two in the middle, the slower.
@@ -96,8 +95,11 @@ fn median(rounds: &[Round], speed: fn(&Round) -> f64) -> f64 {
 }
 
 impl Memory {
-    fn measure(flags: &BenchDecode, [weights, cache, state]: [f64; 3], tokens_per_second: f64) -> Result<Self> {
-        let bandwidth = Device::open(flags.device.device, &flags.device.options())?.bandwidth()?;
+    fn measure(flags: &BenchDecode, traffic: &Traffic, tokens_per_second: f64) -> Result<Self> {
+        let roofline = Roofline::measure(&flags.device)?;
+        let bandwidth = roofline.bandwidth;
+        let [weights, cache, state] =
+            [traffic.weights as f64 / f64::from(flags.batch), traffic.cache as f64, traffic.state as f64];
         let bytes_per_token = weights + cache + state;
         Ok(Self {
             bytes_per_token,
@@ -107,10 +109,13 @@ impl Memory {
             bytes_per_second: bytes_per_token * tokens_per_second,
             bandwidth,
             share_of_bandwidth: bytes_per_token * tokens_per_second / bandwidth,
+            limit_tokens_per_second: roofline.decode_seconds(traffic, flags.batch as usize).recip(),
+            limit_prompt_tokens_per_second: roofline.prefill_seconds(traffic).map(f64::recip),
         })
     }
 
-    fn fields(&self) -> [(&'static str, String); 2] {
+    fn fields(&self) -> [(&'static str, String); 3] {
+        let prompts = self.limit_prompt_tokens_per_second.map(|limit| format!(", and {} for prompts", speed(limit)));
         let [all, weights, cache, state] =
             [self.bytes_per_token, self.weight_bytes_per_token, self.cache_bytes_per_token, self.state_bytes_per_token]
                 .map(short);
@@ -119,13 +124,16 @@ impl Memory {
         [
             ("bytes", format!("{all}B per token: {weights}B of weights, {cache}B of cache and {state}B of state")),
             ("memory", format!("{moved}B/s, {share:.1}% of the measured bandwidth of {limit}B/s")),
+            (
+                "limit",
+                format!("{} tokens/s for decoding{}", speed(self.limit_tokens_per_second), prompts.unwrap_or_default()),
+            ),
         ]
     }
 }
 
 impl Report {
     fn text(&self) -> String {
-        let speed = |speed: f64| if speed < 1000.0 { format!("{speed:.1}") } else { grouped(speed.round() as u64) };
         let [batch, prompt, new, rounds] =
             [self.batch, self.prompt_tokens, self.new_tokens, self.rounds.len()].map(|count| count as u64);
         let step = time(self.batch as f64 / self.tokens_per_second);

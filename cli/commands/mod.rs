@@ -3,6 +3,7 @@
 mod bench;
 mod bench_decode;
 mod bench_serve;
+mod bench_tune;
 mod dashboard;
 mod decoders;
 mod eval;
@@ -11,6 +12,7 @@ mod generate_remote;
 mod load;
 mod local;
 mod prepare;
+mod roofline;
 mod serve;
 mod status;
 mod train;
@@ -34,6 +36,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Dashboard(flags) => dashboard::run(&flags, &signals),
         Command::Bench(Bench::Train(flags)) => bench::train(&flags, &signals),
         Command::Bench(Bench::Decode(flags)) => bench_decode::run(&flags),
+        Command::Bench(Bench::Tune(flags)) => bench_tune::run(&flags),
         Command::Bench(Bench::Serve(flags)) => bench_serve::run(&flags),
         Command::Bench(Bench::Fleet(flags)) => bench::fleet(&flags),
     }

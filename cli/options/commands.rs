@@ -10,6 +10,7 @@ use brood_proto::Server;
 use clap::{Args, Parser, Subcommand};
 
 use super::bench_decode::BenchDecode;
+use super::bench_tune::BenchTune;
 use super::decoding::{Generate, ModelFlags};
 use super::fleet::{ApiKeyFlag, DialFlags, FleetFlags, ListenFlags};
 use super::groups::{CacheFlag, ConfigFlag, DataFlags, DeviceFlags, JsonFlag, RunFlags, ShapeFlags};
@@ -54,6 +55,8 @@ pub enum Bench {
     Train(BenchTrain),
     /// Time prompts and decoding, beside the device's measured memory bandwidth
     Decode(BenchDecode),
+    /// Time whole steps of tuning on random prompts, beside plain generation of the same batch
+    Tune(BenchTune),
     /// Time streams of text from a server, through HTTP
     Serve(BenchServe),
     /// Time the coordinator and gRPC against stand-in workers that compute nothing

@@ -130,6 +130,10 @@ pub struct DeviceFlags {
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = values::threads)]
     threads: Option<NonZeroUsize>,
+    /// The size of a pretrained model's KV pool, such as 8e9 [default: half of the memory that its weights leave, or
+    /// four fifths of a GPU's when tuning]
+    #[arg(long, value_name = "N", value_parser = values::size)]
+    kv_cache_bytes: Option<usize>,
     #[command(flatten)]
     pub cache: CacheFlag,
 }
@@ -144,6 +148,7 @@ impl DeviceFlags {
         let mut options = brood_models::Options::default();
         options.device = self.device.to_string();
         options.threads = self.threads;
+        options.kv_cache_bytes = self.kv_cache_bytes;
         options.cache_dir = Some(self.cache.dir());
         options
     }

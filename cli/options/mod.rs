@@ -1,6 +1,7 @@
 //! What the user asked for, in flags, `BROOD_*` variables and a settings file.
 
 mod bench_decode;
+mod bench_tune;
 mod commands;
 mod config;
 mod decoding;
@@ -15,6 +16,7 @@ mod serving;
 mod values;
 
 pub use bench_decode::BenchDecode;
+pub use bench_tune::BenchTune;
 pub use commands::*;
 pub use decoding::*;
 pub use groups::*;

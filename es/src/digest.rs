@@ -29,3 +29,12 @@ pub struct Applied {
     /// The [`digest`] of the new state.
     pub digest: u64,
 }
+
+/// Adds what the update did to another part of the weights.
+impl std::ops::AddAssign for Applied {
+    fn add_assign(&mut self, part: Self) {
+        self.up += part.up;
+        self.down += part.down;
+        self.digest = self.digest.wrapping_add(part.digest);
+    }
+}

@@ -149,6 +149,14 @@ int cuLaunchKernelEx(const Config* config, emulator::Function* function, void** 
         arguments);
 }
 
+// It takes only two dimensions of 8-byte elements.
+int cuTensorMapEncodeTiled(emulator::TensorMap* map, int, unsigned rank, const unsigned char* start,
+                           const size_t* sizes, const size_t* strides, const unsigned* box, const unsigned*, int, int,
+                           int, int) {
+    if (rank != 2 || (size_t(start) | strides[0]) % 16 != 0 || box[0] > 256 || box[1] > 256) return INVALID_VALUE;
+    return give(map, {start, strides[0], sizes[1], 8 * box[0], box[1], {}});
+}
+
 int cuStreamBeginCapture_v2(char*, int) { return give(&capture, new Graph); }
 int cuStreamEndCapture(char*, Graph** graph) { return give(graph, std::exchange(capture, nullptr)); }
 int cuGraphInstantiateWithFlags(Graph** ready, Graph* graph, unsigned long long) {

@@ -1,8 +1,13 @@
-// A kernel, as a compiled module gives it to the driver.
+// What the driver and the compiled modules hand each other.
 #pragma once
 #include <stddef.h>
 
 namespace emulator {
+
+struct TensorMap {
+    const unsigned char* start;
+    size_t line_bytes, lines, box_bytes, box_lines, unused[11];
+};
 
 struct Function {
     // Returns whether the kernel awaited those before it.

@@ -95,10 +95,35 @@ __attribute__((noinline, optimize("O3"), no_sanitize("alignment"))) void mma_flo
 
 inline void fence_accumulator(float&) {}
 
-template <Dtype FORMAT>
-void wgmma_float(float (*d)[4], const u32 (&a)[4], u64 b) {
-    for (int eight = 0; eight < 16; ++eight) {
+template <Dtype FORMAT, u32 EIGHTS>
+void wgmma_float(float (&d)[EIGHTS][4], const u32 (&a)[4], u64 b) {
+    for (u32 eight = 0; eight < EIGHTS; ++eight) {
         const u32 at = described(b, 0) + eight * described(b, 32) + 4 * lane();
         mma_float<FORMAT>(d[eight], a, shared_word(at), shared_word(at + described(b, 16)));
+    }
+}
+
+inline u32 movmatrix_trans(u32 word) {
+    const u32* words = emulator::gather(word);
+    const auto half = [&](int row) { return words[4 * row + lane() / 8] >> 16 * (lane() / 4 % 2) & 0xffff; };
+    return half(2 * (lane() % 4)) | half(2 * (lane() % 4) + 1) << 16;
+}
+
+template <u32 REGISTERS>
+void release_registers() {}
+
+template <u32 REGISTERS>
+void claim_registers() {}
+
+using emulator::TensorMap;
+
+// Each line of the box is a copy of its own, and only the last counts as an arrival.
+inline void tma_load_2d(u32 shared, const TensorMap& map, u32 x, u32 y, u32 bytes, u32 barrier, bool is_issuer) {
+    static const u8 ZEROS[2048] = {};
+    if (!is_issuer) return;
+    assert(bytes == map.box_bytes * map.box_lines && 8 * x + map.box_bytes <= map.line_bytes && shared % 128 == 0);
+    for (u32 line = 0; line < map.box_lines; ++line) {
+        const void* from = y + line < map.lines ? map.start + (y + line) * map.line_bytes + 8 * x : ZEROS;
+        start_bulk_copy(shared + line * map.box_bytes, from, map.box_bytes, barrier, line + 1 == map.box_lines);
     }
 }

@@ -73,6 +73,7 @@ struct Barrier {
         u8* to;
         const void* from;
         u32 bytes;
+        bool arrives;
     };
     u32 arrivals, missing, phase;
     std::vector<Copy> copies;
@@ -86,8 +87,9 @@ static Barrier& barrier_at(u32 address) {
 inline void mbarrier_init(u32 barrier, u32 arrivals) { barrier_at(barrier) = {arrivals, arrivals}; }
 
 inline void mbarrier_arrive(u32 address, bool is_issuer) {
+    if (!is_issuer) return;
     Barrier& barrier = barrier_at(address);
-    if (is_issuer && --barrier.missing == 0) barrier = {barrier.arrivals, barrier.arrivals, barrier.phase + 1};
+    if (--barrier.missing == 0) barrier = {barrier.arrivals, barrier.arrivals, barrier.phase + 1};
 }
 
 inline void mbarrier_wait(u32 address, u32 parity) {
@@ -95,17 +97,22 @@ inline void mbarrier_wait(u32 address, u32 parity) {
     for (Barrier& barrier = barrier_at(address); barrier.phase % 2 == parity;) {
         if (barrier.copies.empty()) emulator::stop(emulator::Stop::poll);
         for (const auto& copy : std::exchange(barrier.copies, {}))
-            memcpy(copy.to, copy.from, copy.bytes), mbarrier_arrive(address, true);
+            memcpy(copy.to, copy.from, copy.bytes), mbarrier_arrive(address, copy.arrives);
     }
     __syncwarp();
 }
 
-inline void tma_load(u32 shared, const void* global, u32 bytes, u32 address, bool is_issuer) {
-    if (!is_issuer) return;
+inline void start_bulk_copy(u32 shared, const void* global, u32 bytes, u32 address, bool arrives) {
     Barrier& barrier = barrier_at(address);
-    assert(barrier.copies.size() < barrier.missing && (u64(global) | bytes) % 16 == 0 && bytes > 0);
+    const auto arriving =
+        std::count_if(barrier.copies.begin(), barrier.copies.end(), [](auto copy) { return copy.arrives; });
+    assert(arriving < barrier.missing && (u64(global) | bytes) % 16 == 0 && bytes > 0);
     u8* to = static_cast<u8*>(memset(emulator::shared_at(shared, bytes), 0xff, bytes));
-    barrier.copies.push_back({to, global, bytes});
+    barrier.copies.push_back({to, global, bytes, arrives});
+}
+
+inline void tma_load(u32 shared, const void* global, u32 bytes, u32 address, bool is_issuer) {
+    if (is_issuer) start_bulk_copy(shared, global, bytes, address, true);
 }
 
 inline u32 shared_word(u32 address) { return *reinterpret_cast<const u32*>(emulator::shared_at(address, 4)); }

@@ -19,6 +19,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __shared__ static
 
 static struct {
@@ -177,7 +178,7 @@ struct alignas(16) uint4 {
 
 inline void __syncthreads() { emulator::stop(emulator::Stop::barrier); }
 inline void __syncwarp() { emulator::stop(emulator::Stop::exchange); }
-inline uint4 __ldcg(const uint4* address) { return *address; }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline void __stcg(uint4* address, uint4 value) { *address = value; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -189,6 +190,11 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline int __clz(unsigned value) { return __builtin_clz(value); }
+
+template <class Value>
+Value __ldcg(const Value* address) {
+    return *address;
+}
 
 template <class Value>
 Value min(Value a, Value b) {

@@ -1,4 +1,4 @@
-//! Times generation, through the batcher that generates for everyone else.
+//! Times generation, through the scheduler that generates for everyone else.
 
 use std::time::Instant;
 
@@ -7,7 +7,7 @@ use brood_kernels::llm::Traffic;
 
 use crate::engine::Decoder;
 use crate::error::{Error, Result};
-use crate::generate::{Batcher, Event, Sampling};
+use crate::generate::{Request, Sampling, Scheduler};
 use crate::model::Model;
 
 /// The most tokens in all the prompts of a round, which are held in memory together.
@@ -38,7 +38,7 @@ pub struct Timing {
     pub prompt_seconds: f64,
     /// For all of `steps`.
     pub decode_seconds: f64,
-    /// The later steps, in each of which every sequence made a token. They are too few only if the context filled.
+    /// The later steps, in each of which every sequence made a token.
     pub steps: usize,
     /// That of the middle step. EGG has none: its weights stay in the processor's cache.
     pub traffic: Option<Traffic>,
@@ -47,13 +47,15 @@ pub struct Timing {
 /// Runs a workload in all of a model's slots, which must be empty, and empties them again.
 pub fn time_round(model: &mut Model, workload: &Workload) -> Result<Timing> {
     let decoder = model.decoder.as_mut();
-    let mut batcher = Batcher::new(decoder, model.vocabulary.clone());
-    let timing = join_all(&mut batcher, decoder, workload).and_then(|()| time(&mut batcher, decoder, workload));
-    batcher.dismiss(decoder);
+    // One step reads all the prompts, and none is skipped for being like another.
+    let mut scheduler =
+        Scheduler::new(decoder, model.vocabulary.clone()).with_prefill_budget(usize::MAX).without_shared_prefixes();
+    let timing = join_all(&mut scheduler, decoder, workload).and_then(|()| time(&mut scheduler, decoder, workload));
+    scheduler.cancel_all(decoder);
     timing
 }
 
-fn join_all(batcher: &mut Batcher, decoder: &dyn Decoder, workload: &Workload) -> Result<()> {
+fn join_all(scheduler: &mut Scheduler, decoder: &dyn Decoder, workload: &Workload) -> Result<()> {
     let limits = decoder.limits();
     if workload.context() > limits.context {
         let (needed, context) = (workload.context(), limits.context);
@@ -65,37 +67,31 @@ fn join_all(batcher: &mut Batcher, decoder: &dyn Decoder, workload: &Workload) -
         let advice = "lower --batch or --prompt-tokens";
         return Err(Error::Input(format!("the prompts may have {MAX_PROMPT_TOKENS} tokens in all; {advice}")));
     }
+    if decoder.sequence_bytes(workload.context() - 1).saturating_mul(limits.slots) > decoder.pool_usage().budget {
+        let advice = "lower --batch, or raise --kv-cache-bytes";
+        return Err(Error::Input(format!("the KV pool cannot hold {} such sequences at once; {advice}", limits.slots)));
+    }
     let sampling = Sampling { max_tokens: usize::MAX, ignore_eos: true, ..workload.sampling.clone() };
     for seed in 0..limits.slots as u64 {
-        let id = |at: usize| (split_mix(seed, at as u64) % limits.vocabulary as u64) as u32;
-        batcher
-            .join((0..workload.prompt_tokens).map(id).collect(), &Sampling { seed: Some(seed), ..sampling.clone() })?;
+        let prompt = random_prompt(seed, workload.prompt_tokens, limits.vocabulary);
+        scheduler.add(Request::new(&prompt, &Sampling { seed: Some(seed), ..sampling.clone() }))?;
     }
     Ok(())
 }
 
-fn time(batcher: &mut Batcher, decoder: &mut dyn Decoder, workload: &Workload) -> Result<Timing> {
-    let (batch, start) = (decoder.limits().slots, Instant::now());
-    // A sequence that has read its prompt goes on while the others read theirs, so it may fill its context early.
-    let too_short =
-        || Error::Input("a sequence filled its context before all prompts were read; raise --context".into());
-    while step(batcher, decoder)? < batch {
-        if batcher.room() > 0 {
-            return Err(too_short());
-        }
-    }
-    let prompt_seconds = start.elapsed().as_secs_f64();
-    let position = (0..batch).map(|slot| decoder.position(slot)).sum::<usize>() / batch;
-    let (start, mut steps) = (Instant::now(), 0);
-    while steps < workload.new_tokens && batcher.room() == 0 {
-        step(batcher, decoder)?;
-        steps += 1;
-    }
-    let (decode_seconds, traffic) = (start.elapsed().as_secs_f64(), decoder.traffic(position + steps / 2));
-    if steps == 0 { Err(too_short()) } else { Ok(Timing { prompt_seconds, decode_seconds, steps, traffic }) }
+pub(crate) fn random_prompt(seed: u64, tokens: usize, vocabulary: usize) -> Vec<u32> {
+    (0..tokens as u64).map(|at| (split_mix(seed, at) % vocabulary as u64) as u32).collect()
 }
 
-/// Says how many sequences made a token.
-fn step(batcher: &mut Batcher, decoder: &mut dyn Decoder) -> Result<usize> {
-    Ok(batcher.step(decoder)?.iter().filter(|(_, event)| matches!(event, Event::Token(_))).count())
+fn time(scheduler: &mut Scheduler, decoder: &mut dyn Decoder, workload: &Workload) -> Result<Timing> {
+    let start = Instant::now();
+    scheduler.step(decoder)?;
+    let prompt_seconds = start.elapsed().as_secs_f64();
+    let start = Instant::now();
+    for _ in 0..workload.new_tokens {
+        scheduler.step(decoder)?;
+    }
+    let decode_seconds = start.elapsed().as_secs_f64();
+    let traffic = decoder.traffic(workload.prompt_tokens + workload.new_tokens / 2);
+    Ok(Timing { prompt_seconds, decode_seconds, steps: workload.new_tokens, traffic })
 }

@@ -32,6 +32,8 @@ mod options;
 mod other_formats;
 mod python_json;
 mod text;
+#[doc(hidden)]
+pub mod tune;
 
 pub use error::{Error, Result};
 pub use generate::{Completion, Completions, FinishReason, Generation, Sampling, Token};
@@ -45,10 +47,10 @@ pub mod internal {
     pub use crate::bench::{Timing, Workload, time_round};
     pub use crate::egg::{Damage, MODEL_FILE, Score, from_bytes, open, score, to_bytes, weights_hash};
     pub use crate::evaluate::{Evaluation, evaluate};
-    pub use crate::generate::{Batcher, Event, Reader, Ticket};
+    pub use crate::generate::{Event, Reader, Request, Scheduler, SequenceId};
     pub use crate::hub::Download;
     pub use crate::model::{device_name, generate, into_parts, is_on_gpu, prompt_ids};
-    pub use crate::open::{from_egg, is_pretrained, load, load_with_context};
+    pub use crate::open::{from_egg, is_pretrained, load, load_for_bench};
     pub use crate::options::check_for_egg;
     pub use crate::text::{ChatEnd, ChatOptions, JsonObject, Vocabulary};
 }

@@ -125,7 +125,7 @@ pub fn is_on_gpu(model: &Model) -> bool {
     model.is_on_gpu
 }
 
-/// What a server drives a [`Batcher`](crate::generate::Batcher) with.
+/// What a server drives a [`Scheduler`](crate::generate::Scheduler) with.
 pub fn into_parts(model: Model) -> (Box<dyn Decoder>, Arc<Vocabulary>) {
     (model.decoder, model.vocabulary)
 }

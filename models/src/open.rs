@@ -4,8 +4,10 @@ use std::borrow::Borrow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use brood_kernels::Device;
+
 use crate::egg::{self, EggDecoder};
-use crate::engine::{self, Decoder, LoadOptions};
+use crate::engine::{self, Decoder, LoadOptions, PoolSize};
 use crate::error::{Error, OptionName, Result};
 use crate::hub::{Download, HubId, Repository};
 use crate::model::Model;
@@ -23,19 +25,46 @@ fn is_config(name: &Path) -> bool {
 
 /// Opens a model of any family, and tells `progress` of what it downloads.
 pub fn load(name: &Path, options: &Options, progress: &mut dyn FnMut(Download<'_>)) -> Result<Model> {
-    load_with_context(name, options, 0, progress)
+    load_adjusted(name, options, |options| options, progress)
 }
 
-/// The same, with a default context of at least `least_context` tokens.
-pub fn load_with_context(
+/// The same for a benchmark: the default context is at least `least_context` tokens, and the KV pool by default leaves
+/// no room for others.
+pub fn load_for_bench(
     name: &Path,
     options: &Options,
     least_context: usize,
     progress: &mut dyn FnMut(Download<'_>),
 ) -> Result<Model> {
+    let kv_pool = options.kv_cache_bytes.map_or(PoolSize::Share(1.0), PoolSize::Bytes);
+    load_adjusted(name, options, |usual| LoadOptions { least_context, kv_pool, ..usual }, progress)
+}
+
+fn load_adjusted(
+    name: &Path,
+    options: &Options,
+    adjust: impl FnOnce(LoadOptions) -> LoadOptions,
+    progress: &mut dyn FnMut(Download<'_>),
+) -> Result<Model> {
     if !is_pretrained(name) {
         return from_egg(egg::open(name)?, options);
     }
+    let Located { path, vocabulary, device, .. } = locate(name, options, progress)?;
+    let decoder = engine::load(&path, &device, &adjust(options.for_checkpoint()?))?;
+    Ok(Model { decoder, vocabulary, device: device.name(), is_on_gpu: device.is_gpu() })
+}
+
+/// A pretrained model whose files are all on this machine, and the device for it.
+pub(crate) struct Located {
+    /// Its folder, or under random weights perhaps its config.
+    pub(crate) path: PathBuf,
+    /// The `tokenizer.json` to use in place of its own.
+    pub(crate) tokenizer: Option<PathBuf>,
+    pub(crate) vocabulary: Arc<Vocabulary>,
+    pub(crate) device: Device,
+}
+
+pub(crate) fn locate(name: &Path, options: &Options, progress: &mut dyn FnMut(Download<'_>)) -> Result<Located> {
     let is_config = is_config(name);
     if is_config && !options.random_weights {
         let advice = format!("name the model's folder, or pass {}", OptionName("random_weights"));
@@ -46,7 +75,8 @@ pub fn load_with_context(
         return Err(Error::file(name, format!("{problem}; name a folder that has it as config.json")));
     }
     // What can fail quickly comes before the download of the weights.
-    let (load_options, device) = (LoadOptions { least_context, ..options.for_checkpoint()? }, options.open_device()?);
+    options.for_checkpoint()?;
+    let device = options.open_device()?;
     let tokenizer = options.tokenizer.as_deref().map(|name| tokenizer_file(name, progress)).transpose()?;
     let mut repository = HubId::parse(name).map(|id| Repository::new(id, progress)).transpose()?;
     let path = repository.as_mut().map_or(Ok(name.into()), |hub| hub.fetch_settings(tokenizer.is_none()))?;
@@ -57,8 +87,7 @@ pub fn load_with_context(
         Vocabulary::open(&path, tokenizer.as_deref())?
     };
     repository.as_mut().filter(|_| !options.random_weights).map_or(Ok(()), Repository::fetch_weights)?;
-    let decoder = engine::load(&path, &device, &load_options)?;
-    Ok(Model { decoder, vocabulary: vocabulary.into(), device: device.name(), is_on_gpu: device.is_gpu() })
+    Ok(Located { path, tokenizer, vocabulary: vocabulary.into(), device })
 }
 
 /// An EGG model that is in memory already.

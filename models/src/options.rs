@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use brood_kernels::{Device, DeviceOptions};
 
-use crate::engine::LoadOptions;
+use crate::engine::{LoadOptions, PoolSize};
 use crate::error::{Error, OptionName, Result};
 
 const MOST_SLOTS: usize = 4096;
@@ -30,6 +30,9 @@ pub struct Options {
     pub sinks: Option<usize>,
     /// The most sequences at once, from 1 to 4,096; 32 by default.
     pub slots: usize,
+    /// The size of the pool that holds every sequence's KV cache. By default sequences wait for one another beyond half
+    /// of the memory that the weights leave. The pool takes memory only as it is needed.
+    pub kv_cache_bytes: Option<usize>,
     /// For brood's own benchmarks: draws the weights, and reads only the config, whose own path may name the model.
     #[doc(hidden)]
     pub random_weights: bool,
@@ -46,6 +49,7 @@ impl Default for Options {
             context: None,
             sinks: None,
             slots: 32,
+            kv_cache_bytes: None,
             random_weights: false,
         }
     }
@@ -64,7 +68,8 @@ impl Options {
         }
         let dtype = self.dtype.as_deref().map(str::parse).transpose().map_err(Error::from_device)?;
         let random_weights = self.random_weights.then_some(0);
-        Ok(LoadOptions { dtype, slots, context, sinks, random_weights, ..LoadOptions::default() })
+        let kv_pool = self.kv_cache_bytes.map(PoolSize::Bytes).unwrap_or_default();
+        Ok(LoadOptions { dtype, slots, context, sinks, random_weights, kv_pool, ..LoadOptions::default() })
     }
 }
 

@@ -52,6 +52,19 @@ impl Dtype {
         }
     }
 
+    /// The sum of the squares of an array's values, whose bits depend on nothing else.
+    pub fn sum_of_squares(self, array: &[u8]) -> f64 {
+        let mut numbers = vec![0.0; (array.len() / self.bytes()).next_multiple_of(8)];
+        self.read_all(array, &mut numbers);
+        let mut sums = [0.0; 8];
+        for eight in numbers.as_chunks::<8>().0 {
+            for (sum, &number) in sums.iter_mut().zip(eight) {
+                *sum += f64::from(number) * f64::from(number);
+            }
+        }
+        sums.iter().sum()
+    }
+
     /// Reads as many values as fit in `numbers`.
     #[inline(always)]
     pub(crate) fn read_all(self, array: &[u8], numbers: &mut [f32]) {

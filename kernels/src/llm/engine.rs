@@ -1,24 +1,56 @@
-//! Checks a ragged batch, cuts it into passes, and gathers the answers.
+//! Keeps each sequence's KV cache, cuts a ragged batch into forward passes, and gathers the outputs.
 
 use std::sync::Arc;
 
-use super::pass::{Backend, Chunk, LogitsRow, MAX_LOGITS_ROWS, Pass, Row};
+use brood_es::Applied;
+
+use super::kv::{KvPool, Limit, Prefix, SequenceKv};
+use super::pass::{Backend, Chunk, LogitsRow, Pass, Row, RowNoise};
 use super::plan::Plan;
-use super::{Capacity, Feed, Output, SamplingParams, Traffic, Want};
+use super::{Capacity, Feed, MatrixId, Member, Output, SamplingParams, Traffic, TunedMatrix, Update, Want};
 use crate::error::{Error, OptionName, Result};
+use crate::runtime::ProfilerRange;
 
 /// A program on a device, with a slot for each sequence.
 pub struct Engine {
     plan: Arc<Plan>,
     backend: Box<dyn Backend>,
+    pool: KvPool,
     vocabulary: usize,
-    /// The tokens that each slot has read.
-    positions: Vec<usize>,
+    max_tokens: usize,
+    slots: Vec<Slot>,
+    /// Counts the updates.
+    weights_version: u64,
+}
+
+#[derive(Default)]
+struct Slot {
+    kv: SequenceKv,
+    member: Option<Member>,
+    /// Whether some of its tokens were read with noise or with older weights, so that no other sequence may share them.
+    is_private: bool,
+}
+
+/// The use of a KV pool, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PoolUsage {
+    /// In the blocks that sequences and prefixes hold.
+    pub used: usize,
+    /// What [`Engine::reserve`] stays within.
+    pub budget: usize,
 }
 
 impl Engine {
-    pub(crate) fn new(plan: Arc<Plan>, backend: Box<dyn Backend>) -> Self {
-        Self { vocabulary: plan.vocabulary(), positions: vec![0; plan.capacity.slots], plan, backend }
+    pub(crate) fn new(plan: Arc<Plan>, backend: Box<dyn Backend>, pool: KvPool) -> Self {
+        Self {
+            vocabulary: plan.vocabulary(),
+            max_tokens: plan.kv.max_tokens(pool.bytes(Limit::Ceiling)),
+            slots: (0..plan.capacity.slots).map(|_| Slot::default()).collect(),
+            weights_version: 0,
+            plan,
+            backend,
+            pool,
+        }
     }
 
     /// What it can hold.
@@ -31,48 +63,113 @@ impl Engine {
         self.vocabulary
     }
 
-    /// The bytes in the caches and states of all slots.
-    pub fn cache_bytes(&self) -> usize {
-        self.backend.reserved_bytes()
+    /// The longest sequence that the KV pool holds, when it holds nothing else.
+    pub fn max_tokens(&self) -> usize {
+        self.max_tokens
     }
 
-    /// The memory that it moves for a token at `position`.
+    /// How full the KV pool is.
+    pub fn pool_usage(&self) -> PoolUsage {
+        PoolUsage { used: self.pool.used_bytes(), budget: self.pool.bytes(Limit::Budget) }
+    }
+
+    /// The bytes of the KV pool that a sequence of so many tokens takes.
+    pub fn sequence_bytes(&self, tokens: usize) -> usize {
+        self.plan.kv.sequence_bytes(tokens)
+    }
+
+    /// The bytes in its weights, with the base and the deltas of those that are tuned.
+    pub fn weight_bytes(&self) -> usize {
+        self.plan.program.weight_bytes()
+    }
+
+    /// The work for a token at `position`.
     pub fn traffic(&self, position: usize) -> Traffic {
         self.plan.traffic(position)
     }
 
     /// The tokens that a slot has read since it was cleared.
     pub fn position(&self, slot: usize) -> usize {
-        self.positions.get(slot).copied().unwrap_or(0)
+        self.slots.get(slot).map_or(0, |slot| slot.kv.position)
     }
 
-    /// Empties a slot, and frees its memory.
+    /// Empties a slot, and gives its blocks back.
     pub fn clear(&mut self, slot: usize) {
-        if let Some(position) = self.positions.get_mut(slot) {
-            *position = 0;
-            self.backend.release(slot);
+        if let Some(slot) = self.slots.get_mut(slot) {
+            *slot = Slot::default();
         }
+    }
+
+    /// Sets blocks aside for a slot's next `tokens`, and tells whether the pool's budget had enough.
+    pub fn reserve(&mut self, slot: usize, tokens: usize) -> Result<bool> {
+        self.slots[slot].kv.reserve(&self.plan.kv, &self.pool, tokens, Limit::Budget)
+    }
+
+    /// What a slot has read so far, for other sequences to start from. Tokens that were read with noise or with older
+    /// weights are never shared.
+    pub fn prefix(&self, slot: usize) -> Option<Prefix> {
+        let Slot { kv, is_private, .. } = &self.slots[slot];
+        (kv.position > 0 && !is_private).then(|| kv.prefix(&self.plan.kv, self.weights_version))
+    }
+
+    /// Empties a slot, and starts it after the first `tokens` of a prefix. They must be all of it, unless it
+    /// [can be shortened](Prefix::can_shorten). It refuses a prefix from before the latest update.
+    pub fn restore(&mut self, slot: usize, prefix: &Prefix, tokens: usize) -> bool {
+        let is_current = prefix.weights_version == self.weights_version;
+        if is_current {
+            self.slots[slot] = Slot { kv: SequenceKv::from_prefix(&self.plan.kv, prefix, tokens), ..Slot::default() };
+        }
+        is_current
+    }
+
+    /// The slot reads its later tokens with a member's noise, until it is cleared.
+    pub fn set_member(&mut self, slot: usize, member: Member) {
+        self.slots[slot].member = Some(member);
+        self.slots[slot].is_private = true;
+    }
+
+    /// The matrices that [`Self::update`] changes.
+    pub fn tuned_matrices(&self) -> impl Iterator<Item = &TunedMatrix> {
+        self.plan.tuned_matrices()
+    }
+
+    /// The number of updates so far.
+    pub fn weights_version(&self) -> u64 {
+        self.weights_version
+    }
+
+    /// Applies a step's votes. Sequences under way go on with the new weights.
+    pub fn update(&mut self, update: &Update) -> Result<Applied> {
+        let _range = ProfilerRange::new("update");
+        self.weights_version += 1;
+        for slot in self.slots.iter_mut().filter(|slot| slot.kv.position > 0) {
+            slot.is_private = true;
+        }
+        self.backend.update(update)
+    }
+
+    /// The deltas of a tuned matrix, as `[rows][columns]`.
+    pub fn deltas(&mut self, matrix: MatrixId) -> Result<Vec<i16>> {
+        self.backend.deltas(matrix)
     }
 
     /// Answers each feed. After [`Error::Usage`] the slots are as they were; after others, those fed must be cleared.
     pub fn step(&mut self, feeds: &[Feed<'_>]) -> Result<Vec<Output>> {
-        let mut taken = vec![false; self.positions.len()];
+        let mut is_fed = vec![false; self.slots.len()];
         for feed in feeds {
             self.check(feed).map_err(Error::Usage)?;
-            if std::mem::replace(&mut taken[feed.slot], true) {
+            if std::mem::replace(&mut is_fed[feed.slot], true) {
                 return Err(Error::Usage(format!("slot {} is fed twice in one step; join its ids", feed.slot)));
             }
         }
-        for feed in feeds {
-            // A prompt is followed by a token, which should not find the cache full.
-            let tokens = self.positions[feed.slot] + feed.ids.len() + usize::from(feed.ids.len() > 1);
-            self.backend.reserve(feed.slot, &self.plan.memory_sizes(tokens))?;
-        }
-        let (mut outputs, mut read) = (vec![Output::Nothing; feeds.len()], vec![0; feeds.len()]);
+        self.prepare_blocks(feeds)?;
+        let mut outputs = vec![Output::Nothing; feeds.len()];
+        let mut read = vec![0; feeds.len()];
         while let Some((pass, owners)) = self.next_pass(feeds, &mut read) {
-            for (pick, (sampled, owner)) in self.backend.run(&pass)?.into_iter().zip(owners).enumerate() {
+            for (row, (sampled, owner)) in self.backend.run(&pass)?.into_iter().zip(owners).enumerate() {
                 match (feeds[owner].want, &mut outputs[owner]) {
-                    (Want::Logits, output) => *output = Output::Logits(self.backend.logits(pick)?),
+                    (Want::AllLogits, Output::Logits(logits)) => logits.extend(self.backend.logits(row)?),
+                    (Want::Logits | Want::AllLogits, output) => *output = Output::Logits(self.backend.logits(row)?),
                     _ if !sampled.logprob.is_finite() => return Err(self.not_finite()),
                     (Want::Token(_), output) => *output = Output::Token { id: sampled.id, logprob: sampled.logprob },
                     (_, Output::Logprobs(logprobs)) => logprobs.push(sampled.logprob),
@@ -84,7 +181,8 @@ impl Engine {
     }
 
     fn check(&self, feed: &Feed<'_>) -> std::result::Result<(), String> {
-        let (Capacity { slots, context, sinks, .. }, vocabulary) = (self.plan.capacity, self.vocabulary);
+        let Capacity { slots, context, sinks, .. } = self.plan.capacity;
+        let vocabulary = self.vocabulary;
         let targets = if let Want::Logprobs(targets) = feed.want { targets } else { feed.ids };
         let tokens = self.position(feed.slot) + feed.ids.len();
         if feed.slot >= slots {
@@ -105,25 +203,53 @@ impl Engine {
         }
     }
 
-    /// Takes as many unread ids as fit in a pass, and says which feed each pick is for.
+    /// Gives each feed the blocks that it writes, as copies where it shared them.
+    fn prepare_blocks(&mut self, feeds: &[Feed<'_>]) -> Result<()> {
+        let layout = &self.plan.kv;
+        let mut inits = Vec::new();
+        for feed in feeds {
+            let kv = &mut self.slots[feed.slot].kv;
+            if !kv.reserve(layout, &self.pool, feed.ids.len(), Limit::Ceiling)? {
+                let advice = format!("lower {}, or decode fewer sequences at once", OptionName("context"));
+                return Err(Error::Usage(format!("there is no memory left for the KV cache; {advice}")));
+            }
+            inits.extend(kv.block_inits(layout));
+        }
+        if !inits.is_empty() {
+            self.backend.init_blocks(&inits)?;
+            feeds.iter().for_each(|feed| self.slots[feed.slot].kv.mark_filled());
+        }
+        Ok(())
+    }
+
+    /// Takes as many unread ids as fit in a pass, and says which feed each row of logits is for.
     fn next_pass(&mut self, feeds: &[Feed<'_>], read: &mut [usize]) -> Option<(Pass, Vec<usize>)> {
-        let (mut pass, mut owners) = (Pass::default(), Vec::new());
-        for (owner, (feed, read)) in feeds.iter().zip(read).enumerate() {
-            let free_logits_rows = MAX_LOGITS_ROWS - pass.logits_rows.len();
-            let most = if matches!(feed.want, Want::Logprobs(_)) { free_logits_rows } else { self.plan.rows };
-            let len = (feed.ids.len() - *read).min(self.plan.max_chunk).min(self.plan.rows - pass.rows.len()).min(most);
-            if len == 0 || free_logits_rows == 0 {
-                continue;
+        let sizes = self.plan.sizes;
+        // Only the last of the head's chunks leaves its logits to be read.
+        let reads_logits = feeds.iter().any(|feed| matches!(feed.want, Want::Logits | Want::AllLogits));
+        let max_logits_rows = if reads_logits { sizes.head_rows } else { sizes.logits_rows };
+        let mut pass = Pass::default();
+        let mut owners = Vec::new();
+        for is_decode in [true, false] {
+            for (owner, (feed, read)) in feeds.iter().zip(&mut *read).enumerate() {
+                let unread = feed.ids.len() - *read;
+                let free_logits_rows = max_logits_rows - pass.logits_rows.len();
+                let mut len = unread.min(sizes.chunk).min(sizes.rows - pass.rows.len());
+                if matches!(feed.want, Want::Logprobs(_) | Want::AllLogits) {
+                    len = len.min(free_logits_rows);
+                }
+                if len > 0 && free_logits_rows > 0 && (unread == 1) == is_decode {
+                    self.slots[feed.slot].add_chunk(&mut pass, feed, *read..*read + len);
+                    owners.resize(pass.logits_rows.len(), owner);
+                    *read += len;
+                }
             }
-            let slot = feed.slot as u32;
-            pass.chunks.push(Chunk { first: pass.rows.len() as u32, len: len as u32, slot });
-            for index in *read..*read + len {
-                pass.logits_rows.extend(pick(feed, index, pass.rows.len() as u32));
-                pass.rows.push(Row { position: self.positions[feed.slot] as u64, id: feed.ids[index], slot });
-                self.positions[feed.slot] += 1;
+            if is_decode {
+                pass.decode_chunks = pass.chunks.len();
             }
-            owners.resize(pass.logits_rows.len(), owner);
-            *read += len;
+        }
+        if !pass.noise.is_empty() {
+            pass.noise.resize(pass.rows.len(), RowNoise::default());
         }
         (!pass.rows.is_empty()).then_some((pass, owners))
     }
@@ -137,13 +263,35 @@ impl Engine {
     }
 }
 
+impl Slot {
+    /// Puts some of a feed's ids into a pass.
+    fn add_chunk(&mut self, pass: &mut Pass, feed: &Feed<'_>, indices: std::ops::Range<usize>) {
+        let table = pass.block_tables.len() as u32;
+        pass.block_tables.extend(&self.kv.table);
+        // A model with no KV cache has no blocks, but a chunk is still told from the next by its table.
+        pass.block_tables.extend(self.kv.table.is_empty().then_some(0));
+        pass.chunks.push(Chunk { first: pass.rows.len() as u32, len: indices.len() as u32, table });
+        if let Some(member) = self.member {
+            pass.noise.resize(pass.rows.len(), RowNoise::default());
+            pass.noise.resize(pass.rows.len() + indices.len(), member.row_noise());
+        }
+        for index in indices {
+            pass.logits_rows.extend(logits_row(feed, index, pass.rows.len() as u32));
+            pass.rows.push(Row { position: self.kv.position as u64, id: feed.ids[index], table });
+            self.kv.position += 1;
+        }
+    }
+}
+
 /// What is wanted of the feed's id at `index`, which goes in `row`.
-fn pick(feed: &Feed<'_>, index: usize, row: u32) -> Option<LogitsRow> {
+fn logits_row(feed: &Feed<'_>, index: usize, row: u32) -> Option<LogitsRow> {
     let is_last = index + 1 == feed.ids.len();
+    let scored = |target| Some(LogitsRow { sampling: SamplingParams::GREEDY, row, target });
     match feed.want {
-        Want::Logprobs(targets) => Some(LogitsRow { sampling: SamplingParams::GREEDY, row, target: targets[index] }),
+        Want::Logprobs(targets) => scored(targets[index]),
         Want::Token(sampling) if is_last => Some(LogitsRow { sampling, row, target: LogitsRow::SAMPLE }),
-        Want::Logits if is_last => Some(LogitsRow { sampling: SamplingParams::GREEDY, row, target: 0 }),
+        Want::Logits if is_last => scored(0),
+        Want::AllLogits => scored(0),
         _ => None,
     }
 }

@@ -189,9 +189,15 @@ fn quantise_rows(numbers: &[f32], bytes: &mut [u8], scales: &mut [f32]) {
     let columns = bytes.len() / scales.len();
     for ((row, bytes), scale) in numbers.chunks(columns).zip(bytes.chunks_mut(columns)).zip(scales) {
         *scale = largest_magnitude(row) / 127.0;
-        let steps = if scale.is_normal() { scale.recip() } else { 0.0 };
+        let steps = quantisation_steps(*scale);
         Dtype::Int8.write_all(bytes, row.iter().map(|number| number * steps));
     }
+}
+
+/// What a weight is multiplied by to become int8, given its row's scale.
+#[inline(always)]
+pub(super) fn quantisation_steps(scale: f32) -> f32 {
+    if scale.is_normal() { scale.recip() } else { 0.0 }
 }
 
 /// Magnitudes are ordered as their bits are, with NaN above all.

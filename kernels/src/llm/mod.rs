@@ -14,37 +14,47 @@ mod cuda;
 mod dtype;
 mod engine;
 mod exponential;
+mod kv;
 mod matrix;
 mod op;
 mod pass;
 mod plan;
 mod program;
 mod request;
-mod ring;
 mod sampler;
 mod traffic;
+mod tuning;
 
 pub use dtype::Dtype;
-pub use engine::Engine;
+pub use engine::{Engine, PoolUsage};
+pub use kv::Prefix;
 pub use matrix::{Matrix, RandomValues, Values};
 pub use op::{DeltaRule, Function, KvCache, MatrixId, Rope, Value};
-pub use plan::Capacity;
+pub use plan::{Capacity, MAX_SLOTS, PoolSize};
 pub use program::{MAX_DELTA_KEY, MAX_HEAD, MAX_WIDTH, Program};
 pub use request::{Feed, Output, SamplingParams, Want};
-pub use sampler::logprob;
+pub use sampler::{kl_divergence, logprob};
 pub use traffic::Traffic;
+pub use tuning::{DeltaStep, MAX_PAIRS, Member, TunedMatrix, Update, tuned_weight};
 
-use self::plan::Plan;
 use crate::error::Result;
+use crate::runtime::cpu::memory;
 use crate::runtime::{Device, Hardware};
 
 impl Device {
+    /// Refuses a model whose weights alone are too large, as [`Self::engine`] would, but without reading them.
+    pub fn check_weights_fit(&self, program: &Program) -> Result<()> {
+        match &self.0 {
+            Hardware::Cpu(_) => program.check_fit(0, memory::limit_bytes(), cpu::NAME),
+            Hardware::Gpu(gpu) => program.check_fit(0, gpu.free_bytes()?, &gpu.name()),
+        }
+    }
+
     /// Puts a floating-point model on the device, to decode with.
     pub fn engine(&self, program: Program, capacity: Capacity) -> Result<Engine> {
-        let plan = Plan::new(program, capacity)?;
         match &self.0 {
-            Hardware::Cpu(cpu) => cpu.engine(plan),
-            Hardware::Gpu(gpu) => gpu.engine(plan),
+            Hardware::Cpu(cpu) => cpu.engine(program, capacity),
+            Hardware::Gpu(gpu) => gpu.engine(program, capacity),
         }
     }
 }

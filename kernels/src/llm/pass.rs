@@ -1,12 +1,10 @@
-//! One forward pass, as a back end is given it. The structures are those of `pass.cuh`.
+//! One forward pass, as a back end is given it. The structs are those of `pass.cuh`.
 
-use super::SamplingParams;
+use brood_es::Applied;
+
+use super::kv::BlockInit;
+use super::{MatrixId, SamplingParams, Update};
 use crate::error::Result;
-
-/// The most tokens in a pass, unless a back end asks for more.
-pub(crate) const PASS_ROWS: usize = 256;
-/// The most rows of logits in a pass.
-pub(crate) const MAX_LOGITS_ROWS: usize = 64;
 
 /// One token.
 #[derive(Clone, Copy, Debug)]
@@ -14,16 +12,18 @@ pub(crate) const MAX_LOGITS_ROWS: usize = 64;
 pub(crate) struct Row {
     pub(crate) position: u64,
     pub(crate) id: u32,
-    pub(crate) slot: u32,
+    /// Where its sequence's block table starts in [`Pass::block_tables`].
+    pub(crate) table: u32,
 }
 
-/// The neighbouring rows of one sequence. A pass has at most one chunk for a slot.
+/// The neighbouring rows of one sequence. A pass has at most one chunk of each.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct Chunk {
     pub(crate) first: u32,
     pub(crate) len: u32,
-    pub(crate) slot: u32,
+    /// As [`Row::table`].
+    pub(crate) table: u32,
 }
 
 impl Chunk {
@@ -32,13 +32,23 @@ impl Chunk {
     }
 }
 
+/// Whose noise a row is read with.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct RowNoise {
+    /// See [`Member::stream`](super::Member::stream).
+    pub(crate) stream: u64,
+    /// See [`Member::amplitude`](super::Member::amplitude). It is 0 for a row without noise.
+    pub(crate) amplitude: f32,
+}
+
 /// A row whose logits are wanted, and the token to choose from them.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct LogitsRow {
     pub(crate) sampling: SamplingParams,
     pub(crate) row: u32,
-    /// The token, or [`Self::DRAWN`].
+    /// The token, or [`Self::SAMPLE`].
     pub(crate) target: u32,
 }
 
@@ -58,23 +68,31 @@ pub(crate) struct Sampled {
 pub(crate) struct Pass {
     pub(crate) rows: Vec<Row>,
     pub(crate) chunks: Vec<Chunk>,
+    /// The first so many chunks have one token each.
+    pub(crate) decode_chunks: usize,
+    /// In the order of their rows.
     pub(crate) logits_rows: Vec<LogitsRow>,
+    /// Each chunk's block table, one after another.
+    pub(crate) block_tables: Vec<u64>,
+    /// For each row, or empty if none has noise.
+    pub(crate) noise: Vec<RowNoise>,
 }
 
 /// A plan on a device.
 pub(crate) trait Backend: Send {
-    /// Extends each of a slot's memories with zeros, to at least these sizes in bytes.
-    fn reserve(&mut self, slot: usize, sizes: &[usize]) -> Result<()>;
+    /// Fills blocks of the KV pool, before any later pass.
+    fn init_blocks(&mut self, inits: &[BlockInit]) -> Result<()>;
 
-    /// Frees a slot's memories.
-    fn release(&mut self, slot: usize);
-
-    /// The bytes in all slots' memories.
-    fn reserved_bytes(&self) -> usize;
-
-    /// Runs the program, and answers each pick. The ids must be in range, and the memories large enough.
+    /// Runs the program, and answers each row whose logits are wanted. The ids must be in range, and each chunk's table
+    /// must have the blocks for its tokens, of which it alone holds those that it writes.
     fn run(&mut self, pass: &Pass) -> Result<Vec<Sampled>>;
 
-    /// The logits of a pick of the last pass.
-    fn logits(&mut self, pick: usize) -> Result<Vec<f32>>;
+    /// One row of the logits of the last pass, which must have had at most `head_rows` of them.
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>>;
+
+    /// Moves the deltas of every tuned matrix, and rewrites its running weights.
+    fn update(&mut self, update: &Update) -> Result<Applied>;
+
+    /// The deltas of a tuned matrix, as `[rows][columns]`.
+    fn deltas(&mut self, matrix: MatrixId) -> Result<Vec<i16>>;
 }

@@ -1,17 +1,18 @@
-//! Fits a program to a capacity: how long a pass is, and how large each memory grows.
+//! Fits a program to a capacity and a back end: how long a pass is, and how memory is shared out.
 
+use super::kv::{KvLayout, KvPool, Ring, Slab};
 use super::op::{KvCache, Memory, Op, Value};
-use super::pass::PASS_ROWS;
-use super::ring::Ring;
+use super::tuning::TunedMatrix;
 use super::{Dtype, Matrix, Program};
 use crate::error::{Error, OptionName, Result};
 
-const MAX_SLOTS: usize = 4096;
+/// The most sequences at once.
+pub const MAX_SLOTS: usize = 16_384;
 const MAX_CONTEXT: usize = 1 << 30;
 /// However short a ring is, a sequence may put this many tokens into one pass.
 const MIN_CHUNK: usize = 32;
-/// A cache starts with room for this many tokens, and then doubles.
-const FIRST_PLACES: usize = 128;
+/// A ring is a chunk longer than its window, so one with a window below this takes chunks no longer than the window.
+const SHORT_WINDOW: usize = 256;
 
 /// What an engine is to hold.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +25,27 @@ pub struct Capacity {
     pub sinks: Option<usize>,
     /// The format of the KV caches.
     pub kv_dtype: Dtype,
+    /// The size of the KV pool.
+    pub kv_pool: PoolSize,
+    /// Makes a token's bits depend on nothing but the tokens before it: not on the other sequences of its batch, nor on
+    /// how its prompt was cut into chunks. That always holds on the CPU. On a GPU it slows small batches.
+    pub is_batch_invariant: bool,
+}
+
+/// The size of a KV pool. It takes memory only as sequences need it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PoolSize {
+    /// A share of the memory that the weights leave free. A sequence that cannot wait may take the rest.
+    Share(f64),
+    /// At most this.
+    Bytes(usize),
+}
+
+impl Default for PoolSize {
+    /// It leaves room for other models and workers.
+    fn default() -> Self {
+        Self::Share(0.5)
+    }
 }
 
 impl Capacity {
@@ -45,34 +67,59 @@ impl Capacity {
     }
 }
 
-pub(crate) struct Plan {
-    pub(crate) program: Program,
-    pub(crate) capacity: Capacity,
+/// The sizes that a back end works in.
+#[derive(Clone, Copy)]
+pub(crate) struct PassSizes {
     /// The most tokens in a pass.
     pub(crate) rows: usize,
     /// The most tokens of one sequence in a pass.
-    pub(crate) max_chunk: usize,
+    pub(crate) chunk: usize,
+    /// The most rows of a pass whose logits are wanted.
+    pub(crate) logits_rows: usize,
+    /// The head and the sampler take this many of those at a time.
+    pub(crate) head_rows: usize,
+    /// The tokens in a block of the KV pool.
+    pub(crate) block_tokens: usize,
+}
+
+/// A device's memory in bytes, before a model is loaded.
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceMemory {
+    /// The most that this process could fill.
+    pub(crate) limit: usize,
+    /// What is free now.
+    pub(crate) available: usize,
+}
+
+pub(crate) struct Plan {
+    pub(crate) program: Program,
+    pub(crate) capacity: Capacity,
+    pub(crate) sizes: PassSizes,
+    pub(crate) kv: KvLayout,
+    /// For each of the program's matrices.
+    pub(crate) tuned: Vec<Option<TunedMatrix>>,
 }
 
 impl Plan {
-    pub(crate) fn new(program: Program, capacity: Capacity) -> Result<Self> {
+    pub(crate) fn new(program: Program, capacity: Capacity, mut sizes: PassSizes) -> Result<Self> {
         capacity.check()?;
-        assert!(program.nodes.last().is_some_and(|last| last.in_head), "a program ends with in_head rows");
+        assert!(program.nodes.last().is_some_and(|last| last.in_head), "a program ends with its head");
         let windows = program.memories.iter().filter_map(|memory| match memory {
             Memory::KvCache(cache) => cache.window,
             Memory::State(_) => None,
         });
-        let max_chunk = windows.fold(capacity.context, usize::min).clamp(MIN_CHUNK, PASS_ROWS);
-        Ok(Self { program, capacity, rows: PASS_ROWS, max_chunk })
-    }
-
-    /// Allows longer passes, for a back end that sizes its own buffers. Short rings keep their short chunks.
-    pub(crate) fn with_rows(self, rows: usize) -> Self {
-        Self { rows, max_chunk: if self.max_chunk == PASS_ROWS { rows } else { self.max_chunk }, ..self }
+        let shortest = windows.fold(capacity.context, usize::min);
+        if shortest < SHORT_WINDOW {
+            sizes.chunk = shortest.max(MIN_CHUNK);
+        }
+        let kv = KvLayout::new(&program.memories, &capacity, sizes.block_tokens, sizes.chunk);
+        let tuned = TunedMatrix::all(&program);
+        let is_batch_invariant = capacity.is_batch_invariant || tuned.iter().any(Option::is_some);
+        Ok(Self { program, capacity: Capacity { is_batch_invariant, ..capacity }, sizes, kv, tuned })
     }
 
     pub(crate) fn logits(&self) -> Value {
-        self.program.nodes[self.program.nodes.len() - 1].out
+        self.program.logits()
     }
 
     /// The ids that the logits and every table have.
@@ -85,39 +132,68 @@ impl Plan {
     }
 
     pub(crate) fn ring(&self, cache: &KvCache) -> Ring {
-        Ring::new(self.capacity.context, self.capacity.sinks.unwrap_or(0), cache.window, self.max_chunk)
+        Ring::new(&self.capacity, cache.window, self.sizes.chunk)
     }
 
-    /// The bytes in each memory of a sequence that has read `tokens`.
-    pub(crate) fn memory_sizes(&self, tokens: usize) -> Vec<usize> {
-        let most = if self.capacity.sinks.is_some() { usize::MAX } else { self.capacity.context };
-        let places = tokens.max(FIRST_PLACES).next_power_of_two().min(most);
-        let size = |memory: &Memory| match memory {
-            Memory::KvCache(cache) => {
-                places.min(self.ring(cache).places()) * 2 * cache.width() * self.capacity.kv_dtype.bytes()
+    /// The most rows that an operation of the body or of the head works on.
+    pub(crate) fn max_rows(&self, in_head: bool) -> usize {
+        if in_head { self.sizes.head_rows } else { self.sizes.rows }
+    }
+
+    pub(crate) fn tuned_matrices(&self) -> impl Iterator<Item = &TunedMatrix> {
+        self.tuned.iter().flatten()
+    }
+
+    /// A pool in what the weights and `working` more bytes leave. It refuses a model that could not start one sequence.
+    pub(crate) fn kv_pool(
+        &self,
+        working: usize,
+        memory: DeviceMemory,
+        device: &str,
+        allocate: impl Fn(usize) -> Result<Option<Box<dyn Slab>>> + Send + 'static,
+    ) -> Result<KvPool> {
+        let fixed = self.program.weight_bytes() + working;
+        let one_sequence = self.kv.sequence_bytes(1);
+        self.program.check_fit(working + one_sequence, memory.limit, device)?;
+        let room = memory.limit - fixed;
+        let (budget, ceiling) = match self.capacity.kv_pool {
+            PoolSize::Share(share) => ((memory.available.saturating_sub(fixed) as f64 * share) as usize, room),
+            PoolSize::Bytes(bytes) if (one_sequence..=room).contains(&bytes) => (bytes, bytes),
+            PoolSize::Bytes(bytes) => {
+                let option = OptionName("kv_cache_bytes");
+                let bounds = format!("one token needs {one_sequence}, and the model leaves {room} of {device}");
+                return Err(Error::Usage(format!(
+                    "a KV pool of {bytes} bytes is not possible: {bounds}; change {option}"
+                )));
             }
-            Memory::State(numbers) => numbers * size_of::<f32>(),
         };
-        self.program.memories.iter().map(size).collect()
+        Ok(KvPool::new(&self.kv, budget.min(ceiling), ceiling, Box::new(allocate)))
     }
+}
 
+impl Program {
+    /// The running weights, and the base and the deltas of those that are tuned.
     pub(crate) fn weight_bytes(&self) -> usize {
-        let vectors = self.program.vectors.iter().map(|vector| size_of_val(&vector[..]));
-        self.program.matrices.iter().map(Matrix::total_bytes).chain(vectors).sum()
+        let vectors = self.vectors.iter().map(|vector| size_of_val(&vector[..]));
+        let tuned = self.tuned.keys().map(|&index| &self.matrices[index]);
+        let tuning = tuned.map(|own| own.rows * own.columns * (own.values.dtype().bytes() + size_of::<i16>()));
+        self.matrices.iter().map(Matrix::total_bytes).chain(vectors).chain(tuning).sum()
     }
 
-    /// Refuses a model that cannot start one sequence in `room` bytes, with `working` more beside its weights.
-    pub(crate) fn check_fit(&self, working: usize, room: usize, device: &str) -> Result<()> {
-        let needed = self.weight_bytes() + working + self.memory_sizes(1).iter().sum::<usize>();
+    /// Refuses a model whose weights, with `more` bytes, do not fit in `room`.
+    pub(crate) fn check_fit(&self, more: usize, room: usize, device: &str) -> Result<()> {
+        let needed = self.weight_bytes() + more;
         if needed <= room {
             return Ok(());
         }
-        let is_wide = self.program.matrices.iter().any(|matrix| matrix.dtype == Dtype::F32);
+        let is_wide = self.matrices.iter().any(|matrix| matrix.dtype == Dtype::F32);
+        let narrower =
+            if is_wide { format!("pass {}, or ", OptionName("dtype").set_to("bf16")) } else { String::new() };
+        let purpose = if self.tuned.is_empty() { "" } else { " with its base and deltas" };
         let [needed, room] = [needed, room].map(|bytes| bytes as f64 / 1e9);
         Err(Error::Usage(format!(
-            "the model is too large for {device}: it needs {needed:.2} GB of memory, and there are {room:.2} GB; {}use \
-             another device or a smaller model",
-            if is_wide { format!("pass {}, or ", OptionName("dtype").set_to("bf16")) } else { String::new() }
+            "the model is too large for {device}: it needs {needed:.2} GB of memory{purpose}, and there are {room:.2} GB; \
+             {narrower}use another device or a smaller model"
         )))
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! The kernels trust the shapes that are asserted here. A family checks its config first, so none can fail on input.
 
+use std::collections::BTreeMap;
+
 use super::Dtype;
 use super::matrix::Matrix;
 use super::op::{DeltaRule, Function, KvCache, MatrixId, Memory, Node, Op, Rope, Value, VectorId};
@@ -21,6 +23,8 @@ pub struct Program {
     pub(crate) vectors: Vec<Vec<f32>>,
     pub(crate) ropes: Vec<Rope>,
     pub(crate) memories: Vec<Memory>,
+    /// The root mean square of each matrix that is tuned, by its index.
+    pub(crate) tuned: BTreeMap<usize, f32>,
 }
 
 impl Program {
@@ -28,6 +32,22 @@ impl Program {
     pub fn matrix(&mut self, matrix: Matrix) -> MatrixId {
         assert!([matrix.rows, matrix.columns].iter().all(|side| (1..=MAX_WIDTH).contains(side)));
         MatrixId(push(&mut self.matrices, matrix))
+    }
+
+    /// Its matrices, with their ids.
+    pub fn matrices(&self) -> impl Iterator<Item = (MatrixId, &Matrix)> {
+        self.matrices.iter().enumerate().map(|(index, matrix)| (MatrixId(index), matrix))
+    }
+
+    /// Lets members perturb a matrix and updates move it, in proportion to `rms`. It then runs in `dtype`.
+    pub fn tune(&mut self, matrix: MatrixId, rms: f32, dtype: Dtype) {
+        assert!(rms >= 0.0 && rms.is_finite());
+        self.tuned.insert(matrix.0, rms);
+        self.matrices[matrix.0].dtype = dtype;
+    }
+
+    pub(crate) fn logits(&self) -> Value {
+        self.nodes[self.nodes.len() - 1].out
     }
 
     /// The table's row for each token's id, times `scale`.

@@ -18,7 +18,9 @@ pub enum Want<'a> {
     Nothing,
     /// The logits that follow its last id.
     Logits,
-    /// A token sampled from those logits.
+    /// The logits that follow each of its ids, one row after another.
+    AllLogits,
+    /// A token sampled from the last id's logits.
     Token(SamplingParams),
     /// The log-probability of each target after the id at the same place. There is a target for each id.
     Logprobs(&'a [u32]),

@@ -19,6 +19,15 @@ pub fn logprob(logits: &[f32], id: u32) -> f32 {
     logits[id as usize] - top - (total as f64 / f64::from(FULL_WEIGHT)).ln() as f32
 }
 
+/// The KL divergence of the distribution of `logits` from that of `reference`, in nats.
+pub fn kl_divergence(reference: &[f32], logits: &[f32]) -> f64 {
+    let [reference_shift, shift] = [reference, logits].map(|logits| logprob(logits, 0) - logits[0]);
+    let term = |(&reference, &logit): (&f32, &f32)| {
+        f64::from(exp(reference + reference_shift) * (reference - logit + (reference_shift - shift)))
+    };
+    reference.iter().zip(logits).map(term).sum::<f64>().max(0.0)
+}
+
 /// It is NaN if any of them is.
 #[multiversion(targets("x86_64+avx2"))]
 fn greatest(logits: &[f32]) -> f32 {
@@ -149,6 +158,15 @@ mod tests {
             let goal = ((f64::from(share) * mass(&weights) as f64) as u64).max(1);
             assert!(held(kept - 1) < goal && goal <= held(kept), "{seed}");
         }
+    }
+
+    #[test]
+    fn the_divergence_is_that_of_its_formula() {
+        let [reference, other] =
+            [[0.5f32, 0.25, 0.25], [0.125, 0.125, 0.75]].map(|shares| shares.map(|share| share.ln() + 3.0));
+        let expected = 0.5 * 4f64.ln() + 0.25 * 2f64.ln() - 0.25 * 3f64.ln();
+        assert!((kl_divergence(&reference, &other) - expected).abs() < 1e-6);
+        assert_eq!(kl_divergence(&other, &other), 0.0);
     }
 
     #[test]

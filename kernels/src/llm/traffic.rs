@@ -1,9 +1,9 @@
-//! The memory that one step of decoding has to move, which is what bounds its speed.
+//! The memory that decoding a token has to move and the arithmetic that it has to do, which bound its speed.
 
 use super::op::{Memory, Op};
 use super::plan::Plan;
 
-/// The bytes that are read or written for one new token.
+/// The work for one new token. All but the last two are bytes that are read or written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     /// Of the weights. All the sequences of a batch share one reading.
@@ -12,6 +12,10 @@ pub struct Traffic {
     pub cache: usize,
     /// Of one sequence's recurrent states.
     pub state: usize,
+    /// The floating-point operations in the GEMMs of the body.
+    pub body_operations: usize,
+    /// Those of the head, which a prompt needs only for its last token.
+    pub head_operations: usize,
 }
 
 impl Plan {
@@ -24,7 +28,13 @@ impl Plan {
                 Op::Embed { table, .. } => {
                     traffic.weights += program.matrices[table.0].total_bytes() / program.matrices[table.0].rows;
                 }
-                Op::Linear { matrix, .. } => traffic.weights += program.matrices[matrix.0].total_bytes(),
+                Op::Linear { matrix, .. } => {
+                    let matrix = &program.matrices[matrix.0];
+                    traffic.weights += matrix.total_bytes();
+                    let operations =
+                        if node.in_head { &mut traffic.head_operations } else { &mut traffic.body_operations };
+                    *operations += 2 * matrix.rows * matrix.columns;
+                }
                 Op::StoreKv { cache, .. } => traffic.cache += 2 * cache.width() * self.capacity.kv_dtype.bytes(),
                 Op::Attend { cache, .. } => {
                     let parts = self.ring(&cache).visible(position as u64);

@@ -52,10 +52,13 @@ impl<M: Borrow<Model>> EggDecoder<M> {
             member.swap_states(&mut slot.states);
         }
         let (mut logits, mut logprobs) = ([0.0; VOCABULARY], Vec::new());
+        let mut all_logits = Vec::new();
         for (index, &id) in feed.ids.iter().enumerate() {
             logits = member.forward(id as u8).map(|logit| f32::from(logit) * NATS_PER_LOGIT);
-            if let Want::Logprobs(targets) = feed.want {
-                logprobs.push(logprob(&logits, targets[index]));
+            match feed.want {
+                Want::Logprobs(targets) => logprobs.push(logprob(&logits, targets[index])),
+                Want::AllLogits => all_logits.extend(logits),
+                _ => {}
             }
         }
         member.swap_states(&mut slot.states);
@@ -63,6 +66,7 @@ impl<M: Borrow<Model>> EggDecoder<M> {
         match feed.want {
             Want::Nothing => Output::Nothing,
             Want::Logits => Output::Logits(logits.into()),
+            Want::AllLogits => Output::Logits(all_logits),
             Want::Logprobs(_) => Output::Logprobs(logprobs),
             Want::Token(how) => {
                 let id = draw(&logits, how);
@@ -74,14 +78,21 @@ impl<M: Borrow<Model>> EggDecoder<M> {
 
 impl<M: Borrow<Model> + Send> Decoder for EggDecoder<M> {
     fn limits(&self) -> Limits {
-        Limits { vocabulary: VOCABULARY, slots: self.slots.len(), context: usize::MAX, sinks: None }
+        Limits {
+            vocabulary: VOCABULARY,
+            slots: self.slots.len(),
+            context: usize::MAX,
+            sinks: None,
+            pool_tokens: usize::MAX,
+            shares_prefixes: false,
+        }
     }
 
     fn position(&self, slot: usize) -> usize {
         self.slots[slot].position
     }
 
-    fn draw(&self, logits: &[f32], how: SamplingParams) -> (u32, f32) {
+    fn sample(&self, logits: &[f32], how: SamplingParams) -> (u32, f32) {
         let id = draw(logits, how);
         (id, logprob(logits, id))
     }

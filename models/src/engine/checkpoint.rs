@@ -27,19 +27,31 @@ struct Shard {
 }
 
 /// A tensor as its file describes it.
-pub(super) struct Tensor {
-    pub(super) shape: Vec<usize>,
-    dtype: safetensors::Dtype,
+pub(crate) struct Tensor {
+    pub(crate) shape: Vec<usize>,
+    pub(crate) dtype: safetensors::Dtype,
     shard: Arc<Shard>,
     bytes: Range<usize>,
 }
 
 impl Tensor {
-    pub(super) fn refuse(&self, name: &str, problem: impl Display) -> Error {
+    pub(crate) fn refuse(&self, name: &str, problem: impl Display) -> Error {
         Error::file(&self.shard.path, format!("tensor {name} {problem}"))
     }
 
-    pub(super) fn values(&self, name: &str) -> Result<Arc<dyn Values>> {
+    /// Its bytes, in whatever format.
+    pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>> {
+        let Ok(values) = self.values(name) else { return Ok(self.shard.map[self.bytes.clone()].to_vec()) };
+        let mut bytes = vec![0; self.bytes.len()];
+        values.read(0, &mut bytes).map_err(Error::from_device)?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn byte_len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub(crate) fn values(&self, name: &str) -> Result<Arc<dyn Values>> {
         let dtype = match self.dtype {
             safetensors::Dtype::F32 => Dtype::F32,
             safetensors::Dtype::F16 => Dtype::F16,
@@ -77,11 +89,11 @@ impl Values for Stored {
 }
 
 /// Every tensor, by name.
-pub(super) struct Checkpoint(pub(super) BTreeMap<String, Tensor>);
+pub(crate) struct Checkpoint(pub(crate) BTreeMap<String, Tensor>);
 
 impl Checkpoint {
     /// Reads the headers alone. Other safetensors files in the folder are left unopened.
-    pub(super) fn open(folder: &Path) -> Result<Self> {
+    pub(crate) fn open(folder: &Path) -> Result<Self> {
         let has = |name: &str| files::is_present(&folder.join(name));
         if has(SINGLE) {
             return read_shard(&folder.join(SINGLE)).map(Self);

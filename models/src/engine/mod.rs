@@ -1,9 +1,10 @@
 //! Turns a checkpoint in the hub's layout into a [`Decoder`]: ids in, logits or tokens out, and no text.
 
-mod checkpoint;
+pub(crate) mod checkpoint;
 mod config;
+mod decoder;
 mod family;
-mod names;
+pub(crate) mod names;
 mod rope;
 mod unused_settings;
 mod wiring;
@@ -11,11 +12,12 @@ mod wiring;
 use std::path::Path;
 
 use brood_kernels::Device;
-use brood_kernels::llm::{Capacity, Engine, Program, Traffic};
-pub use brood_kernels::llm::{Dtype, Feed, Output, SamplingParams, Want};
+use brood_kernels::llm::{Capacity, Program};
+pub use brood_kernels::llm::{Dtype, Feed, Member, Output, PoolSize, PoolUsage, Prefix, SamplingParams, Want};
 
 use self::checkpoint::Checkpoint;
 use self::config::Config;
+pub use self::decoder::{Decoder, Limits};
 use self::wiring::{Weights, Wiring};
 use crate::error::{Error, Result};
 
@@ -36,83 +38,24 @@ pub struct LoadOptions {
     pub sinks: Option<usize>,
     /// Draws the weights from this seed, and reads only the config, which the path may then name itself.
     pub random_weights: Option<u64>,
+    /// The size of the KV pool.
+    pub kv_pool: PoolSize,
+    /// See [`Capacity::is_batch_invariant`].
+    pub is_batch_invariant: bool,
 }
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self { dtype: None, slots: 1, context: None, least_context: 0, sinks: None, random_weights: None }
-    }
-}
-
-/// What a decoder can hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
-    /// Ids are below this.
-    pub vocabulary: usize,
-    /// Slots are below this.
-    pub slots: usize,
-    /// Without `sinks`, the most tokens that a slot can read.
-    pub context: usize,
-    /// With it, a slot can read any number of tokens.
-    pub sinks: Option<usize>,
-}
-
-/// A model on a device, with a slot for each sequence that it is reading.
-pub trait Decoder: Send {
-    /// What it can hold.
-    fn limits(&self) -> Limits;
-
-    /// The tokens that a slot has read since it was cleared.
-    fn position(&self, slot: usize) -> usize;
-
-    /// The bytes that the slots' caches take on the device.
-    fn cache_bytes(&self) -> usize {
-        0
-    }
-
-    /// The memory that it moves for a token at a position, if that is what bounds its speed.
-    fn traffic(&self, _position: usize) -> Option<Traffic> {
-        None
-    }
-
-    /// The token that [`Want::Token`] would give after these logits, and its log-probability.
-    fn draw(&self, logits: &[f32], draw: SamplingParams) -> (u32, f32) {
-        let id = draw.token(logits);
-        (id, brood_kernels::llm::logprob(logits, id))
-    }
-
-    /// Empties a slot for a new sequence. Slots start empty.
-    fn clear(&mut self, slot: usize);
-
-    /// Reads a ragged batch of any size, and answers each feed in order. A feed that is refused as
-    /// [`Error::Input`] leaves every slot as it was.
-    fn step(&mut self, feeds: &[Feed<'_>]) -> Result<Vec<Output>>;
-}
-
-impl Decoder for Engine {
-    fn limits(&self) -> Limits {
-        let Capacity { slots, context, sinks, .. } = self.capacity();
-        Limits { vocabulary: self.vocabulary(), slots, context, sinks }
-    }
-
-    fn position(&self, slot: usize) -> usize {
-        Engine::position(self, slot)
-    }
-
-    fn cache_bytes(&self) -> usize {
-        Engine::cache_bytes(self)
-    }
-
-    fn traffic(&self, position: usize) -> Option<Traffic> {
-        Some(Engine::traffic(self, position))
-    }
-
-    fn clear(&mut self, slot: usize) {
-        Engine::clear(self, slot);
-    }
-
-    fn step(&mut self, feeds: &[Feed<'_>]) -> Result<Vec<Output>> {
-        Engine::step(self, feeds).map_err(Error::from_device)
+        Self {
+            dtype: None,
+            slots: 1,
+            context: None,
+            least_context: 0,
+            sinks: None,
+            random_weights: None,
+            kv_pool: PoolSize::default(),
+            is_batch_invariant: false,
+        }
     }
 }
 
@@ -129,7 +72,7 @@ pub fn load(folder: &Path, device: &Device, options: &LoadOptions) -> Result<Box
     Ok(Box::new(device.engine(program, capacity).map_err(Error::from_device)?))
 }
 
-fn wire(folder: &Path, options: &LoadOptions) -> Result<(Program, Capacity)> {
+pub(crate) fn wire(folder: &Path, options: &LoadOptions) -> Result<(Program, Capacity)> {
     let is_config = options.random_weights.is_some() && folder.is_file();
     let path = if is_config { folder.to_owned() } else { folder.join("config.json") };
     let (family, config) = family::identify(Config::open(&path)?)?;
@@ -144,8 +87,9 @@ fn wire(folder: &Path, options: &LoadOptions) -> Result<(Program, Capacity)> {
     config.log_warnings();
     let context = options.context.unwrap_or(max_positions.tokens.max(options.least_context));
     let (program, context) = (wiring.finish(), max_positions.context(context)?);
-    let cache = float.unwrap_or(program.dtype());
-    Ok((program, Capacity { slots: options.slots, context, sinks: options.sinks, kv_dtype: cache }))
+    let kv_dtype = float.unwrap_or(program.dtype());
+    let &LoadOptions { slots, sinks, kv_pool, is_batch_invariant, .. } = options;
+    Ok((program, Capacity { slots, context, sinks, kv_dtype, kv_pool, is_batch_invariant }))
 }
 
 #[cfg(test)]

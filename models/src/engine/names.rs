@@ -9,7 +9,7 @@ const WRAPPERS: [&str; 7] =
     ["model.", "language_model.", "transformer.", "base_model.", "pretrained_model.", "_orig_mod.", "module."];
 
 /// The wrappers' prefix, and the name within the text model. A vision tower's name keeps what marks it as such.
-pub(super) fn split_prefix(name: &str) -> (&str, &str) {
+pub(crate) fn split_prefix(name: &str) -> (&str, &str) {
     let mut inner = name;
     while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| inner.strip_prefix(wrapper)) {
         inner = rest;

@@ -1,9 +1,9 @@
-//! Drives a batcher on the caller's thread, as iterators.
+//! Drives a scheduler on the caller's thread, as iterators.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Batcher, Completion, Event, FinishReason, Sampling, Ticket, Token};
+use super::{Completion, Event, FinishReason, Request, Sampling, Scheduler, SequenceId, Token};
 use crate::engine::Decoder;
 use crate::error::Result;
 use crate::text::Vocabulary;
@@ -25,25 +25,25 @@ impl Held<'_> {
     }
 }
 
-/// A batcher with its decoder. It leaves the slots as it found them.
+/// A scheduler with its decoder. It leaves the slots as it found them.
 pub(crate) struct Driver<'a> {
     decoder: Held<'a>,
-    batcher: Batcher,
+    scheduler: Scheduler,
 }
 
 impl<'a> Driver<'a> {
     pub(crate) fn new(mut decoder: Held<'a>, vocabulary: Arc<Vocabulary>) -> Self {
-        Self { batcher: Batcher::new(decoder.get(), vocabulary), decoder }
+        Self { scheduler: Scheduler::new(decoder.get(), vocabulary).with_prefill_budget(usize::MAX), decoder }
     }
 
-    fn step(&mut self) -> Result<Vec<(Ticket, Event)>> {
-        self.batcher.step(self.decoder.get())
+    fn step(&mut self) -> Result<Vec<(SequenceId, Event)>> {
+        self.scheduler.step(self.decoder.get())
     }
 }
 
 impl Drop for Driver<'_> {
     fn drop(&mut self) {
-        self.batcher.dismiss(self.decoder.get());
+        self.scheduler.cancel_all(self.decoder.get());
     }
 }
 
@@ -57,7 +57,7 @@ pub struct Generation<'a> {
 
 impl<'a> Generation<'a> {
     pub(crate) fn new(mut driver: Driver<'a>, prompt_ids: Vec<u32>, sampling: &Sampling) -> Result<Self> {
-        driver.batcher.join(prompt_ids.clone(), sampling)?;
+        driver.scheduler.add(Request::new(&prompt_ids, sampling))?;
         Ok(Self { driver, prompt_ids, end: None })
     }
 
@@ -87,7 +87,7 @@ impl Iterator for Generation<'_> {
                 match event {
                     Event::Token(token) => made = Some(Ok(token)),
                     Event::End(reason) => self.end = Some(Ok(reason)),
-                    Event::Likeliest(_) => {}
+                    Event::CachedTokens(_) | Event::TopLogprobs(_) => {}
                 }
             }
         }
@@ -102,7 +102,7 @@ pub struct Completions<'a> {
     waiting: VecDeque<Vec<u32>>,
     /// Those that have joined and are not given yet, each with whether it has ended.
     begun: VecDeque<(Completion, bool)>,
-    /// The ticket of the first of them.
+    /// The id of the first of them.
     given: u64,
 }
 
@@ -113,12 +113,12 @@ impl<'a> Completions<'a> {
         Ok(this)
     }
 
-    /// With nothing under way there must be room, so the batcher is asked anyway, and says why there is none.
+    /// With nothing under way there must be room, so the scheduler is asked anyway, and says why there is none.
     fn admit(&mut self) -> Result<()> {
-        while (self.begun.is_empty() || (self.driver.batcher.room() > 0 && self.begun.len() < REORDERED))
+        while (self.begun.is_empty() || (self.driver.scheduler.free_slots() > 0 && self.begun.len() < REORDERED))
             && let Some(prompt) = self.waiting.pop_front()
         {
-            self.driver.batcher.join(prompt.clone(), &self.sampling)?;
+            self.driver.scheduler.add(Request::new(&prompt, &self.sampling))?;
             self.begun.push_back((Completion::new(prompt), false));
         }
         Ok(())
@@ -127,12 +127,12 @@ impl<'a> Completions<'a> {
     fn advance(&mut self) -> Result<Option<Completion>> {
         self.admit()?;
         while self.begun.front().is_some_and(|(_, ended)| !ended) {
-            for (Ticket(number), event) in self.driver.step()? {
+            for (SequenceId(number), event) in self.driver.step()? {
                 let (completion, ended) = &mut self.begun[(number - self.given) as usize];
                 match event {
                     Event::Token(token) => completion.push(&token),
                     Event::End(reason) => (completion.finish_reason, *ended) = (reason, true),
-                    Event::Likeliest(_) => {}
+                    Event::CachedTokens(_) | Event::TopLogprobs(_) => {}
                 }
             }
             self.admit()?;

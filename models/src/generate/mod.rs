@@ -1,19 +1,22 @@
 //! Turns any decoder into streams of tokens and text.
 
-mod batcher;
 mod driver;
-mod ranking;
+mod prefix_cache;
 mod reader;
 mod sampling;
+mod scheduler;
 mod sequence;
+mod top_logprobs;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::batcher::{Batcher, Event, Ticket};
 pub use self::driver::{Completions, Generation};
 pub(crate) use self::driver::{Driver, Held};
+pub(crate) use self::prefix_cache::common_len;
 pub use self::reader::Reader;
 pub use self::sampling::Sampling;
+pub(crate) use self::scheduler::RolloutStart;
+pub use self::scheduler::{Event, Request, Scheduler, SequenceId};
 pub(crate) use self::sequence::{check_ids, check_prompt};
 
 /// Why a generation ended.

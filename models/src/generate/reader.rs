@@ -19,7 +19,11 @@ pub struct Reader {
 impl Reader {
     /// That of `model`.
     pub fn of(model: &Model) -> Self {
-        Self { vocabulary: model.vocabulary.clone(), limits: model.decoder.limits() }
+        Self::new(model.vocabulary.clone(), model.decoder.limits())
+    }
+
+    pub(crate) fn new(vocabulary: Arc<Vocabulary>, limits: Limits) -> Self {
+        Self { vocabulary, limits }
     }
 
     /// The sequences that the model reads at once.

@@ -65,13 +65,13 @@ impl Sampling {
     }
 }
 
-/// The draws of one sequence. They depend on its seed and their number alone, so not on the rest of a batch.
-pub(super) struct Draws {
+/// The random choices of one sequence. They depend on its seed and their number alone, so not on the rest of a batch.
+pub(super) struct Sampler {
     settings: SamplingParams,
     seed: u64,
 }
 
-impl Draws {
+impl Sampler {
     pub(super) fn new(sampling: &Sampling) -> Self {
         let settings = SamplingParams {
             temperature: (sampling.temperature as f32).min(f32::MAX),
@@ -86,7 +86,7 @@ impl Draws {
         Self { settings, seed }
     }
 
-    /// The draw that follows `made` tokens.
+    /// How to sample the token that follows `made` tokens.
     pub(super) fn after(&self, made: usize) -> SamplingParams {
         SamplingParams { random: split_mix(self.seed, made as u64 + 1), ..self.settings }
     }

@@ -135,14 +135,15 @@ pub fn sinks_agree_with_recomputed_positions_in_flat_memory(device: &Device) {
                 break;
             }
             found.extend(fixture::logprobs(&mut *decoder, &ids[start..end], &ids[start + 1..=end]));
-            sizes.push(decoder.cache_bytes());
+            sizes.push(decoder.pool_usage().used);
         }
         let error = distance(&found, &logprobs);
-        println!("{name} with {sinks} sinks: off by {error:.1e} in {} bytes", sizes[0]);
+        let full = decoder.sequence_bytes(usize::MAX);
+        println!("{name} with {sinks} sinks: off by {error:.1e} in {full} bytes");
         assert!(error <= F32_TOLERANCE, "{name} with {sinks} sinks");
-        assert!(sizes[0] > 0 && sizes.iter().all(|&size| size == sizes[0]), "{name}: {sizes:?}");
+        assert!(sizes[0] > 0 && sizes[4..].iter().all(|&size| size == full), "{name}: {sizes:?}");
         decoder.clear(0);
-        assert_eq!(decoder.cache_bytes(), 0);
+        assert_eq!(decoder.pool_usage().used, 0);
     }
 }
 

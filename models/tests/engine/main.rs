@@ -7,6 +7,8 @@ mod fixture;
 mod memory;
 mod real_widths;
 mod refusals;
+mod scheduling;
+mod tuning;
 
 use brood_kernels::{Device, DeviceChoice, DeviceOptions};
 
@@ -19,11 +21,16 @@ fn is_emulated(device: &Device) -> bool {
     device.name().contains("emulated")
 }
 
-/// Runs a check on the GPU, if there is one. Its kernels are compiled once for the whole check.
+/// Kernels are compiled once for all the checks. An emulator's are kept apart, since it passes for the same NVRTC.
+fn kernel_cache() -> std::path::PathBuf {
+    let toolkit = std::env::var_os("CUDA_HOME").unwrap_or_default();
+    std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(&blake3::hash(toolkit.as_encoded_bytes()).to_hex()[..16])
+}
+
+/// Runs a check on the GPU, if there is one.
 fn on_gpu(check: impl FnOnce(&Device)) {
     use std::io::Write;
-    let cache = tempfile::tempdir().unwrap();
-    let options = DeviceOptions { cache_dir: Some(cache.path().into()), ..DeviceOptions::default() };
+    let options = DeviceOptions { cache_dir: Some(kernel_cache()), ..DeviceOptions::default() };
     match Device::open(DeviceChoice::Cuda(None), &options) {
         Ok(gpu) => check(&gpu),
         Err(cause) => {
@@ -36,28 +43,33 @@ fn on_gpu(check: impl FnOnce(&Device)) {
 }
 
 macro_rules! on_each_device {
-    ($($check:ident),+) => {
+    ($($module:ident::$check:ident),+) => {
         mod cpu {
             $(#[test]
             fn $check() {
-                crate::backends::$check(&crate::cpu());
+                crate::$module::$check(&crate::cpu());
             })+
         }
 
         mod cuda {
             $(#[test]
             fn $check() {
-                crate::on_gpu(crate::backends::$check);
+                crate::on_gpu(crate::$module::$check);
             })+
         }
     };
 }
 
 on_each_device!(
-    fixtures_agree_as_stored,
-    fixtures_agree_in_f32,
-    converted_fixtures_stay_close,
-    a_batch_changes_no_token,
-    sinks_agree_with_recomputed_positions_in_flat_memory,
-    a_model_too_large_is_refused
+    backends::fixtures_agree_as_stored,
+    backends::fixtures_agree_in_f32,
+    backends::converted_fixtures_stay_close,
+    backends::a_batch_changes_no_token,
+    backends::sinks_agree_with_recomputed_positions_in_flat_memory,
+    backends::a_model_too_large_is_refused,
+    scheduling::a_common_start_is_read_once,
+    tuning::a_member_is_its_checkpoint_written_out,
+    tuning::updates_equal_the_scalar_ones,
+    tuning::no_bit_depends_on_the_batch,
+    tuning::rollouts_share_their_prefix_and_run_in_waves
 );

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use brood_models::engine::Decoder;
-use brood_models::internal::{Batcher, Event, Ticket, Vocabulary, into_parts, is_on_gpu};
+use brood_models::internal::{Event, Request, Scheduler, SequenceId, Vocabulary, into_parts, is_on_gpu};
 use brood_models::{FinishReason, Model, Sampling};
 use brood_proto::Error;
 use brood_proto::wire::{self, Candidate, GenerateResponse, ProgressEntry, generate_response, progress_entry};
@@ -17,7 +17,7 @@ use super::weights::Version;
 
 /// Every stream of the worker, and every cancellation, waits for a forward pass. On a CPU this many tokens already use
 /// the weights well.
-const CPU_PROMPT_TOKENS: usize = 64;
+const CPU_PREFILL_BUDGET: usize = 64;
 
 #[derive(Default)]
 pub(super) struct DecodeLoop {
@@ -30,12 +30,12 @@ pub(super) struct DecodeLoop {
 struct Batch {
     decoder: Box<dyn Decoder>,
     vocabulary: Arc<Vocabulary>,
-    batcher: Batcher,
+    scheduler: Scheduler,
     /// A copy's batch is dropped when it is empty.
     resident: bool,
     /// Choices for which there is no slot yet, with their prompts.
     waiting: VecDeque<(Choice, Arc<[u32]>, Arc<Sampling>)>,
-    running: BTreeMap<Ticket, Choice>,
+    running: BTreeMap<SequenceId, Choice>,
 }
 
 #[derive(Clone, Copy)]
@@ -113,9 +113,9 @@ impl Batch {
     fn new(model: Model, resident: bool) -> Self {
         let is_on_cpu = !is_on_gpu(&model);
         let (decoder, vocabulary) = into_parts(model);
-        let batcher = Batcher::new(decoder.as_ref(), vocabulary.clone());
-        let batcher = if is_on_cpu { batcher.with_prompt_tokens(CPU_PROMPT_TOKENS) } else { batcher };
-        Self { decoder, vocabulary, batcher, resident, waiting: VecDeque::new(), running: BTreeMap::new() }
+        let scheduler = Scheduler::new(decoder.as_ref(), vocabulary.clone());
+        let scheduler = if is_on_cpu { scheduler.with_prefill_budget(CPU_PREFILL_BUDGET) } else { scheduler };
+        Self { decoder, vocabulary, scheduler, resident, waiting: VecDeque::new(), running: BTreeMap::new() }
     }
 
     fn is_idle(&self) -> bool {
@@ -124,19 +124,21 @@ impl Batch {
 
     fn cancel(&mut self, is_cancelled: impl Fn(&Choice) -> bool) {
         self.waiting.retain(|(choice, ..)| !is_cancelled(choice));
-        for (ticket, _) in self.running.extract_if(.., |_, choice| is_cancelled(choice)) {
-            self.batcher.leave(ticket, self.decoder.as_mut());
+        for (sequence_id, _) in self.running.extract_if(.., |_, choice| is_cancelled(choice)) {
+            self.scheduler.cancel(sequence_id, self.decoder.as_mut());
         }
     }
 
     fn admit(&mut self, output: &mut Vec<ProgressEntry>) {
-        while self.batcher.room() > 0
+        while self.scheduler.free_slots() > 0
             && let Some((choice, ids, sampling)) = self.waiting.pop_front()
         {
             let mut sampling = Arc::unwrap_or_clone(sampling);
             sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(choice.place.into()));
-            match self.batcher.join_ranking(ids.to_vec(), &sampling, choice.top_logprobs.unwrap_or(0) as usize) {
-                Ok(ticket) => drop(self.running.insert(ticket, choice)),
+            let mut request = Request::new(&ids, &sampling);
+            request.top_logprobs = choice.top_logprobs.unwrap_or(0) as usize;
+            match self.scheduler.add(request) {
+                Ok(sequence_id) => drop(self.running.insert(sequence_id, choice)),
                 Err(error) => {
                     output.push(entry(choice.request, progress_entry::Kind::Refused(error.to_string())));
                     self.cancel(|other| other.request == choice.request);
@@ -146,16 +148,17 @@ impl Batch {
     }
 
     fn step(&mut self, output: &mut Vec<ProgressEntry>) -> Result<(), Error> {
-        let events = match self.batcher.step(self.decoder.as_mut()) {
+        let events = match self.scheduler.step(self.decoder.as_mut()) {
             Ok(events) => events,
             Err(error) => return self.fail(&error.to_string(), output),
         };
         let mut likeliest = Vec::new();
-        for (ticket, event) in events {
-            let choice = self.running[&ticket];
+        for (sequence_id, event) in events {
+            let choice = self.running[&sequence_id];
             let spell = |id| choice.top_logprobs.map_or_else(Default::default, |_| self.vocabulary.spell(id).into());
             let kind = match event {
-                Event::Likeliest(ranked) => {
+                Event::CachedTokens(_) => continue,
+                Event::TopLogprobs(ranked) => {
                     likeliest.extend(ranked.into_iter().map(|(id, logprob)| Candidate {
                         id,
                         logprob,
@@ -168,7 +171,7 @@ impl Batch {
                     generate_response::Kind::Token(wire::Token { id, logprob, text, bytes: spell(id), likeliest })
                 }
                 Event::End(reason) => {
-                    self.running.remove(&ticket);
+                    self.running.remove(&sequence_id);
                     let stopped = reason == FinishReason::Stop;
                     let reason = if stopped { wire::FinishReason::Stop } else { wire::FinishReason::Length };
                     generate_response::Kind::FinishReason(reason.into())
@@ -179,12 +182,13 @@ impl Batch {
         Ok(())
     }
 
-    /// The batcher has ended every sequence that had a slot.
+    /// The scheduler has ended every sequence that had a slot.
     fn fail(&mut self, cause: &str, output: &mut Vec<ProgressEntry>) -> Result<(), Error> {
         // A step may fail for want of memory, and then the next request can do well. A lost device fails every one.
         let mut probe = Sampling::default();
         probe.max_tokens = 1;
-        let tried = self.batcher.join(vec![0], &probe).and_then(|_| self.batcher.step(self.decoder.as_mut()));
+        let tried =
+            self.scheduler.add(Request::new(&[0], &probe)).and_then(|_| self.scheduler.step(self.decoder.as_mut()));
         tried.map_err(|_| Error::Failure(format!("the device can no longer decode: {cause}")))?;
         tracing::warn!("a step of decoding failed: {cause}");
         while let Some(&Choice { request, .. }) = self.running.values().next() {
@@ -243,7 +247,7 @@ mod tests {
 
     #[test]
     fn a_long_prompt_is_prefilled_in_short_passes_on_the_cpu() {
-        let output = run(CPU_PROMPT_TOKENS, &[10 * CPU_PROMPT_TOKENS], 10).unwrap();
+        let output = run(CPU_PREFILL_BUDGET, &[10 * CPU_PREFILL_BUDGET], 10).unwrap();
         assert!(
             matches!(output[..], [ProgressEntry { kind: Some(progress_entry::Kind::Response(_)), .. }]),
             "{output:?}"

@@ -5,12 +5,11 @@ pub(crate) mod sampling;
 
 use std::sync::Arc;
 
-use super::plan::Plan;
-use super::{Capacity, Dtype, Engine, Matrix, Program, Value, Values};
+use super::{Capacity, Dtype, Engine, Matrix, PoolSize, Program, Value, Values};
 use crate::error::Result;
 
-/// Puts a plan on the back end under test.
-pub(crate) type Open<'a> = &'a dyn Fn(Plan) -> Engine;
+/// Puts a program on the back end under test.
+pub(crate) type Open<'a> = &'a dyn Fn(Program, Capacity) -> Engine;
 
 /// Makes a test of each body, which `$on_device` runs.
 macro_rules! tests {
@@ -27,7 +26,14 @@ macro_rules! tests {
 }
 pub(crate) use tests;
 
-const SHORT: Capacity = Capacity { slots: 70, context: 1000, sinks: None, kv_dtype: Dtype::F32 };
+pub(crate) const SHORT: Capacity = Capacity {
+    slots: 70,
+    context: 1000,
+    sinks: None,
+    kv_dtype: Dtype::F32,
+    kv_pool: PoolSize::Share(0.5),
+    is_batch_invariant: false,
+};
 
 struct Array(Vec<u8>);
 

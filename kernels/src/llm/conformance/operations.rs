@@ -1,7 +1,6 @@
 //! Programs of one operation, whose output stands as the logits.
 
 use super::{Open, SHORT, input, matrix, noise};
-use crate::llm::plan::Plan;
 use crate::llm::{Capacity, DeltaRule, Dtype, Feed, Function, Output, Program, Rope, Value, Want};
 
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
@@ -48,7 +47,7 @@ impl<const N: usize> Case<'_, N> {
         let inputs = std::array::from_fn(|index| input(&mut program, &tables[index], self.widths[index]));
         let out = wire(&mut program, inputs);
         program.gather_logits_rows(out);
-        let (mut engine, mut texts) = (open(Plan::new(program, self.capacity).unwrap()), [Vec::new(), Vec::new()]);
+        let (mut engine, mut texts) = (open(program, self.capacity), [Vec::new(), Vec::new()]);
         for lens in self.steps {
             for (slot, text) in texts.iter_mut().enumerate() {
                 let id = |at: usize| (brood_es::noise::split_mix(slot as u64, at as u64) % IDS as u64) as u32;
@@ -113,7 +112,7 @@ pub(crate) fn int8_matrices(open: Open<'_>) {
         let table = program.matrix(matrix(&weights, inputs, Dtype::Int8));
         let x = program.embed(table, 3.0);
         program.gather_logits_rows(x);
-        let found = open(Plan::new(program, SHORT).unwrap()).step(&[Feed { slot: 0, ids: &[1], want: Want::Logits }]);
+        let found = open(program, SHORT).step(&[Feed { slot: 0, ids: &[1], want: Want::Logits }]);
         assert_eq!(found.unwrap(), [Output::Logits(weights[inputs..][..inputs].iter().map(|x| 3.0 * x).collect())]);
     }
 }

@@ -3,14 +3,13 @@
 use brood_es::noise::split_mix;
 
 use super::{Open, SHORT, input, noise};
-use crate::llm::plan::Plan;
 use crate::llm::{Engine, Feed, Output, Program, SamplingParams, Want, logprob};
 
 fn engine(open: Open<'_>, logits: &[f32]) -> Engine {
     let mut program = Program::default();
     let x = input(&mut program, logits, logits.len());
     program.gather_logits_rows(x);
-    open(Plan::new(program, SHORT).unwrap())
+    open(program, SHORT)
 }
 
 fn tokens(engine: &mut Engine, settings: impl Iterator<Item = SamplingParams>) -> Vec<(u32, f32)> {

@@ -11,19 +11,17 @@ use multiversion::multiversion;
 use super::Cores;
 use super::columns::Columns;
 use super::gemm::Gemm;
+use super::kv::{LayerBlocks, by_block};
 use super::lanes::{LANES, Simd};
 use super::rope::RopeTable;
 use super::rows::reduce;
-use super::slot::{Arrays, Slot, padded};
 use crate::llm::exponential::exp;
+use crate::llm::kv::{Placement, Ring, padded_head_dim};
 use crate::llm::pass::Row;
-use crate::llm::ring::Ring;
 use crate::llm::{Dtype, KvCache};
 
 /// About this many queries share one reading of a head of the cache.
 const QUERIES: usize = 24;
-/// They read this many of its numbers at a time, which stay in L1 or L2.
-const K_BLOCK: usize = 1 << 13;
 
 /// One operation's view of its cache.
 pub(super) struct Attention<'a> {
@@ -32,27 +30,35 @@ pub(super) struct Attention<'a> {
     pub(super) ring: Ring,
     pub(super) rows: &'a [Row],
     pub(super) rope_table: &'a RopeTable,
+    pub(super) block_tables: &'a [u64],
+    pub(super) placement: Placement,
 }
 
-impl Attention<'_> {
-    pub(super) fn store(&self, [keys, values]: [&[f32]; 2], slots: &mut [Slot]) {
+impl<'a> Attention<'a> {
+    fn blocks(&self, row: usize) -> LayerBlocks<'a> {
+        LayerBlocks { table: &self.block_tables[self.rows[row].table as usize..], placement: self.placement }
+    }
+
+    pub(super) fn store(&self, [keys, values]: [&[f32]; 2]) {
         let (width, mut rotated) = (self.cache.width(), keys.to_vec());
         for (index, (keys, values)) in rotated.chunks_mut(width).zip(values.chunks(width)).enumerate() {
-            let Row { position, slot, .. } = self.rows[index];
             self.rope_table.rotate(Some(index), keys, self.cache.head_dim);
-            let arrays = &mut slots[slot as usize].memories[self.cache.memory];
-            arrays.put(self.cache, self.dtype, self.ring.place(position), [keys, values]);
+            let place = self.ring.place(self.rows[index].position);
+            // SAFETY: operations run one at a time, and this one on one thread.
+            unsafe { self.blocks(index).put(self.cache, self.dtype, place, [keys, values]) };
         }
     }
 
-    pub(super) fn attend(&self, cores: &Cores, queries: &[f32], scale: f32, slots: &[Slot], mut out: &mut [f32]) {
+    pub(super) fn attend(&self, cores: &Cores, queries: &[f32], scale: f32, mut out: &mut [f32]) {
         let width = queries.len() / self.rows.len();
         let group = width / self.cache.width();
         // A group of query heads is cut up only to give every thread a job.
         let is_enough = |heads: &usize| self.rows.len() * self.cache.heads * (group / heads) >= cores.threads();
         let heads = (1..=group).rev().filter(|&heads| group.is_multiple_of(heads)).find(is_enough).unwrap_or(1);
         let (mut jobs, mut first, mut seen) = (Vec::new(), 0, 0);
-        for rows in self.rows.chunk_by(|a, b| a.slot == b.slot).flat_map(|run| run.chunks(QUERIES.div_ceil(heads))) {
+        for rows in
+            self.rows.chunk_by(|a, b| a.table == b.table).flat_map(|chunk| chunk.chunks(QUERIES.div_ceil(heads)))
+        {
             let own = out.split_off_mut(..rows.len() * width).expect("there is an output for each row");
             let strips = Columns::split(own, width, repeat(heads * self.cache.head_dim));
             jobs.extend(strips.into_iter().map(|strip| (first..first + rows.len(), strip)));
@@ -63,9 +69,9 @@ impl Attention<'_> {
         // Later tokens see more, and the longest jobs should come first.
         jobs.reverse();
         cores.each(jobs, 4 * seen * width, &|(rows, out)| {
-            let arrays = &slots[self.rows[rows.start].slot as usize].memories[self.cache.memory];
+            let blocks = self.blocks(rows.start);
             let head = out.range.start / self.cache.head_dim / group;
-            Tile { attention: self, simd: cores.simd, arrays, head, heads, rows }.run((queries, width), scale, out);
+            Tile { attention: self, simd: cores.simd, blocks, head, heads, rows }.run((queries, width), scale, out);
         });
     }
 }
@@ -74,7 +80,7 @@ impl Attention<'_> {
 struct Tile<'a> {
     attention: &'a Attention<'a>,
     simd: Simd,
-    arrays: &'a Arrays,
+    blocks: LayerBlocks<'a>,
     /// Of the cache.
     head: usize,
     /// Of the queries, in each row.
@@ -117,9 +123,9 @@ impl Tile<'_> {
                 exponentiate(scores).recip()
             })
             .collect();
-        let mut sums = vec![0.0; count * padded(cache)];
+        let mut sums = vec![0.0; count * padded_head_dim(cache)];
         spans.iter().for_each(|span| self.mix(span, &scores, &mut sums));
-        for (query, (sums, share)) in sums.chunks(padded(cache)).zip(shares).enumerate() {
+        for (query, (sums, share)) in sums.chunks(padded_head_dim(cache)).zip(shares).enumerate() {
             let out = &mut out.row(query / self.heads)[query % self.heads * cache.head_dim..][..cache.head_dim];
             out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * share);
         }
@@ -158,11 +164,12 @@ impl Tile<'_> {
 
     fn score(&self, span: &Span, queries: &[f32], scores: &mut [f32]) {
         let Attention { cache, dtype, .. } = *self.attention;
-        let (rows, k_block) = (self.rows.len() * self.heads, K_BLOCK.div_ceil(cache.head_dim * LANES));
-        let (first, end, len) = (span.places.start / LANES, span.places.end.div_ceil(LANES), scores.len() / rows);
-        for start in (first..end).step_by(k_block) {
-            let weights = self.arrays.keys(cache, dtype, self.head, start..end.min(start + k_block));
-            let sums = (&mut scores[span.columns.start + (start - first) * LANES..], len);
+        let rows = self.rows.len() * self.heads;
+        let len = scores.len() / rows;
+        for places in by_block(span.places.clone()) {
+            let column = span.columns.start + (places.start / LANES - span.places.start / LANES) * LANES;
+            let weights = self.blocks.keys(cache, dtype, self.head, places);
+            let sums = (&mut scores[column..], len);
             self.simd.gemm(Gemm { rows, x: (queries, cache.head_dim), sums, weights });
         }
     }
@@ -179,11 +186,11 @@ impl Tile<'_> {
 
     fn mix(&self, span: &Span, scores: &[f32], sums: &mut [f32]) {
         let Attention { cache, dtype, .. } = *self.attention;
-        let (rows, k_block) = (self.rows.len() * self.heads, K_BLOCK.div_ceil(cache.head_dim));
-        for start in span.places.clone().step_by(k_block) {
-            let weights = self.arrays.values(cache, dtype, self.head, start..span.places.end.min(start + k_block));
-            let x = (&scores[span.column(span.position) + start - span.places.start..], scores.len() / rows);
-            self.simd.gemm(Gemm { rows, x, sums: (sums, padded(cache)), weights });
+        let rows = self.rows.len() * self.heads;
+        for places in by_block(span.places.clone()) {
+            let x = (&scores[span.column(span.position) + places.start - span.places.start..], scores.len() / rows);
+            let weights = self.blocks.values(cache, dtype, self.head, places);
+            self.simd.gemm(Gemm { rows, x, sums: (sums, padded_head_dim(cache)), weights });
         }
     }
 }

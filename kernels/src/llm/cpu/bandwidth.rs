@@ -23,7 +23,7 @@ impl Cpu {
     /// Bytes per second, in the fastest of a few readings.
     pub fn bandwidth(&self) -> Result<f64> {
         let (pool, bytes) =
-            (SpinPool::new(self.threads)?, BYTES.min(memory::memory_bytes() / 4).next_multiple_of(JOB_BYTES));
+            (SpinPool::new(self.threads)?, BYTES.min(memory::limit_bytes() / 4).next_multiple_of(JOB_BYTES));
         let mut buffer = allocate(bytes, "measuring its bandwidth")?;
         // Pages that were never written would all be one page of zeros.
         buffer.fill(1);

@@ -5,33 +5,44 @@ mod attention;
 mod bandwidth;
 mod columns;
 mod gemm;
+mod kv;
 mod lanes;
 mod linear;
 mod operations;
+mod perturbation;
 mod recurrent;
 mod rope;
 mod rows;
-mod slot;
 #[cfg(test)]
 mod tests;
+mod update;
 mod weights;
 
 use std::sync::Arc;
 
+use brood_es::Applied;
+use memmap2::MmapRaw;
+
 use self::lanes::Simd;
 use self::operations::Tokens;
-use self::slot::Slot;
 use self::weights::Weights;
 use super::buffers::BufferPlanner;
-use crate::error::{Error, OptionName, Result};
+use crate::error::Result;
+use crate::llm::kv::{BlockInit, Slab};
 use crate::llm::op::{Node, Op, Value};
-use crate::llm::pass::{Backend, LogitsRow, MAX_LOGITS_ROWS, Pass, Sampled};
-use crate::llm::plan::Plan;
-use crate::llm::{Engine, logprob};
+use crate::llm::pass::{Backend, LogitsRow, Pass, Sampled};
+use crate::llm::plan::{DeviceMemory, PassSizes, Plan};
+use crate::llm::{Capacity, Engine, MatrixId, Program, Update, logprob};
 use crate::runtime::cpu::{Cpu, SpinPool, ThreadPool, memory};
 
 /// Below about this many multiply-adds, sharing costs more than it saves.
 const SHARED_WORK: usize = 1 << 15;
+
+/// What an error calls this device.
+pub(super) const NAME: &str = "this machine";
+
+const SIZES: PassSizes =
+    PassSizes { rows: 256, chunk: 256, logits_rows: 64, head_rows: 64, block_tokens: kv::BLOCK_TOKENS };
 
 struct Cores {
     pool: SpinPool,
@@ -56,9 +67,6 @@ struct CpuBackend {
     buffers: Vec<Vec<f32>>,
     /// The buffer of each value.
     homes: Vec<usize>,
-    slots: Vec<Slot>,
-    /// The bytes that the weights leave for the slots.
-    room: usize,
     /// The nodes up to the last that writes a memory. The rest matter only to the rows whose logits are wanted.
     body: usize,
     /// The values that the rest read from those nodes.
@@ -66,28 +74,29 @@ struct CpuBackend {
 }
 
 impl Cpu {
-    pub(crate) fn engine(&self, plan: Plan) -> Result<Engine> {
-        self.engine_on(Simd::best(), plan)
+    pub(crate) fn engine(&self, program: Program, capacity: Capacity) -> Result<Engine> {
+        self.engine_on(Simd::best(), program, capacity)
     }
 
-    fn engine_on(&self, simd: Simd, plan: Plan) -> Result<Engine> {
-        let plan = Arc::new(plan);
-        let memory = memory::memory_bytes();
+    fn engine_on(&self, simd: Simd, program: Program, capacity: Capacity) -> Result<Engine> {
+        let plan = Arc::new(Plan::new(program, capacity, SIZES)?);
         let (homes, buffer_bytes) = assign_buffers(&plan);
-        plan.check_fit(buffer_bytes.iter().sum(), memory, "this machine")?;
+        let memory = DeviceMemory { limit: memory::limit_bytes(), available: memory::available_bytes() };
+        let pool = plan.kv_pool(buffer_bytes.iter().sum(), memory, NAME, |bytes| {
+            let slab = weights::allocate(bytes, "the KV cache").ok();
+            Ok(slab.map(|slab| Box::new(MmapRaw::from(slab)) as Box<dyn Slab>))
+        })?;
         let (body, carried) = split(&plan.program.nodes);
         let backend = CpuBackend {
-            weights: Weights::load(&ThreadPool::new(self.threads)?, &plan.program)?,
+            weights: Weights::load(&ThreadPool::new(self.threads)?, &plan)?,
             buffers: buffer_bytes.iter().map(|bytes| vec![0.0; bytes / size_of::<f32>()]).collect(),
             homes,
-            slots: vec![Slot::default(); plan.capacity.slots],
-            room: memory - plan.weight_bytes(),
             cores: Cores { pool: SpinPool::new(self.threads)?, simd },
             plan: plan.clone(),
             body,
             carried,
         };
-        Ok(Engine::new(plan, Box::new(backend)))
+        Ok(Engine::new(plan, Box::new(backend), pool))
     }
 }
 
@@ -103,7 +112,7 @@ fn assign_buffers(plan: &Plan) -> (Vec<usize>, Vec<usize>) {
     let mut planner = BufferPlanner::new();
     let mut homes = Vec::new();
     for (index, node) in nodes.iter().enumerate() {
-        let rows = if node.in_head { MAX_LOGITS_ROWS } else { plan.rows };
+        let rows = plan.max_rows(node.in_head);
         homes.push(planner.assign((), rows * node.out.width * size_of::<f32>(), index..=last_reads[index]));
     }
     (homes, planner.sizes())
@@ -121,49 +130,47 @@ fn split(nodes: &[Node]) -> (usize, Vec<Value>) {
 }
 
 impl Backend for CpuBackend {
-    fn reserve(&mut self, slot: usize, sizes: &[usize]) -> Result<()> {
-        let (bytes, held) = (sizes.iter().sum::<usize>(), self.slots[slot].bytes);
-        if bytes <= held && self.slots[slot].memories.len() == sizes.len() {
-            return Ok(());
-        }
-        let advice = format!("lower {}, or decode fewer sequences at once", OptionName("context"));
-        let refusal = || Error::Usage(format!("this machine has no memory left for the cache; {advice}"));
-        if self.reserved_bytes() - held + bytes > self.room {
-            return Err(refusal());
-        }
-        let slot = &mut self.slots[slot];
-        slot.memories.resize_with(sizes.len(), Default::default);
-        for ((arrays, memory), &size) in slot.memories.iter_mut().zip(&self.plan.program.memories).zip(sizes) {
-            arrays.grow(&self.plan, memory, size).ok_or_else(refusal)?;
-        }
-        slot.bytes = bytes;
+    fn init_blocks(&mut self, inits: &[BlockInit]) -> Result<()> {
+        let work = inits.iter().map(|init| init.bytes as usize).sum();
+        // SAFETY: the engine holds the blocks, each is filled once, and no pass is running.
+        self.cores.each(inits.iter().collect(), work, &|init| unsafe { kv::init_block(init) });
         Ok(())
-    }
-
-    fn release(&mut self, slot: usize) {
-        self.slots[slot] = Slot::default();
-    }
-
-    fn reserved_bytes(&self) -> usize {
-        self.slots.iter().map(|slot| slot.bytes).sum()
     }
 
     fn run(&mut self, pass: &Pass) -> Result<Vec<Sampled>> {
         let plan = self.plan.clone();
         let (body, rest) = plan.program.nodes.split_at(self.body);
-        self.compute_all(body, &Tokens::new(&plan, &pass.rows, &pass.chunks));
+        self.compute_all(body, &Tokens::new(&plan, pass));
         if pass.logits_rows.is_empty() {
             return Ok(Vec::new());
         }
         self.gather_logits_rows(&pass.logits_rows);
-        let in_head: Vec<_> = pass.logits_rows.iter().map(|pick| pass.rows[pick.row as usize]).collect();
-        self.compute_all(rest, &Tokens::new(&plan, &in_head, &[]));
-        Ok(self.choose(&pass.logits_rows))
+        let indices = pass.logits_rows.iter().map(|wanted| wanted.row as usize);
+        let gathered = Pass {
+            rows: indices.clone().map(|row| pass.rows[row]).collect(),
+            noise: indices.filter_map(|row| pass.noise.get(row).copied()).collect(),
+            block_tables: pass.block_tables.clone(),
+            ..Pass::default()
+        };
+        self.compute_all(rest, &Tokens::new(&plan, &gathered));
+        Ok(self.sample(&pass.logits_rows))
     }
 
-    fn logits(&mut self, pick: usize) -> Result<Vec<f32>> {
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>> {
         let logits = self.plan.logits();
-        Ok(self.buffers[self.homes[logits.index]][pick * logits.width..][..logits.width].to_vec())
+        Ok(self.buffers[self.homes[logits.index]][row * logits.width..][..logits.width].to_vec())
+    }
+
+    fn update(&mut self, update: &Update) -> Result<Applied> {
+        let mut applied = Applied::default();
+        for tuned in self.plan.tuned_matrices() {
+            applied += self.weights.update(&self.cores, tuned, update);
+        }
+        Ok(applied)
+    }
+
+    fn deltas(&mut self, matrix: MatrixId) -> Result<Vec<i16>> {
+        Ok(self.weights.deltas(matrix))
     }
 }
 
@@ -172,18 +179,19 @@ impl CpuBackend {
     /// before it moves.
     fn gather_logits_rows(&mut self, logits_rows: &[LogitsRow]) {
         for &x in &self.carried {
-            for (index, pick) in logits_rows.iter().enumerate() {
-                let start = pick.row as usize * x.width;
+            for (index, wanted) in logits_rows.iter().enumerate() {
+                let start = wanted.row as usize * x.width;
                 self.buffers[self.homes[x.index]].copy_within(start..start + x.width, index * x.width);
             }
         }
     }
 
-    fn choose(&self, logits_rows: &[LogitsRow]) -> Vec<Sampled> {
-        let (mut sampled, logits) = (vec![Sampled::default(); logits_rows.len()], self.plan.logits());
+    fn sample(&self, logits_rows: &[LogitsRow]) -> Vec<Sampled> {
+        let mut sampled = vec![Sampled::default(); logits_rows.len()];
+        let logits = self.plan.logits();
         let jobs = sampled.iter_mut().zip(logits_rows).zip(self.buffers[self.homes[logits.index]].chunks(logits.width));
-        self.cores.each(jobs.collect(), 16 * logits_rows.len() * logits.width, &|((sampled, pick), logits)| {
-            let id = if pick.target == LogitsRow::SAMPLE { pick.sampling.token(logits) } else { pick.target };
+        self.cores.each(jobs.collect(), 16 * logits_rows.len() * logits.width, &|((sampled, wanted), logits)| {
+            let id = if wanted.target == LogitsRow::SAMPLE { wanted.sampling.token(logits) } else { wanted.target };
             *sampled = Sampled { id, logprob: logprob(logits, id) };
         });
         sampled

@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use super::{Cpu, Simd};
 use crate::llm::conformance::{self, Open};
-use crate::llm::plan::Plan;
 use crate::llm::{Capacity, Dtype, Feed, Matrix, Output, Program, RandomValues, Rope, Want};
 
 fn on_cpu(check: fn(Open<'_>)) {
     for (simd, threads) in Simd::all().zip([3, 1, 2, 9].into_iter().cycle()) {
         let cpu = Cpu::new(threads.try_into().ok()).unwrap();
-        check(&|plan| cpu.engine_on(simd, plan).unwrap());
+        check(&|program, capacity| cpu.engine_on(simd, program, capacity).unwrap());
     }
 }
 
@@ -18,7 +17,7 @@ conformance::tests!(on_cpu);
 conformance::tests!(on_cpu, operations: int8_matrices);
 
 /// One layer of attention with a ring that wraps. Its matrices and its cache each take more than one block of K.
-fn layer() -> Plan {
+fn layer() -> Program {
     let (mut program, deep, hidden, head_dim) = (Program::default(), 1030, 70, 72);
     let mut matrix = |seed, rows, columns: usize, dtype| {
         let values = Arc::new(RandomValues { dtype: Dtype::F16, seed, deviation: (columns as f32).sqrt().recip() });
@@ -35,14 +34,15 @@ fn layer() -> Plan {
     let x = program.attend(queries, cache, 0.1);
     let x = program.gather_logits_rows(x);
     program.matmul(x, head, None);
-    Plan::new(program, Capacity { slots: 1, context: 150, sinks: Some(3), kv_dtype: Dtype::F16 }).unwrap()
+    program
 }
 
 #[test]
 fn no_bit_depends_on_the_tiles_or_the_threads() {
     let ids: Vec<u32> = (0..=340).map(|at| at * at % 47).collect();
+    let capacity = Capacity { slots: 1, context: 150, sinks: Some(3), kv_dtype: Dtype::F16, ..conformance::SHORT };
     let logprobs = |simd, threads: usize, lens: &[usize]| {
-        let mut engine = Cpu::new(threads.try_into().ok()).unwrap().engine_on(simd, layer()).unwrap();
+        let mut engine = Cpu::new(threads.try_into().ok()).unwrap().engine_on(simd, layer(), capacity).unwrap();
         let mut all = Vec::new();
         for len in lens.iter().cycle() {
             let (start, end) = (all.len(), (all.len() + len).min(ids.len() - 1));

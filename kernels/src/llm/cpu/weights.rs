@@ -2,14 +2,18 @@
 
 use std::ops::Range;
 
+use brood_es::Applied;
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
+use super::Cores;
 use super::gemm::Panels;
 use super::lanes::LANES;
+use super::update::TunedPanels;
 use crate::error::{Error, Result};
 use crate::llm::op::Op;
-use crate::llm::{Dtype, Matrix, MatrixId, Program};
+use crate::llm::plan::Plan;
+use crate::llm::{Dtype, Matrix, MatrixId, TunedMatrix, Update};
 use crate::runtime::cpu::ThreadPool;
 
 /// A cache line.
@@ -26,10 +30,12 @@ struct Entry {
     /// Where its panels are. A table that no linear layer reads is left where it is mapped, and has none.
     panels: Option<Range<usize>>,
     scales: Vec<f32>,
+    tuned: Option<TunedPanels>,
 }
 
 impl Weights {
-    pub(super) fn load(threads: &ThreadPool, program: &Program) -> Result<Self> {
+    pub(super) fn load(threads: &ThreadPool, plan: &Plan) -> Result<Self> {
+        let program = &plan.program;
         let mut is_packed: Vec<_> = program.matrices.iter().map(|matrix| matrix.mapped().is_none()).collect();
         for node in &program.nodes {
             if let Op::Linear { matrix, .. } = node.op {
@@ -43,16 +49,31 @@ impl Weights {
                 end = start + matrix.rows.next_multiple_of(LANES) * matrix.columns * matrix.dtype.bytes();
                 start..end
             });
-            Entry { matrix: matrix.clone(), panels, scales: vec![0.0; matrix.scales()] }
+            Entry { matrix: matrix.clone(), panels, scales: vec![0.0; matrix.scales()], tuned: None }
         };
         let mut entries: Vec<_> = program.matrices.iter().zip(is_packed).map(entry).collect();
         let mut memory = allocate(end, "the weights")?;
-        for Entry { matrix, panels, scales } in &mut entries {
+        for Entry { matrix, panels, scales, .. } in &mut entries {
             if let Some(panels) = panels {
                 pack(threads, matrix, &mut memory[panels.clone()], scales)?;
             }
         }
+        for tuned in plan.tuned_matrices() {
+            entries[tuned.id.0].tuned = Some(TunedPanels::new(threads, &tuned.matrix)?);
+        }
         Ok(Self { memory, entries })
+    }
+
+    pub(super) fn update(&mut self, cores: &Cores, tuned: &TunedMatrix, update: &Update) -> Applied {
+        let Entry { panels: Some(panels), scales, tuned: Some(state), .. } = &mut self.entries[tuned.id.0] else {
+            unreachable!("a tuned matrix is packed, and has deltas")
+        };
+        state.update(cores, tuned, update, &mut self.memory[panels.clone()], scales)
+    }
+
+    pub(super) fn deltas(&self, id: MatrixId) -> Vec<i16> {
+        let Entry { matrix, tuned, .. } = &self.entries[id.0];
+        tuned.as_ref().expect("the matrix is tuned").deltas(matrix)
     }
 
     pub(super) fn panels(&self, id: MatrixId) -> Panels<'_> {
@@ -66,7 +87,7 @@ impl Weights {
 
     /// One row, times `factor`.
     pub(super) fn embed(&self, id: MatrixId, row: usize, factor: f32, out: &mut [f32]) {
-        let Entry { matrix, panels, scales } = &self.entries[id.0];
+        let Entry { matrix, panels, scales, .. } = &self.entries[id.0];
         let (bytes, first, step) = match panels {
             Some(panels) => (&self.memory[panels.clone()], row / LANES * LANES * out.len() + row % LANES, LANES),
             None => (matrix.mapped().expect("what is not packed is mapped"), row * out.len(), 1),
@@ -87,7 +108,7 @@ pub(super) fn allocate(bytes: usize, purpose: &str) -> Result<MmapMut> {
     Ok(memory)
 }
 
-fn pack(threads: &ThreadPool, matrix: &Matrix, bytes: &mut [u8], scales: &mut [f32]) -> Result<()> {
+pub(super) fn pack(threads: &ThreadPool, matrix: &Matrix, bytes: &mut [u8], scales: &mut [f32]) -> Result<()> {
     let rows = &mut bytes[..matrix.bytes()];
     match matrix.dtype {
         Dtype::Int8 => matrix.quantise(threads, 0, rows, scales)?,

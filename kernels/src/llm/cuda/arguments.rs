@@ -1,7 +1,7 @@
 //! The structs that several kernels take, each as its namesake in the headers of this folder.
 
-use crate::llm::pass::{Chunk, LogitsRow, Row, Sampled};
-use crate::llm::ring::Ring;
+use crate::llm::kv::{Placement, Ring};
+use crate::llm::pass::{Chunk, LogitsRow, Row, RowNoise, Sampled};
 use crate::llm::{Dtype, Function};
 use crate::runtime::cuda::{Ptr, device_types};
 
@@ -12,8 +12,8 @@ pub(super) struct PassTables {
     pub(super) rows: Ptr<Row>,
     pub(super) chunks: Ptr<Chunk>,
     pub(super) logits_rows: Ptr<LogitsRow>,
-    pub(super) memories: Ptr<u64>,
-    pub(super) memories_per_slot: u64,
+    pub(super) block_tables: Ptr<u64>,
+    pub(super) noise: Ptr<RowNoise>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -79,4 +79,4 @@ impl From<Function> for Activation {
 }
 
 device_types!(PassTables = "Pass", OutputRows, DtypeCode = "Dtype", FunctionCode = "Function");
-device_types!(Row, Chunk, LogitsRow, Sampled, Ring);
+device_types!(Row, Chunk, LogitsRow, RowNoise, Sampled, Ring, Placement);

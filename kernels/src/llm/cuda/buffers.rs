@@ -4,7 +4,6 @@ use super::fusion::{FusedOp, Schedule};
 use super::linear::packing::{operand_dtype, padded_inputs, projection_starts, stored_dtype};
 use crate::llm::Dtype;
 use crate::llm::buffers::BufferPlanner;
-use crate::llm::pass::MAX_LOGITS_ROWS;
 use crate::llm::plan::Plan;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,13 +29,17 @@ impl Buffers {
         let mut locations = vec![Location::default(); schedule.values];
         // The value within whose rows each one lies, which is usually itself.
         let mut holders: Vec<_> = (0..schedule.values).collect();
+        let mut is_of_body = vec![false; schedule.values];
         let mut last_reads = vec![0; schedule.values];
         for (at, op) in schedule.ops.iter().enumerate() {
             for value in op.writes() {
                 locations[value.index].row_bytes = value.width * size_of::<f32>();
+                is_of_body[value.index] = !op.in_head();
             }
             for value in op.reads() {
-                last_reads[holders[value.index]] = at;
+                // The head runs once for each of its chunks of rows, so what it reads of the body must outlast it.
+                let is_carried = op.in_head() && is_of_body[value.index];
+                last_reads[holders[value.index]] = if is_carried { schedule.ops.len() } else { at };
             }
             let FusedOp::Linear(linear) = op else { continue };
             let stored = stored_dtype(plan, linear.projections[0].matrix);
@@ -60,8 +63,7 @@ impl Buffers {
                 // shape.
                 let is_padded = operand_dtype.is_some_and(|dtype| row_bytes > value.width * dtype.bytes());
                 let class = is_padded.then_some((value.width, row_bytes, operand_dtype));
-                let rows =
-                    if op.in_head() { MAX_LOGITS_ROWS } else { plan.rows } + usize::from(operand_dtype.is_some());
+                let rows = plan.max_rows(op.in_head()) + usize::from(operand_dtype.is_some());
                 locations[value.index].buffer = planner.assign(class, row_bytes * rows, at..=last_reads[value.index]);
             }
         }

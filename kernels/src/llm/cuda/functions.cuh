@@ -4,11 +4,10 @@
 
 enum Function : u32 { SILU, GELU, GELU_TANH, SIGMOID, CLAMP, SOFT_CAP, SCALE };
 
+constexpr float ROOT_8_OVER_PI = 1.5957691216f, GELU_CUBIC = 0.044715f;
+
 // GELU's tanh approximation is x times the sigmoid of this.
-DEVICE float gelu_argument(float x) {
-    constexpr float ROOT_8_OVER_PI = 1.5957691216f;
-    return ROOT_8_OVER_PI * (x + 0.044715f * x * x * x);
-}
+DEVICE float gelu_argument(float x) { return ROOT_8_OVER_PI * (x + GELU_CUBIC * x * x * x); }
 
 DEVICE float apply(Function function, float parameter, float x) {
     constexpr float ROOT_HALF = 0.7071067812f;

@@ -89,6 +89,12 @@ DEVICE void ldmatrix_trans(u32 (&a)[4], u32 shared) {
                  : "memory");
 }
 
+// Transposes a matrix of 8 × 8 halves that a warp holds as ldmatrix gives it.
+DEVICE u32 movmatrix_trans(u32 word) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+    return word;
+}
+
 // ---- Arithmetic.
 
 // These two are good to a last bit or two, and unlike a division they have no branch.
@@ -138,21 +144,61 @@ DEVICE void fence_accumulator(float& sum) { asm volatile("" : "+f"(sum)::"memory
 
 #define FOUR_SUMS(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define SIXTEEN_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 1), FOUR_SUMS(i + 2), FOUR_SUMS(i + 3)
-#define FLOAT_WGMMA(types)                                                                           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types                                \
-                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "          \
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "  \
-                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "  \
-                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, " \
-                 "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                            \
-                 : SIXTEEN_SUMS(0), SIXTEEN_SUMS(4), SIXTEEN_SUMS(8), SIXTEEN_SUMS(12)               \
+#define SIXTY_FOUR_SUMS(i) SIXTEEN_SUMS(i), SIXTEEN_SUMS(i + 4), SIXTEEN_SUMS(i + 8), SIXTEEN_SUMS(i + 12)
+#define FIRST_OPERANDS                                                                 \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
+    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LATER_OPERANDS                                                                             \
+    "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
+    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
+    "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+    "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define WGMMA_128(types)                                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types " {" FIRST_OPERANDS \
+                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                              \
+                 : SIXTY_FOUR_SUMS(0)                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define WGMMA_256(types)                                                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." types " {" FIRST_OPERANDS ", " LATER_OPERANDS \
+                 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 0;"                                             \
+                 : SIXTY_FOUR_SUMS(0), SIXTY_FOUR_SUMS(16)                                                    \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
-// As mma_float for four warps and 16 eights of rows, which `b` describes in shared memory.
-template <Dtype FORMAT>
-DEVICE void wgmma_float(float (*d)[4], const u32 (&a)[4], u64 b) {
-    if constexpr (FORMAT == F16) FLOAT_WGMMA("f16.f16");
-    else FLOAT_WGMMA("bf16.bf16");
+// As mma_float for a warpgroup and 16 or 32 eights of rows, which `b` describes in shared memory.
+template <Dtype FORMAT, u32 EIGHTS>
+DEVICE void wgmma_float(float (&d)[EIGHTS][4], const u32 (&a)[4], u64 b) {
+    if constexpr (EIGHTS == 16 && FORMAT == F16) WGMMA_128("f16.f16");
+    else if constexpr (EIGHTS == 16) WGMMA_128("bf16.bf16");
+    else if constexpr (FORMAT == F16) WGMMA_256("f16.f16");
+    else WGMMA_256("bf16.bf16");
+}
+
+// These set the registers of each thread of a warpgroup.
+template <u32 REGISTERS>
+DEVICE void release_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <u32 REGISTERS>
+DEVICE void claim_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+// As tma_load, for the box of a two-dimensional array that starts at element `x` of line `y`, and has so many bytes.
+DEVICE void tma_load_2d(u32 shared, const TensorMap& map, u32 x, u32 y, u32 bytes, u32 barrier, bool is_issuer) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
+        "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%5], %4;"
+        "@p cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%5]; "
+        "}" ::"r"(shared),
+        "l"(&map), "r"(x), "r"(y), "r"(bytes), "r"(barrier), "r"(u32(is_issuer))
+        : "memory");
 }
 
 #endif

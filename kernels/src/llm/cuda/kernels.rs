@@ -6,11 +6,12 @@ use super::attention::AttentionKernels;
 use super::delta_net::DeltaNetKernels;
 use super::fusion::FusedOp;
 use super::linear::packing::{PackingKernels, stored_dtype};
-use super::linear::{AddNormKernels, LinearKernels};
+use super::linear::{AddNormKernels, LinearKernels, ProjectNoiseKernel};
 use super::sampler::SamplerKernels;
 use super::spread::wide_bytes;
 use super::staging::StagingKernels;
 use super::unfused::UnfusedKernels;
+use super::update::UpdateKernel;
 use crate::llm::Dtype;
 use crate::llm::plan::Plan;
 use crate::runtime::cuda::{Build, Limits, Source, source};
@@ -21,15 +22,17 @@ const HEADERS: &[Source] = &[
     source!("functions.cuh"),
     source!("half.cuh"),
     source!("instructions.cuh"),
+    source!("noise.cuh"),
     source!("operands.cuh"),
     source!("pass.cuh"),
     source!("ring.cuh"),
     source!("attention/heads.cuh"),
-    source!("attention/softmax.cuh"),
+    source!("attention/split_softmax.cuh"),
     source!("linear/add_norm.cuh"),
     source!("linear/epilogue.cuh"),
     source!("linear/gemm_tile.cuh"),
     source!("linear/packing.cuh"),
+    source!("linear/perturbation.cuh"),
     source!("linear/weight_stream.cuh"),
     source!("sampler/sampling.cuh"),
 ];
@@ -43,6 +46,8 @@ pub(super) struct Needs {
     pub(super) head_dims: BTreeSet<usize>,
     pub(super) delta_net_dims: BTreeSet<usize>,
     pub(super) has_unfused: bool,
+    pub(super) is_batch_invariant: bool,
+    pub(super) is_tuned: bool,
 }
 
 impl Needs {
@@ -54,6 +59,8 @@ impl Needs {
             head_dims: BTreeSet::new(),
             delta_net_dims: BTreeSet::new(),
             has_unfused: false,
+            is_batch_invariant: plan.capacity.is_batch_invariant,
+            is_tuned: plan.tuned_matrices().next().is_some(),
         };
         for op in ops {
             match op {
@@ -84,6 +91,8 @@ pub(super) struct Kernels {
     pub(super) delta_net: BTreeMap<usize, DeltaNetKernels>,
     pub(super) sampler: SamplerKernels,
     pub(super) unfused: Option<UnfusedKernels>,
+    pub(super) project_noise: Option<ProjectNoiseKernel>,
+    pub(super) update: Option<UpdateKernel>,
 }
 
 impl Kernels {
@@ -93,12 +102,14 @@ impl Kernels {
         let mut kernels = Self {
             staging: StagingKernels::declare(&mut build),
             packing: PackingKernels::declare(&mut build),
-            add_norm: AddNormKernels::declare(&mut build, needs.norm_width),
+            add_norm: AddNormKernels::declare(&mut build, needs),
             linear: BTreeMap::new(),
             attention: BTreeMap::new(),
             delta_net: BTreeMap::new(),
             sampler: SamplerKernels::declare(&mut build),
             unfused: needs.has_unfused.then(|| UnfusedKernels::declare(&mut build, needs.kv_dtype)),
+            project_noise: needs.is_tuned.then(|| ProjectNoiseKernel::declare(&mut build)),
+            update: needs.is_tuned.then(|| UpdateKernel::declare(&mut build)),
         };
         for &dtype in &needs.weight_dtypes {
             kernels.linear.insert(dtype, LinearKernels::declare(&mut build, dtype, needs, limits));

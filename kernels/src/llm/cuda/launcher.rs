@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 
-use super::GpuBackend;
 use super::arguments::{self, InputRows, OutputRows, PassTables};
 use super::fusion::{Columns, FusedOp, Norm};
 use super::kernels::Kernels;
 use super::linear::gemv;
 use super::spread::Spread;
+use super::{GpuBackend, THREADS};
 use crate::error::Result;
 use crate::llm::op::VectorId;
 use crate::llm::pass::Pass;
@@ -21,11 +21,16 @@ use crate::runtime::cuda::{Arguments, Grid, Kernel, Launch, Limits, Ptr};
 pub(super) struct PassShape {
     pub(super) rows: usize,
     pub(super) chunks: usize,
+    /// The first so many chunks have one token each.
+    pub(super) decode_chunks: usize,
     pub(super) longest_chunk: usize,
     pub(super) logits_rows: usize,
     /// No token attends to more tokens than this. It grows by doubling, so that few shapes arise.
     pub(super) max_kv_len: usize,
+    /// The entries of the block tables, rounded up in the same way.
+    pub(super) table_entries: usize,
     pub(super) has_temperature: bool,
+    pub(super) has_noise: bool,
 }
 
 impl PassShape {
@@ -34,6 +39,9 @@ impl PassShape {
         Self {
             rows: pass.rows.len(),
             chunks: pass.chunks.len(),
+            decode_chunks: pass.decode_chunks,
+            table_entries: pass.block_tables.len().next_power_of_two().max(THREADS),
+            has_noise: !pass.noise.is_empty(),
             longest_chunk: pass.chunks.iter().map(|chunk| chunk.len as usize).max().unwrap_or(0),
             logits_rows: pass.logits_rows.len(),
             max_kv_len: (last.min(context as u64) as usize + 1).next_power_of_two().max(64).min(context),
@@ -82,23 +90,36 @@ impl<'a> Launcher<'a> {
             kernels: &backend.kernels,
             limits: &backend.limits,
             shape,
-            tables: backend.staging.tables(Ptr::to(&backend.memories), backend.plan.program.memories.len()),
+            tables: backend.staging.tables(false, shape.has_noise),
             may_start_early: Cell::new(false),
             spread: Spread::default(),
         }
     }
 
-    pub(super) fn launch_pass(&self) -> Result<()> {
+    pub(super) fn launch_pass(mut self) -> Result<()> {
         let _range = ProfilerRange::new(if self.shape.is_decode() { "decode" } else { "prefill" });
         self.receive_pass()?;
         self.fill_rope_tables()?;
         self.may_start_early.set(false);
+        self.launch_ops(false)?;
+        // The logits of thousands of rows would take gigabytes, so the head and the sampler take some at a time.
+        let (logits_rows, table) = (self.shape.logits_rows, self.tables.logits_rows);
+        for first in (0..logits_rows).step_by(self.plan.sizes.head_rows) {
+            self.shape.logits_rows = self.plan.sizes.head_rows.min(logits_rows - first);
+            self.tables.logits_rows = table.offset(first);
+            self.launch_ops(true)?;
+            self.sample(first)?;
+        }
+        Ok(())
+    }
+
+    /// Launches the operations of the body, or those of the head.
+    fn launch_ops(&self, of_head: bool) -> Result<()> {
         // Into how many partial sums the latest GEMM was split.
         let mut k_splits = 1;
-        for (op, weights) in self.backend.ops.iter().zip(&self.backend.weights) {
-            if op.in_head() && self.shape.logits_rows == 0 {
-                continue;
-            }
+        for (op, weights) in
+            self.backend.ops.iter().zip(&self.backend.weights).filter(|(op, _)| op.in_head() == of_head)
+        {
             let _range = ProfilerRange::new(op.name(self.plan));
             let weights = || weights.as_ref().expect("every matrix was packed");
             match op {
@@ -109,12 +130,16 @@ impl<'a> Launcher<'a> {
                 FusedOp::Unfused(node) => self.unfused(node)?,
             }
         }
-        if self.shape.logits_rows > 0 { self.sample() } else { Ok(()) }
+        Ok(())
     }
 
     /// The rows that an operation of the body or of the head works on.
     pub(super) fn rows(&self, in_head: bool) -> usize {
         if in_head { self.shape.logits_rows } else { self.shape.rows }
+    }
+
+    pub(super) fn uses_gemv(&self, rows: usize, row_bytes: usize) -> bool {
+        !self.plan.capacity.is_batch_invariant && gemv::takes(rows, row_bytes, self.limits)
     }
 
     pub(super) fn address(&self, value: Value) -> Ptr<f32> {
@@ -134,7 +159,7 @@ impl<'a> Launcher<'a> {
 
     pub(super) fn output(&self, value: Value, rows: usize) -> OutputRows {
         let location = self.backend.locations[value.index];
-        let is_tiled = location.operand_dtype.is_some() && !gemv::takes(rows, location.row_bytes, self.limits);
+        let is_tiled = location.operand_dtype.is_some() && !self.uses_gemv(rows, location.row_bytes);
         OutputRows {
             start: self.address(value).cast().offset(if is_tiled { location.row_bytes } else { 0 }),
             row_bytes: location.row_bytes as u32,

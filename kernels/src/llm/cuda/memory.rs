@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult::CUDA_ERROR_OUT_OF_MEMORY};
+use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, DriverError, ValidAsZeroBits};
 
 use crate::error::{Error, Result};
-use crate::runtime::cuda::Gpu;
-
-/// Freed memory that stays with the process.
-const KEPT_BYTES: u64 = 2 << 30;
+use crate::llm::kv::Slab;
+use crate::runtime::cuda::{Ptr, bind};
 
 /// Room for `len` values, with any contents.
 pub(super) fn allocate<T: DeviceRepr>(stream: &Arc<CudaStream>, len: usize) -> Result<CudaSlice<T>> {
@@ -37,16 +35,25 @@ pub(super) fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> R
     Ok(buffer)
 }
 
-/// Caches are allocated and freed as sequences come, grow and go. Left alone, the driver unmaps them at each wait.
-pub(super) fn keep_freed_memory(gpu: &Gpu) -> Result<()> {
-    if gpu.context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
-        return Ok(());
+struct GpuSlab(CudaSlice<u8>);
+
+impl Slab for GpuSlab {
+    fn address(&self) -> u64 {
+        Ptr::to(&self.0).address()
     }
-    let (mut pool, mut bytes) = (std::ptr::null_mut(), KEPT_BYTES);
-    let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-    // SAFETY: the pointers are to live values, of the types that the driver documents.
-    unsafe {
-        sys::cuDeviceGetDefaultMemPool(&mut pool, gpu.context.cu_device()).result()?;
-        Ok(sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut bytes).cast()).result()?)
+}
+
+impl Drop for GpuSlab {
+    fn drop(&mut self) {
+        bind(self.0.stream());
+    }
+}
+
+/// A slab for the KV pool, unless the GPU is full.
+pub(super) fn allocate_slab(stream: &Arc<CudaStream>, bytes: usize) -> Result<Option<Box<dyn Slab>>> {
+    match allocate(stream, bytes) {
+        Ok(memory) => Ok(Some(Box::new(GpuSlab(memory)))),
+        Err(Error::Usage(_)) => Ok(None),
+        Err(error) => Err(error),
     }
 }

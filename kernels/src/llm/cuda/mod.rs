@@ -25,10 +25,11 @@ mod staging;
 #[cfg(test)]
 mod tests;
 mod unfused;
+mod update;
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
+use brood_es::Applied;
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use self::attention::RopeTable;
@@ -40,15 +41,19 @@ use self::launcher::{Launcher, PassShape};
 use self::linear::packing::{self, LinearWeights, Packer};
 use self::memory::{allocate, upload, zeros};
 use self::staging::Staging;
-use super::pass::{Backend, MAX_LOGITS_ROWS, Pass, Sampled};
-use super::plan::Plan;
-use super::{Capacity, Engine, Program};
+use self::update::Updater;
+use super::kv::BlockInit;
+use super::pass::{Backend, Pass, Sampled};
+use super::plan::{DeviceMemory, PassSizes, Plan};
+use super::{Capacity, Engine, MatrixId, Program, Update};
 use crate::error::Result;
 use crate::runtime::cpu::{ThreadPool, cores};
-use crate::runtime::cuda::{Gpu, Limits, Ptr, bind, download};
+use crate::runtime::cuda::{Gpu, Limits, bind, download};
 
-/// The most tokens in a pass: enough for a prefill's GEMMs to fill the GPU.
-const ROWS: usize = 2048;
+/// The tokens in a block of the KV pool.
+const BLOCK_TOKENS: usize = 16;
+/// A decoding pass of up to so many rows is a CUDA graph. A larger one takes longer than its launches do.
+const MAX_GRAPH_ROWS: usize = 64;
 const THREADS: usize = 256;
 const WARPS: usize = THREADS / 32;
 
@@ -73,44 +78,57 @@ struct GpuBackend {
     /// Memory that one operation at a time has for itself.
     scratch: CudaSlice<f32>,
     staging: Staging,
-    graphs: RefCell<GraphCache>,
-    /// Each slot's memories, and their addresses as `[slots][memories]`.
-    slots: Vec<Vec<CudaSlice<u8>>>,
-    memories: CudaSlice<u64>,
+    graphs: GraphCache,
+    updater: Updater,
+}
+
+/// A pass is long enough for a prefill's GEMMs to fill the GPU, and longer where there are many sequences.
+fn pass_sizes(program: &Program, capacity: &Capacity) -> PassSizes {
+    const MAX_HEAD_LOGITS: usize = 64 << 20;
+    let rows = if capacity.slots > 256 { 8192 } else { 2048 };
+    let fitting = (MAX_HEAD_LOGITS / program.logits().width / 256).max(1) * 256;
+    let head_rows = capacity.slots.next_multiple_of(64).min(fitting).min(rows);
+    PassSizes { rows, chunk: 2048, logits_rows: rows, head_rows, block_tokens: BLOCK_TOKENS }
+}
+
+fn plan(program: Program, capacity: Capacity) -> Result<Plan> {
+    let sizes = pass_sizes(&program, &capacity);
+    Plan::new(program, capacity, sizes)
 }
 
 impl Gpu {
-    pub(super) fn engine(&self, plan: Plan) -> Result<Engine> {
-        let plan = Arc::new(plan.with_rows(ROWS));
+    pub(super) fn engine(&self, program: Program, capacity: Capacity) -> Result<Engine> {
+        let plan = Arc::new(plan(program, capacity)?);
         let limits = self.limits;
         let schedule = schedule(&plan, &limits);
         let Buffers { locations, sizes } = Buffers::new(&plan, &schedule);
         let ops = schedule.ops;
         let scratch_len = scratch_len(&plan, &ops, &limits);
         let working = sizes.iter().sum::<usize>() + scratch_len * size_of::<f32>() + packing::widening_bytes(&plan);
-        plan.check_fit(working, self.free_bytes()?, &self.name())?;
+        let stream = self.context.new_stream()?;
+        let free = self.free_bytes()?;
+        let pool = plan.kv_pool(working, DeviceMemory { limit: free, available: free }, &self.name(), {
+            let stream = stream.clone();
+            move |bytes| memory::allocate_slab(&stream, bytes)
+        })?;
 
         let (kernels, build) = Kernels::declare(&Needs::of(&plan, &ops), &limits);
         self.load(build)?;
-        let stream = self.context.new_stream()?;
         let threads = ThreadPool::new(cores())?;
         let mut packer = Packer::new(&plan, &stream, &threads, &kernels.packing)?;
         let weights = ops.iter().map(|op| packer.weights(op)).collect::<Result<_>>()?;
-        drop(packer);
-        memory::keep_freed_memory(self)?;
-        let program = &plan.program;
+        let updater = Updater::new(&stream, packer.into_tuned())?;
+        let (program, rows) = (&plan.program, plan.sizes.rows);
         let backend = GpuBackend {
             vectors: program.vectors.iter().map(|vector| upload(&stream, vector)).collect::<Result<_>>()?,
-            ropes: program.ropes.iter().map(|rope| RopeTable::new(&stream, rope, plan.rows)).collect::<Result<_>>()?,
+            ropes: program.ropes.iter().map(|rope| RopeTable::new(&stream, rope, rows)).collect::<Result<_>>()?,
             buffers: sizes
                 .iter()
                 .map(|bytes| zeros(&stream, bytes.div_ceil(size_of::<f32>())))
                 .collect::<Result<_>>()?,
             scratch: allocate(&stream, scratch_len)?,
-            staging: Staging::new(&stream)?,
-            graphs: RefCell::default(),
-            slots: (0..plan.capacity.slots).map(|_| Vec::new()).collect(),
-            memories: allocate(&stream, plan.capacity.slots * program.memories.len())?,
+            staging: Staging::new(&stream, &plan.sizes)?,
+            graphs: GraphCache::default(),
             plan: plan.clone(),
             has_pdl: self.has_pdl,
             stream,
@@ -119,8 +137,9 @@ impl Gpu {
             kernels,
             weights,
             locations,
+            updater,
         };
-        Ok(Engine::new(plan, Box::new(backend)))
+        Ok(Engine::new(plan, Box::new(backend), pool))
     }
 }
 
@@ -136,15 +155,17 @@ fn unfused_operations(plan: &Plan, limits: &Limits) -> usize {
 impl Program {
     /// How many of its operations an H100 could not fuse. Each such one stops the kernels around it from overlapping.
     pub fn unfused_operations(self, capacity: Capacity) -> Result<usize> {
-        Ok(unfused_operations(&Plan::new(self, capacity)?, &H100))
+        Ok(unfused_operations(&plan(self, capacity)?, &H100))
     }
 }
 
 /// The numbers in [`GpuBackend::scratch`].
 fn scratch_len(plan: &Plan, ops: &[FusedOp], limits: &Limits) -> usize {
     let of_op = |op: &FusedOp| match op {
-        FusedOp::Attention(attention) => attention::scratch_len(attention, limits),
-        FusedOp::DeltaNet(net) => delta_net::scratch_len(net, plan.rows),
+        FusedOp::Attention(attention) => attention::scratch_len(plan, attention, limits),
+        FusedOp::DeltaNet(net) => delta_net::scratch_len(net, plan.sizes.rows),
+        // The projections of the noise.
+        FusedOp::Linear(_) => plan.sizes.rows,
         _ => 0,
     };
     ops.iter().map(of_op).fold(sampler::scratch_len(plan), usize::max)
@@ -157,43 +178,33 @@ impl Drop for GpuBackend {
 }
 
 impl Backend for GpuBackend {
-    fn reserve(&mut self, slot: usize, sizes: &[usize]) -> Result<()> {
-        let held = &mut self.slots[slot];
-        for (index, &size) in sizes.iter().enumerate() {
-            if held.get(index).is_some_and(|memory| memory.len() >= size) {
-                continue;
-            }
-            let mut grown = zeros(&self.stream, size)?;
-            let mut entry = self.memories.slice_mut(slot * sizes.len() + index..);
-            self.stream.memcpy_htod(&[Ptr::to(&grown).address()], &mut entry)?;
-            match held.get_mut(index) {
-                Some(memory) => {
-                    self.stream.memcpy_dtod(memory, &mut grown)?;
-                    *memory = grown;
-                }
-                None => held.push(grown),
-            }
-        }
-        Ok(())
-    }
-
-    fn release(&mut self, slot: usize) {
-        bind(&self.stream);
-        self.slots[slot].clear();
-    }
-
-    fn reserved_bytes(&self) -> usize {
-        self.slots.iter().flatten().map(CudaSlice::len).sum()
+    fn init_blocks(&mut self, inits: &[BlockInit]) -> Result<()> {
+        self.staging.init_blocks(&self.kernels.staging, inits)
     }
 
     fn run(&mut self, pass: &Pass) -> Result<Vec<Sampled>> {
         let shape = PassShape::of(pass, self.plan.capacity.context);
-        let launch = || Launcher::new(self, shape).launch_pass();
-        if shape.is_decode() && shape.rows <= MAX_LOGITS_ROWS {
-            self.staging.exchange(pass, || self.graphs.borrow_mut().run(&self.stream, shape, launch))
-        } else {
-            self.staging.exchange(pass, launch)
+        if self.staging.reserve_block_tables(shape.table_entries)? {
+            self.graphs = GraphCache::default();
         }
+        self.staging.stage(pass);
+        let mut graphs = std::mem::take(&mut self.graphs);
+        let launch = || Launcher::new(self, shape).launch_pass();
+        let is_graph = shape.is_decode() && shape.rows <= MAX_GRAPH_ROWS && !shape.has_noise;
+        let launched = if is_graph { graphs.run(&self.stream, shape, launch) } else { launch() };
+        self.graphs = graphs;
+        self.stream.synchronize()?;
+        launched?;
+        Ok(self.staging.sampled(shape.logits_rows))
+    }
+
+    fn update(&mut self, update: &Update) -> Result<Applied> {
+        let Some(kernel) = &self.kernels.update else { return Ok(Applied::default()) };
+        self.updater.update(&self.plan, kernel, update)
+    }
+
+    fn deltas(&mut self, matrix: MatrixId) -> Result<Vec<i16>> {
+        self.updater.deltas(matrix)
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>> {

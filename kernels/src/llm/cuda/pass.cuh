@@ -4,11 +4,12 @@
 
 struct Row {
     u64 position;
-    u32 id, slot;
+    u32 id;
+    u32 table;  // where its sequence's block table starts in `Pass::block_tables`
 };
 
 struct Chunk {
-    u32 first, len, slot;
+    u32 first, len, table;
 };
 
 struct SamplingParams {
@@ -25,16 +26,33 @@ struct LogitsRow {
     u32 row, target;
 };
 
+struct RowNoise {
+    u64 stream;
+    float amplitude;  // 0 for a row without noise
+};
+
 struct Pass {
     const Row* rows;
     const Chunk* chunks;
     const LogitsRow* logits_rows;
-    void* const* memories;  // [slots][memories_per_slot]
-    u64 memories_per_slot;
+    const u64* block_tables;
+    const RowNoise* noise;  // [rows], or null if no row has any
 };
 
-DEVICE void* memory_of(const Pass& pass, u32 slot, u32 memory) {
-    return pass.memories[slot * pass.memories_per_slot + memory];
+// Where one layer's KV cache or state lies in the pool's blocks. `llm/kv/layout.rs` explains it.
+struct Placement {
+    u32 group, groups;
+    u64 offset;
+};
+
+// The layer's part of one of the blocks of the sequence whose table starts at `table`.
+DEVICE u8* layer_in_block(const Pass& pass, u32 table, const Placement& placement, u32 block) {
+    return reinterpret_cast<u8*>(pass.block_tables[table + block * placement.groups + placement.group] +
+                                 placement.offset);
 }
 
-static_assert(sizeof(Row) == 16 && sizeof(Chunk) == 12 && sizeof(LogitsRow) == 32 && sizeof(Pass) == 40);
+DEVICE float* recurrent_state(const Pass& pass, u32 table, const Placement& placement) {
+    return reinterpret_cast<float*>(layer_in_block(pass, table, placement, 0));
+}
+
+static_assert(sizeof(Row) == 16 && sizeof(Chunk) == 12 && sizeof(LogitsRow) == 32 && sizeof(RowNoise) == 16);

@@ -1,4 +1,4 @@
-// Which tokens a query sees, and where a cache keeps them. `llm/ring.rs` explains it.
+// Which tokens a query sees, and where a cache keeps them. `llm/kv/ring.rs` explains it.
 #pragma once
 #include "types.cuh"
 
@@ -7,7 +7,7 @@ struct Ring {
 };
 
 DEVICE u64 place_of(const Ring& ring, u64 position) {
-    return position < ring.sinks ? position : ring.sinks + (position - ring.sinks) % ring.len;
+    return position < ring.sinks + ring.len ? position : ring.sinks + (position - ring.sinks) % ring.len;
 }
 
 // Some neighbouring positions.
@@ -30,4 +30,14 @@ DEVICE Span sinks_seen(const Ring& ring, u64 held, u64 end) {
 
 DEVICE Span newest_seen(const Ring& ring, u64 end) {
     return between(max(minus(end, min(ring.window, ring.context - ring.sinks)), ring.sinks), end);
+}
+
+// What the query at `position` sees of the sinks, or of the other tokens.
+DEVICE Span seen_from(const Ring& ring, u64 position, bool of_sinks) {
+    return of_sinks ? sinks_seen(ring, held_position(ring, position), position + 1) : newest_seen(ring, position + 1);
+}
+
+// The same for all the queries from position `oldest` to `newest` together.
+DEVICE Span seen_by_any(const Ring& ring, u64 oldest, u64 newest, bool of_sinks) {
+    return between(seen_from(ring, oldest, of_sinks).first, of_sinks ? min(ring.sinks, newest + 1) : newest + 1);
 }

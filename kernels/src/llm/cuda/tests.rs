@@ -20,7 +20,7 @@ fn with_gpu(check: impl FnOnce(Gpu)) {
 }
 
 fn on_gpu(check: fn(Open<'_>)) {
-    with_gpu(|gpu| check(&|plan| gpu.engine(plan).unwrap()));
+    with_gpu(|gpu| check(&|program, capacity| gpu.engine(program, capacity).unwrap()));
 }
 
 conformance::tests!(on_gpu);
@@ -75,7 +75,7 @@ struct Trial<'a> {
 impl Trial<'_> {
     fn of<'a>(dtype: Dtype, steps: &'a [&'a [usize]]) -> Trial<'a> {
         let cache = if dtype == Dtype::Int8 { Dtype::Bf16 } else { dtype };
-        Trial { dtype, capacity: Capacity { slots: 40, context: 1000, sinks: None, kv_dtype: cache }, steps }
+        Trial { dtype, capacity: Capacity { slots: 40, context: 1000, kv_dtype: cache, ..conformance::SHORT }, steps }
     }
 
     /// Every operation of the program must be fused, and its outputs must be the CPU's.
@@ -87,10 +87,11 @@ impl Trial<'_> {
             net.linear(in_head, IDS, false);
             net.program
         };
-        let plan = Plan::new(program(), self.capacity).unwrap();
+        let plan = plan(program(), self.capacity).unwrap();
         assert_eq!(unfused_operations(&plan, &gpu.limits), 0);
         let cpu = Device::open(DeviceChoice::Cpu, &DeviceOptions::default()).unwrap();
-        let mut engines = [gpu.engine(plan).unwrap(), cpu.engine(program(), self.capacity).unwrap()];
+        let mut engines =
+            [gpu.engine(program(), self.capacity).unwrap(), cpu.engine(program(), self.capacity).unwrap()];
         // Outputs are of size 1 or 2. The GPU rounds to the format once before each GEMM, and in attention twice.
         let tolerance = match self.capacity.kv_dtype {
             Dtype::F32 => 5e-5,
@@ -279,9 +280,9 @@ fn overlap_changes_no_bit() {
             let sum = net.program.add(x, y, 1.0);
             let in_head = net.program.gather_logits_rows(sum);
             net.linear(in_head, 50_000, false);
-            let plan = Plan::new(net.program, Trial::of(Dtype::Bf16, &[]).capacity).unwrap();
+            let capacity = Trial::of(Dtype::Bf16, &[]).capacity;
             let limits = Limits { has_wgmma: is_hopper && gpu.limits.has_wgmma, ..gpu.limits };
-            Gpu { has_pdl, limits, ..gpu.clone() }.engine(plan).unwrap()
+            Gpu { has_pdl, limits, ..gpu.clone() }.engine(net.program, capacity).unwrap()
         });
         for lens in [&[1][..], &[1; 20], &[1], &[9, 1], &[1]].iter().cycle().take(300) {
             let [overlapped, serial, later_overlapped, later_serial] =
@@ -300,10 +301,11 @@ fn a_model_is_refused_at_once_if_its_widened_weights_or_its_buffers_do_not_fit()
             let x = net.input(width);
             let in_head = net.program.gather_logits_rows(x);
             net.linear(in_head, outputs, false);
-            let plan =
-                Plan::new(net.program, Capacity { kv_dtype: cache, ..Trial::of(Dtype::F16, &[]).capacity }).unwrap();
+            let capacity = Capacity { kv_dtype: cache, ..Trial::of(Dtype::F16, &[]).capacity };
             let memory_bytes = if cache == Dtype::F32 { 50_000_000 } else { 20_000_000 };
-            let refusal = Gpu { limits: Limits { memory_bytes, ..gpu.limits }, ..gpu.clone() }.engine(plan).err();
+            let refusal = Gpu { limits: Limits { memory_bytes, ..gpu.limits }, ..gpu.clone() }
+                .engine(net.program, capacity)
+                .err();
             assert!(refusal.is_some_and(|refusal| refusal.to_string().contains("too large")), "{cache}");
         }
     });
@@ -317,7 +319,7 @@ fn draws_from_a_large_vocabulary_match_the_host() {
         let x = net.input(8);
         let (x, head) = (net.program.gather_logits_rows(x), net.matrix(70_001, 8, 1.5));
         net.program.matmul(x, head, None);
-        let mut engine = gpu.engine(Plan::new(net.program, Trial::of(Dtype::F16, &[]).capacity).unwrap()).unwrap();
+        let mut engine = gpu.engine(net.program, Trial::of(Dtype::F16, &[]).capacity).unwrap();
         let settings = [(0.0, 0, 1.0), (2.0, 0, 1.0), (1.5, 50, 1.0), (0.6, 0, 0.9), (1.0, 300, 0.7), (1.0, 0, 0.0)];
         let draws: Vec<_> = (settings.iter().zip(0..))
             .map(|(&(temperature, top_k, top_p), at)| SamplingParams {
@@ -352,6 +354,8 @@ fn every_kernel_compiles_for_every_generation() {
             head_dims: [64].into(),
             delta_net_dims: [128].into(),
             has_unfused: true,
+            is_batch_invariant: false,
+            is_tuned: true,
         };
         Kernels::declare(&needs, &limits).1.assert_compiles(nvrtc, architecture);
     }

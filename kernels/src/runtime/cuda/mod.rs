@@ -8,6 +8,7 @@ mod memory;
 mod nccl;
 mod nvrtc;
 mod probe;
+mod tensor_map;
 #[cfg(test)]
 pub(crate) mod testing;
 mod timing;
@@ -23,6 +24,7 @@ pub(crate) use self::launch::{Arguments, DeviceType, Grid, Kernel, Launch, Ptr, 
 pub(crate) use self::memory::{Scratch, bind, download};
 use self::nvrtc::Nvrtc;
 pub(crate) use self::probe::count;
+pub(crate) use self::tensor_map::TensorMap;
 pub(crate) use self::timing::median_seconds;
 use crate::error::{Error, OptionName, Result};
 

@@ -1,4 +1,5 @@
-//! Gemma 3: sliding and full attention with a RoPE each, normed queries and keys, and norms before and after each block.
+//! Gemma 3: sliding and full attention with a RoPE each, normed queries and keys, and norms before and after each
+//! block.
 
 use brood_kernels::llm::{Function, Rope, Value};
 

@@ -6,10 +6,8 @@
 
 constexpr Dtype STORED = Dtype(DTYPE);
 constexpr u32 HEAD_BYTES = DIM * bytes_of(STORED);
-// The lanes that prepare one head.
-constexpr u32 SUBWARP = 16;
-// A split's partial output for a query: its sums, its greatest score, and the total of its weights.
-constexpr u32 PARTIAL = DIM + 4, MAXIMUM_AT = DIM, TOTAL_AT = DIM + 1;
+// In a block of the pool, a head's values lie this far after its keys.
+constexpr u32 BLOCK_VALUES_AT = BLOCK_TOKENS * HEAD_BYTES;
 constexpr float LOWEST = -1e30f;
 
 // Heads that lie `step` numbers apart in rows of f32.
@@ -23,25 +21,15 @@ struct Heads {
 
 struct Attention {
     Ring ring;
+    Placement placement;
     const float2* angles;         // [rows][true position, held position][pairs]: cosine and sine, times the gain
-    float* partials;              // [rows][heads][splits][PARTIAL]
+    float* scratch;               // for what one kernel hands to the next
     Heads queries, keys, values;  // it has no keys or values if another operation stores them
     Heads gates;                  // if it has any, the output is times their activation
     OutputRows out;
     Activation activation;
-    u32 pairs, memory, kv_heads, group, splits;
+    u32 pairs, kv_heads, group, splits;
     float scale;
-
-    DEVICE u32 place_bytes() const { return 2 * kv_heads * HEAD_BYTES; }
-
-    // A KV head at the cache's first place. Its values lie half a place on.
-    DEVICE u8* stored(const Pass& pass, u32 slot, u32 kv_head) const {
-        return static_cast<u8*>(memory_of(pass, slot, memory)) + kv_head * HEAD_BYTES;
-    }
-
-    DEVICE float* partial(u32 row, u32 head, u32 split) const {
-        return partials + (u64(row * kv_heads * group + head) * splits + split) * PARTIAL;
-    }
 
     DEVICE float4 gate(u32 row, u32 head, u32 column) const {
         return gates.rows.start ? load_activation4(gates.head(row, head) + column) : float4{};
@@ -52,7 +40,39 @@ struct Attention {
     }
 };
 
-// One head for a subwarp of lanes to norm, rotate by `pairs` angles, and write in the cache's format to one or two
+// One KV head of one sequence, in the pool.
+class KvHead {
+    const u64* blocks;
+    u64 offset;
+    u32 groups;
+
+public:
+    DEVICE KvHead(const Attention& attention, const Pass& pass, u32 table, u32 kv_head)
+        : blocks(pass.block_tables + table + attention.placement.group),
+          offset(attention.placement.offset + 2 * kv_head * BLOCK_VALUES_AT),
+          groups(attention.placement.groups) {}
+
+    DEVICE u8* key(u32 place) const {
+        return reinterpret_cast<u8*>(blocks[place / BLOCK_TOKENS * groups] + offset) +
+               place % BLOCK_TOKENS * HEAD_BYTES;
+    }
+};
+
+// `count` of a chunk's queries that share a KV head, from number `first` on. Query q is head `q % group` of row
+// `q / group` of the chunk.
+struct Queries {
+    u32 first_row, kv_head, group, first, count;
+
+    DEVICE u32 row(u32 query) const { return first_row + (first + min(query, count - 1)) / group; }
+    DEVICE u32 head(u32 query) const { return kv_head * group + (first + query) % group; }
+};
+
+// The keys of a tile that a query sees.
+struct Window {
+    int first, end;
+};
+
+// One head for SUBWARP lanes to norm, rotate by `pairs` angles, and write in the cache's format to one or two
 // places.
 struct HeadTask {
     const float* from;  // null if there is nothing to do
@@ -128,15 +148,17 @@ public:
     }
 };
 
-// Stores a row's KV head, or its values, given the head's place in the cache.
+// Prepares a row's query, for the sinks or for the other tokens.
+DEVICE HeadTask query_task(const Attention& attention, u32 row, u32 head, bool of_sinks, u8* to) {
+    const float2* angles = attention.angles + (2 * row + of_sinks) * attention.pairs;
+    return {attention.queries.head(row, head), attention.queries.norm, angles, attention.pairs, to, nullptr};
+}
+
+// Stores one head of a row's key or of its value, given the key's place in the pool.
 DEVICE HeadTask store_task(const Attention& attention, u32 row, u32 kv_head, bool is_value, u8* stored) {
     if (is_value) {
-        return {attention.values.head(row, kv_head),
-                attention.values.norm,
-                nullptr,
-                0,
-                stored + attention.place_bytes() / 2,
-                nullptr};
+        return {
+            attention.values.head(row, kv_head), attention.values.norm, nullptr, 0, stored + BLOCK_VALUES_AT, nullptr};
     }
     const float2* angles = attention.angles + 2 * row * attention.pairs;
     return {attention.keys.head(row, kv_head), attention.keys.norm, angles, attention.pairs, stored, nullptr};

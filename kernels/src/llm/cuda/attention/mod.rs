@@ -1,82 +1,50 @@
-//! The attention kernels for one size of head, and how a pass's work is split among their blocks.
+//! Fused attention. A small decoding batch splits each sequence's KV cache among blocks, to fill the GPU. Prefill and
+//! large batches use FlashAttention, which is also batch-invariant.
+
+mod flash;
+mod split_kv;
 
 use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream};
 
-use super::arguments::{Activation, InputRows, Norm, OutputRows, PassTables};
+use self::flash::FlashKernels;
+use self::split_kv::SplitKvKernels;
+use super::BLOCK_TOKENS;
+use super::arguments::{Activation, InputRows, Norm, OutputRows};
 use super::fusion::{Attention, FusedOp, Heads};
 use super::kernels::Needs;
 use super::launcher::Launcher;
 use super::memory::{allocate, upload};
-use super::{THREADS, WARPS};
 use crate::error::Result;
+use crate::llm::kv::{Placement, Ring};
 use crate::llm::plan::Plan;
-use crate::llm::ring::Ring;
 use crate::llm::{Dtype, KvCache, Rope};
-use crate::runtime::cuda::{Build, Kernel, Limits, Ptr, device_types, launch, source};
+use crate::runtime::cuda::{Build, Limits, Ptr, device_types, launch};
 
 const MAX_DIM: usize = 512;
-const STAGES: usize = 2;
-/// The most bytes in a tile of keys, unless it is already as short as it can be.
-const TILE_BYTES: usize = 16 << 10;
-/// The queries of a block in a step.
-const DECODE_QUERIES: usize = 8;
-const MAX_SPLITS: usize = 64;
-/// A block walks this many tiles sooner than a second kernel joins splits, or twice as many in a large batch.
-const UNSPLIT_TILES: usize = 2;
-
-/// The blocks of `softmax.cuh` for one size of head.
-#[derive(Clone, Copy)]
-pub(super) struct Geometry {
-    dim: usize,
-    cache: Dtype,
-    keys: usize,
-    prefill_queries: usize,
-}
-
-impl Geometry {
-    /// The largest that fits, if the kernels take such heads at all.
-    pub(super) fn new(dim: usize, cache: Dtype, limits: &Limits) -> Option<Self> {
-        let all = [(64, 64), (32, 64), (16, 32), (16, 16)].map(|(keys, prefill_queries)| Self {
-            dim,
-            cache,
-            keys,
-            prefill_queries,
-        });
-        let fits = |this: &Self| {
-            (this.keys == 16 || this.keys * dim * cache.bytes() <= TILE_BYTES)
-                && this.shared_bytes(this.prefill_queries) <= limits.shared_bytes
-        };
-        all.into_iter().find(fits).filter(|_| dim.is_multiple_of(16) && dim <= MAX_DIM)
-    }
-
-    /// The stages, the queries, the scores, the weights and the shrinks.
-    fn shared_bytes(&self, queries: usize) -> usize {
-        let (line, score_rows) = (self.dim * self.cache.bytes() + 16, queries.max(8 * WARPS * 16 / self.keys));
-        let weights = queries * (self.keys * self.cache.bytes() + 16);
-        (STAGES * 2 * self.keys + queries) * line + score_rows * (self.keys + 4) * 4 + weights + queries * 4
-    }
-
-    /// The splits of `tokens`, when each takes `blocks` blocks. All blocks then fit on the GPU at once.
-    fn splits(&self, tokens: usize, blocks: usize, limits: &Limits) -> usize {
-        let (tiles, all) = (tokens.div_ceil(self.keys), limits.multiprocessors);
-        if tiles <= UNSPLIT_TILES * if 4 * blocks > all { 2 } else { 1 } {
-            return 1;
-        }
-        let on_each = (limits.shared_bytes / self.shared_bytes(DECODE_QUERIES)).min(2);
-        tiles.min(on_each * all / blocks).clamp(1, MAX_SPLITS)
-    }
-}
-
-/// The most numbers in the splits' answers.
-pub(super) fn scratch_len(attention: &Attention, limits: &Limits) -> usize {
-    2 * limits.multiprocessors * DECODE_QUERIES * (attention.cache.head_dim + 4)
-}
+/// With this many KV heads of a batch for each multiprocessor, one warp to a head keeps the memory busy.
+const FLASH_HEADS_PER_MULTIPROCESSOR: usize = 4;
 
 pub(super) fn has_kernel(plan: &Plan, cache: &KvCache, limits: &Limits) -> bool {
-    Geometry::new(cache.head_dim, plan.capacity.kv_dtype, limits).is_some()
+    let (dim, kv_dtype) = (cache.head_dim, plan.capacity.kv_dtype);
+    dim.is_multiple_of(16)
+        && dim <= MAX_DIM
         && plan.program.ropes[cache.rope].frequencies.len().is_multiple_of(4)
+        && flash::Geometry::new(dim, kv_dtype, limits).is_some()
+        && split_kv::Geometry::new(dim, kv_dtype, limits).is_some()
+}
+
+/// The `f32` that one kernel hands to the next: the queries after RoPE, or the splits' partial outputs.
+pub(super) fn scratch_len(plan: &Plan, attention: &Attention, limits: &Limits) -> usize {
+    let queries = plan.sizes.rows * flash::query_versions(plan.capacity.sinks) * attention.out.width;
+    (queries * plan.capacity.kv_dtype.bytes() / size_of::<f32>())
+        .max(split_kv::scratch_len(attention.cache.head_dim, limits))
+}
+
+/// What `heads.cuh` needs.
+fn head_constants(dim: usize, kv_dtype: Dtype, subwarp: usize) -> Vec<(&'static str, usize)> {
+    vec![("DIM", dim), ("DTYPE", kv_dtype as usize), ("BLOCK_TOKENS", BLOCK_TOKENS), ("SUBWARP", subwarp)]
 }
 
 /// One RoPE on the device.
@@ -111,8 +79,9 @@ struct HeadsArgument {
 #[repr(C)]
 struct Argument {
     ring: Ring,
+    placement: Placement,
     angles: Ptr<[f32; 2]>,
-    partials: Ptr<f32>,
+    scratch: Ptr<f32>,
     queries: HeadsArgument,
     keys: HeadsArgument,
     values: HeadsArgument,
@@ -120,7 +89,6 @@ struct Argument {
     out: OutputRows,
     activation: Activation,
     pairs: u32,
-    memory: u32,
     kv_heads: u32,
     group: u32,
     splits: u32,
@@ -129,32 +97,19 @@ struct Argument {
 
 device_types!(Argument = "Attention");
 
-/// The angles, the pass, the ring, the frequencies, their number, and the gain.
-type RopeTableArguments = (Ptr<[f32; 2]>, PassTables, Ring, Ptr<u64>, u32, f32);
-
 pub(super) struct AttentionKernels {
-    geometry: Geometry,
-    decode: Kernel<(Argument, PassTables)>,
-    prefill: Kernel<(Argument, PassTables)>,
-    store_kv: Kernel<(Argument, PassTables)>,
-    combine: Kernel<(Argument,)>,
-    rope_table: Kernel<RopeTableArguments>,
+    flash: FlashKernels,
+    /// A batch-invariant model has none.
+    split_kv: Option<SplitKvKernels>,
 }
 
 impl AttentionKernels {
     pub(super) fn declare(build: &mut Build, dim: usize, needs: &Needs, limits: &Limits) -> Self {
-        let geometry = Geometry::new(dim, needs.kv_dtype, limits).expect("only such heads are fused");
-        let mut constants = vec![("DIM", dim), ("DTYPE", needs.kv_dtype as usize), ("KEYS", geometry.keys)];
-        constants.extend([("PREFILL_QUERIES", geometry.prefill_queries), ("THREADS", THREADS)]);
-        constants.extend([("STAGES", STAGES), ("MAX_SPLITS", MAX_SPLITS)]);
-        let module = build.module(source!("split_kv.cu"), &constants);
+        let flash = flash::Geometry::new(dim, needs.kv_dtype, limits).expect("only such heads are fused");
+        let split_kv = split_kv::Geometry::new(dim, needs.kv_dtype, limits).filter(|_| !needs.is_batch_invariant);
         Self {
-            geometry,
-            decode: module.kernel("attend_decode", THREADS, geometry.shared_bytes(DECODE_QUERIES)),
-            prefill: module.kernel("attend_prefill", THREADS, geometry.shared_bytes(geometry.prefill_queries)),
-            store_kv: module.kernel("store_kv", THREADS, 0),
-            combine: module.kernel("combine_splits", THREADS, 0),
-            rope_table: module.kernel("rope_table", THREADS, 0),
+            flash: FlashKernels::declare(build, flash, limits),
+            split_kv: split_kv.map(|geometry| SplitKvKernels::declare(build, geometry)),
         }
     }
 }
@@ -166,53 +121,51 @@ impl Launcher<'_> {
                 FusedOp::Attention(attention) if attention.cache.rope == index => Some(attention.cache),
                 _ => None,
             });
-            let Some(cache) = first_user else { continue };
-            let kernel = &self.kernels.attention[&cache.head_dim].rope_table;
-            let (angles, ring) = (Ptr::to(&table.angles), self.plan.ring(&cache));
-            let (frequencies, pairs) = (table.frequencies(), rope.frequencies.len() as u32);
+            let Some(cache) = first_user.filter(|_| !rope.frequencies.is_empty()) else { continue };
+            let kernel = &self.kernels.attention[&cache.head_dim].flash.rope_table;
+            let (rows, pairs) = (self.shape.rows, rope.frequencies.len());
+            let grid = [(rows * 2 * pairs).div_ceil(flash::ROPE_THREADS), 1];
+            let (angles, frequencies) = (Ptr::to(&table.angles), table.frequencies());
+            let ring = self.plan.ring(&cache);
             // SAFETY: see `Launcher`.
             unsafe {
-                launch!(self, kernel, [self.shape.rows, 1], angles, self.tables, ring, frequencies, pairs, rope.gain)
+                launch!(
+                    self,
+                    kernel,
+                    grid,
+                    angles,
+                    self.tables,
+                    rows as u32,
+                    ring,
+                    frequencies,
+                    pairs as u32,
+                    rope.gain
+                )
             }?;
         }
         Ok(())
     }
 
     pub(super) fn attention(&self, attention: &Attention) -> Result<()> {
-        let Attention { cache, out, .. } = *attention;
-        let (shape, tables) = (self.shape, self.tables);
+        let cache = attention.cache;
         let kernels = &self.kernels.attention[&cache.head_dim];
-        let group = out.width / cache.width();
-        // SAFETY: see `Launcher`.
-        unsafe {
-            if !shape.is_decode() {
-                let argument = self.attention_argument(attention, 1);
-                if attention.stored.is_some() {
-                    let grid = [(2 * cache.heads).div_ceil(THREADS / 16), shape.rows];
-                    launch!(self, kernels.store_kv, grid, argument, tables)?;
-                }
-                let blocks = (shape.longest_chunk * group).div_ceil(kernels.geometry.prefill_queries) * cache.heads;
-                return launch!(self, kernels.prefill, [blocks, shape.chunks], argument, tables);
+        let argument = self.attention_argument(attention);
+        let is_small = self.shape.rows * cache.heads < FLASH_HEADS_PER_MULTIPROCESSOR * self.limits.multiprocessors;
+        match &kernels.split_kv {
+            Some(split_kv) if self.shape.is_decode() && is_small => {
+                split_kv.launch(self, argument, self.shape.max_kv_len.min(cache.window.unwrap_or(usize::MAX)))
             }
-            let blocks = group.div_ceil(DECODE_QUERIES) * cache.heads;
-            let tokens = shape.max_kv_len.min(cache.window.unwrap_or(usize::MAX));
-            let splits = kernels.geometry.splits(tokens, blocks * shape.rows, self.limits);
-            let argument = self.attention_argument(attention, splits);
-            launch!(self, kernels.decode, [blocks * splits, shape.rows], argument, tables)?;
-            if splits > 1 {
-                launch!(self, kernels.combine, [out.width.div_ceil(16 * WARPS), shape.rows], argument)?;
-            }
+            _ => kernels.flash.launch(self, argument, attention.stored.is_some()),
         }
-        Ok(())
     }
 
-    fn attention_argument(&self, attention: &Attention, splits: usize) -> Argument {
+    fn attention_argument(&self, attention: &Attention) -> Argument {
         let Attention { cache, scale, queries, stored, gates, out } = *attention;
         let [keys, values] = stored.map(|both| both.map(|heads| self.heads(heads))).unwrap_or_default();
         Argument {
             ring: self.plan.ring(&cache),
             angles: Ptr::to(&self.backend.ropes[cache.rope].angles),
-            partials: self.scratch(0),
+            scratch: self.scratch(0),
             queries: self.heads(queries),
             keys,
             values,
@@ -220,10 +173,10 @@ impl Launcher<'_> {
             out: self.output(out, self.shape.rows),
             activation: gates.map(|(_, function)| function.into()).unwrap_or_default(),
             pairs: self.plan.program.ropes[cache.rope].frequencies.len() as u32,
-            memory: cache.memory as u32,
+            placement: self.plan.kv.placements[cache.memory],
             kv_heads: cache.heads as u32,
             group: (out.width / cache.width()) as u32,
-            splits: splits as u32,
+            splits: 1,
             scale,
         }
     }

@@ -20,7 +20,8 @@ struct DeltaNet {
     Norm query_norm, key_norm, output_norm;
     OutputRows out;
     Activation mixed_activation, gate_activation;
-    u32 past, state, key_heads, group;
+    Placement past, state;
+    u32 key_heads, group;
 
     DEVICE u32 value_heads() const { return key_heads * group; }
     DEVICE float* row_of_heads(u32 row) const { return heads + u64(row) * (mixed.width + 4 * value_heads()); }
@@ -48,10 +49,11 @@ class Convolution {
     u32 channel;
 
 public:
-    DEVICE Convolution(const DeltaNet& net, const Pass& pass, u32 slot, u32 head) : channel(head * DIM + own_column()) {
+    DEVICE Convolution(const DeltaNet& net, const Pass& pass, u32 table, u32 head)
+        : channel(head * DIM + own_column()) {
         norm = head < net.key_heads ? net.query_norm : head < 2 * net.key_heads ? net.key_norm : Norm{};
         gain = norm.gain ? load4(norm.gain + own_column()) : float4{};
-        stored = static_cast<float*>(memory_of(pass, slot, net.past)) + channel;
+        stored = recurrent_state(pass, table, net.past) + channel;
 #pragma unroll
         for (u32 i = 0; i < TAPS; ++i) taps[i] = load4(net.taps + (channel + i) * TAPS);
     }
@@ -113,8 +115,8 @@ struct Part {
     }
 };
 
-DEVICE float* column_of(const DeltaNet& net, const Pass& pass, u32 slot, u32 column) {
-    return static_cast<float*>(memory_of(pass, slot, net.state)) + column * DIM;
+DEVICE float* column_of(const DeltaNet& net, const Pass& pass, u32 table, u32 column) {
+    return recurrent_state(pass, table, net.state) + column * DIM;
 }
 
 // A warp's gated norm of one head of outputs.
@@ -133,12 +135,12 @@ SHARING_KERNEL(THREADS, 2) delta_decode(DeltaNet net, Pass pass) {
     const Chunk chunk = pass.chunks[blockIdx.y];
     const bool has_values = warp() >= 2 && u32(warp()) < 2 + net.group;
     const u32 first_head = blockIdx.x * net.group, value_head = first_head + (has_values ? warp() - 2 : 0);
-    Convolution convolution(net, pass, chunk.slot,
+    Convolution convolution(net, pass, chunk.table,
                             warp() < 2 ? warp() * net.key_heads + blockIdx.x : 2 * net.key_heads + value_head);
     if (warp() < 2 || has_values) convolution.load_past(net);
     const float A = net.A[value_head];
     const float4 gain = load_constant4(net.output_norm.gain + own_column());
-    float* stored = column_of(net, pass, chunk.slot, first_head * DIM + threadIdx.x / SUBWARP);
+    float* stored = column_of(net, pass, chunk.table, first_head * DIM + threadIdx.x / SUBWARP);
     Part state[ROUNDS], query, key;
 #pragma unroll
     for (u32 round = 0; round < ROUNDS; ++round) state[round].load(stored + round * SUBWARPS * DIM);
@@ -191,7 +193,7 @@ SHARING_KERNEL(THREADS, 2) delta_inputs(DeltaNet net, Pass pass) {
     const u32 count = net.mixed.width / DIM, task = blockIdx.x * WARPS + warp(), head = task % count;
     const u32 first = chunk.first + task / count * PIECE, end = min(first + PIECE, chunk.first + chunk.len);
     if (first >= end) return;
-    Convolution convolution(net, pass, chunk.slot, head);
+    Convolution convolution(net, pass, chunk.table, head);
     pdl_wait();
     if (first == chunk.first) convolution.load_past(net);
     else
@@ -233,7 +235,7 @@ SHARING_KERNEL(SCAN_THREADS, 4) delta_scan(DeltaNet net, Pass pass) {
         }
         cp_async_commit();
     };
-    float* stored = column_of(net, pass, chunk.slot, first_column + subwarp);
+    float* stored = column_of(net, pass, chunk.table, first_column + subwarp);
     Part state, query, key;
     state.load(stored);
     pdl_wait();

@@ -5,6 +5,7 @@ use super::fusion::DeltaNet;
 use super::launcher::Launcher;
 use super::{THREADS, WARPS};
 use crate::error::Result;
+use crate::llm::kv::Placement;
 use crate::runtime::cuda::{Build, Kernel, Ptr, device_types, launch, source};
 
 /// The rows that a warp convolves, and that the scan fetches at a time.
@@ -30,7 +31,7 @@ struct Argument {
     /// Of the convolution and of the gates.
     activations: [Activation; 2],
     /// The convolution's past, and the state.
-    memories: [u32; 2],
+    placements: [Placement; 2],
     key_heads: u32,
     group: u32,
 }
@@ -79,13 +80,13 @@ impl Launcher<'_> {
             norms: net.norms.map(|norm| self.norm(Some(norm))),
             out: self.output(net.out, shape.rows),
             activations: net.activations.map(Into::into),
-            memories: net.memories.map(|memory| memory as u32),
+            placements: net.memories.map(|memory| self.plan.kv.placements[memory]),
             key_heads: net.key_heads as u32,
             group: (net.dt.width / net.key_heads) as u32,
         };
         // SAFETY: see `Launcher`.
         unsafe {
-            if shape.is_decode() {
+            if shape.is_decode() && !self.plan.capacity.is_batch_invariant {
                 return launch!(self, kernels.decode, [net.key_heads, shape.chunks], argument, tables);
             }
             let pieces = net.mixed.width / net.dim * shape.longest_chunk.div_ceil(PIECE);

@@ -2,18 +2,20 @@
 // The weights are in DTYPE.
 #pragma once
 #include "activation.cuh"
-#include "packing.cuh"
+#include "perturbation.cuh"
 
 constexpr Dtype STORED = Dtype(DTYPE);
 // The format of the rows that they multiply.
 constexpr Dtype OPERAND = STORED == INT8 ? BF16 : STORED;
 constexpr int FRAGMENT_K_STEPS = STORED == INT8 ? 2 : 1;
 
-// out = activation(weights · row + bias) · factor. If `is_gated`, the factors are each tile's last 8 outputs.
+// out = activation(weights · row + perturbation + bias) · factor. If `is_gated`, the factors are each tile's last 8
+// outputs.
 struct Gemm {
     PackedWeights weights;
     const float* bias;  // [outputs], or null
     const u8* operand;  // the rows, tiled unless this is a GEMV
+    Perturbation perturbation;
     InputRows factors;
     OutputRows out;
     Activation activation;
@@ -50,7 +52,7 @@ public:
         }
     }
 
-    // Turns to up to `rows` rows from `row` on, which lie a multiple of 8 apart.
+    // Selects up to `rows` rows from `row` on, which lie a multiple of 8 apart.
     DEVICE void select_rows(u32 row, u32 apart, u32 rows) {
         place = gemm.out.place(row, column), step = apart * gemm.out.row_bytes;
         count = column < gemm.out.width ? rows : 0;

@@ -1,4 +1,4 @@
-//! The tilings of the GEMM kernels, and which of them suits a matrix and a number of rows.
+//! The tilings of the `mma.sync` GEMM, and which of them suits a matrix and a number of rows.
 
 use super::packing::{K_STEP_BYTES, PackedWeights, TILE_OUTPUTS, operand_dtype};
 use super::{Gemm, weight_constants};
@@ -13,32 +13,21 @@ pub(super) struct Tiling {
     warp_tiles: usize,
     warp_eights: usize,
     stage_k_steps: usize,
-    uses_wgmma: bool,
 }
 
-/// From the largest to the smallest. The last three read weights as fast as they come, and the others are for prompts.
-const TILINGS: [Tiling; 6] = [
-    Tiling { warps: [8, 1, 1], warp_tiles: 1, warp_eights: 32, stage_k_steps: 4, uses_wgmma: true },
-    Tiling { warps: [8, 1, 1], warp_tiles: 1, warp_eights: 16, stage_k_steps: 4, uses_wgmma: true },
-    Tiling { warps: [2, 2, 1], warp_tiles: 4, warp_eights: 8, stage_k_steps: 4, uses_wgmma: false },
-    Tiling { warps: [2, 1, 4], warp_tiles: 2, warp_eights: 4, stage_k_steps: 8, uses_wgmma: false },
-    Tiling { warps: [2, 1, 4], warp_tiles: 1, warp_eights: 4, stage_k_steps: 8, uses_wgmma: false },
-    Tiling { warps: [1, 1, 8], warp_tiles: 1, warp_eights: 4, stage_k_steps: 16, uses_wgmma: false },
+/// For prefill and large batches. It does not split K, so it is batch-invariant.
+pub(super) const LARGE: Tiling = Tiling { warps: [2, 2, 1], warp_tiles: 4, warp_eights: 8, stage_k_steps: 4 };
+/// For small batches, from the largest to the smallest. They read weights as fast as those come.
+pub(super) const SMALL: [Tiling; 3] = [
+    Tiling { warps: [2, 1, 4], warp_tiles: 2, warp_eights: 4, stage_k_steps: 8 },
+    Tiling { warps: [2, 1, 4], warp_tiles: 1, warp_eights: 4, stage_k_steps: 8 },
+    Tiling { warps: [1, 1, 8], warp_tiles: 1, warp_eights: 4, stage_k_steps: 16 },
 ];
-/// Two pipelines of this size fit on a multiprocessor of an H100, and one on that of any other GPU. A block on
-/// has_wgmma takes both.
+/// Two pipelines of this size fit on a multiprocessor of an H100, and one on that of any other GPU.
 const PIPELINE_BYTES: usize = 96 << 10;
-/// The rows of a tiling that is not for prompts.
-const BATCH_ROWS: usize = 32;
 /// The most splits of K, and the fewest stages in each.
 const MAX_K_SPLITS: usize = 8;
 const MIN_SPLIT_STAGES: usize = 2;
-
-/// The tilings that a GPU has for a format.
-pub(super) fn tilings(stored: Dtype, limits: &Limits) -> impl Iterator<Item = Tiling> {
-    let uses_wgmma = limits.has_wgmma && limits.shared_bytes > 2 * PIPELINE_BYTES && stored != Dtype::F32;
-    TILINGS.into_iter().filter(move |tiling| tiling.rows() == BATCH_ROWS || tiling.uses_wgmma == uses_wgmma)
-}
 
 impl Tiling {
     fn tiles(&self) -> usize {
@@ -55,7 +44,7 @@ impl Tiling {
     }
 
     fn stages(&self, stored: Dtype) -> usize {
-        PIPELINE_BYTES * if self.uses_wgmma { 2 } else { 1 } / self.stage_bytes(stored)
+        PIPELINE_BYTES / self.stage_bytes(stored)
     }
 
     pub(super) fn threads(&self) -> usize {
@@ -75,14 +64,7 @@ impl Tiling {
     pub(super) fn k_splits(&self, rows: usize, most: usize, packed: &PackedWeights, limits: &Limits) -> usize {
         let blocks: usize = self.grid(rows, 1, packed).iter().product();
         let stages = packed.fragments * operand_dtype(packed.dtype).bytes() / packed.dtype.bytes() / self.stage_k_steps;
-        let most = if self.rows() == BATCH_ROWS { most.min(MAX_K_SPLITS) } else { 1 };
-        (limits.multiprocessors / blocks).min(stages / MIN_SPLIT_STAGES).clamp(1, most)
-    }
-
-    /// Whether it gives most multiprocessors a block. One for prompts must also be over half full.
-    pub(super) fn suits(&self, rows: usize, k_splits: usize, packed: &PackedWeights, limits: &Limits) -> bool {
-        let blocks: usize = self.grid(rows, k_splits, packed).iter().product();
-        (2 * rows > self.rows() || self.rows() == BATCH_ROWS) && 10 * blocks >= 7 * limits.multiprocessors
+        (limits.multiprocessors / blocks).min(stages / MIN_SPLIT_STAGES).clamp(1, most.min(MAX_K_SPLITS))
     }
 
     pub(super) fn declare(&self, build: &mut Build, stored: Dtype) -> Kernel<(Gemm,)> {
@@ -90,7 +72,6 @@ impl Tiling {
         constants.extend([("WARP_TILES", self.warp_tiles), ("WARP_EIGHTS", self.warp_eights)]);
         constants.extend([("STAGE_K_STEPS", self.stage_k_steps), ("STAGES", self.stages(stored))]);
         constants.extend(weight_constants(stored));
-        let source = if self.uses_wgmma { source!("gemm_wgmma.cu") } else { source!("gemm_mma.cu") };
-        build.module(source, &constants).kernel("gemm_kernel", self.threads(), self.shared_bytes(stored))
+        build.module(source!("gemm_mma.cu"), &constants).kernel("gemm_mma", self.threads(), self.shared_bytes(stored))
     }
 }

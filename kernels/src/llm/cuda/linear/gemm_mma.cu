@@ -1,4 +1,4 @@
-// GEMM on `mma.sync`.
+// GEMM on `mma.sync`: for small batches, and for the formats, epilogues and GPUs that `gemm_wgmma.cu` does not take.
 #include "gemm_tile.cuh"
 
 DEVICE void multiply_fragment(Accumulators& sums, u32 stage_at, u32 fragment) {
@@ -23,7 +23,23 @@ DEVICE void multiply_fragment(Accumulators& sums, u32 stage_at, u32 fragment) {
     }
 }
 
-SHARING_KERNEL(THREADS, 2) gemm_kernel(Gemm gemm) {
+// The stages are free by now, and each warp takes a part of them for its noise.
+DEVICE void perturb(const Gemm& gemm, Accumulators& sums, const BlockTile& block) {
+    constexpr u32 ROUNDS = 8 * WARP_EIGHTS / ROUND_ROWS;
+    const u32 first_row = block.first_row + warp_m() * WARP_EIGHTS * 8, at = warp() * ROUNDS * ROUND_BYTES;
+#pragma unroll
+    for (u32 own = 0; own < WARP_TILES; ++own) {
+        const u32 tile = min(block.first_tile + warp_n() * WARP_TILES + own, gemm.weights.tiles - 1);
+#pragma unroll
+        for (u32 round = 0; round < ROUNDS; ++round)
+            write_noise_round(gemm.perturbation, tile, first_row + round * ROUND_ROWS, gemm.rows,
+                              at + round * ROUND_BYTES);
+        add_perturbation(sums[own], gemm.perturbation, gemm.weights, tile, first_row, at);
+    }
+    __syncthreads();
+}
+
+SHARING_KERNEL(THREADS, 2) gemm_mma(Gemm gemm) {
     pdl_launch_dependents();
     const BlockTile block(gemm);
     const Pipeline<STAGES - 1> pipeline(gemm, block);
@@ -38,5 +54,6 @@ SHARING_KERNEL(THREADS, 2) gemm_kernel(Gemm gemm) {
         }
     }
     __syncthreads();
+    if (WARPS_K == 1 && gemm.perturbation.groups) perturb(gemm, sums, block);
     run_epilogue(gemm, sums, block);
 }

@@ -25,7 +25,7 @@ pub(super) type GemvKernel = Kernel<(Gemm, AddNormArgument, u32, u32)>;
 pub(super) fn declare(build: &mut Build, stored: Dtype, norm_width: usize, limits: &Limits) -> GemvKernel {
     let held = if norm_width <= NARROW_NORM { 2 } else { 1 };
     let early = if limits.has_wgmma { EARLY_STAGES } else { MIN_STAGES };
-    let mut constants = add_norm_constants(norm_width);
+    let mut constants = add_norm_constants(norm_width, THREADS);
     constants.extend(weight_constants(stored));
     constants.extend([("EARLY_STAGES", early), ("HELD", held), ("BARRIER_BYTES", BARRIER_BYTES)]);
     build.module(source!("gemv.cu"), &constants).kernel("gemv", THREADS, max_shared_bytes(limits))

@@ -3,18 +3,32 @@
 mod gemm;
 pub(super) mod gemv;
 pub(super) mod packing;
+mod wgmma;
 
-use self::gemm::{Tiling, tilings};
-use self::packing::{LinearWeights, PackedArgument, UNIT_FRAGMENTS};
+use self::gemm::Tiling;
+use self::packing::{LinearWeights, NoiseGroup, PackedArgument, PackedWeights, UNIT_FRAGMENTS, operand_dtype};
+use self::wgmma::WgmmaKernels;
 use super::THREADS;
-use super::arguments::{Activation, InputRows, Norm, OutputRows};
+use super::arguments::{Activation, InputRows, Norm, OutputRows, PassTables};
 use super::fusion::{AddNorm, Linear};
 use super::kernels::Needs;
 use super::launcher::Launcher;
 use crate::error::Result;
-use crate::llm::Dtype;
-use crate::llm::pass::LogitsRow;
+use crate::llm::pass::{LogitsRow, RowNoise};
+use crate::llm::{Dtype, Function};
 use crate::runtime::cuda::{Build, Kernel, Limits, Ptr, device_types, launch, source};
+
+/// From this many rows on, large tiles are faster even where they leave multiprocessors idle.
+const LARGE_BATCH: usize = 256;
+
+/// `Perturbation` in `perturbation.cuh`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Perturbation {
+    groups: Ptr<NoiseGroup>,
+    rows: Ptr<RowNoise>,
+    projections: Ptr<f32>,
+}
 
 /// `Gemm` in `epilogue.cuh`.
 #[derive(Clone, Copy)]
@@ -23,6 +37,7 @@ struct Gemm {
     weights: PackedArgument,
     bias: Ptr<f32>,
     operand: Ptr<u8>,
+    perturbation: Perturbation,
     factors: InputRows,
     out: OutputRows,
     activation: Activation,
@@ -53,39 +68,67 @@ fn weight_constants(stored: Dtype) -> [(&'static str, usize); 2] {
 }
 
 /// What `add_norm.cuh` needs for rows of up to `width` numbers. The widest leave no registers for a second block.
-fn add_norm_constants(width: usize) -> Vec<(&'static str, usize)> {
-    let vectors = width.div_ceil(4 * THREADS).max(1);
-    vec![("THREADS", THREADS), ("VECTORS", vectors), ("BLOCKS", if vectors <= 5 { 2 } else { 1 })]
+fn add_norm_constants(width: usize, threads: usize) -> Vec<(&'static str, usize)> {
+    let vectors = width.div_ceil(4 * threads).max(1);
+    vec![("THREADS", threads), ("VECTORS", vectors), ("BLOCKS", if vectors <= 5 { 2 } else { 1 })]
 }
 
+type AddNormKernel = Kernel<(AddNormArgument, OutputRows)>;
+
 pub(super) struct AddNormKernels {
-    whole: Kernel<(AddNormArgument, OutputRows)>,
-    /// It also adds up the partial sums of split-K.
-    split_k: Kernel<(AddNormArgument, OutputRows)>,
+    /// A row has as few threads as can hold it, so that many rows are in flight.
+    large_batch: AddNormKernel,
+    /// A row has a whole block, which ends soonest. The second also adds up the partial sums of split-K.
+    small_batch: Option<[AddNormKernel; 2]>,
 }
 
 impl AddNormKernels {
-    pub(super) fn declare(build: &mut Build, width: usize) -> Self {
-        let module = build.module(source!("add_norm.cu"), &add_norm_constants(width));
-        Self {
-            whole: module.kernel("add_norm_rows", THREADS, 0),
-            split_k: module.kernel("add_norm_split_k", THREADS, 0),
+    pub(super) fn declare(build: &mut Build, needs: &Needs) -> Self {
+        let threads = needs.norm_width.div_ceil(4 * 5).next_multiple_of(32).clamp(32, THREADS);
+        let module = build.module(source!("add_norm.cu"), &add_norm_constants(needs.norm_width, threads));
+        let large_batch = module.kernel("add_norm_rows", threads, 0);
+        let small_batch = (!needs.is_batch_invariant).then(|| {
+            let module = build.module(source!("add_norm.cu"), &add_norm_constants(needs.norm_width, THREADS));
+            ["add_norm_rows", "add_norm_split_k"].map(|name| module.kernel(name, THREADS, 0))
+        });
+        Self { large_batch, small_batch }
+    }
+
+    fn choose(&self, rows: usize, k_splits: usize) -> &AddNormKernel {
+        match &self.small_batch {
+            Some([_, split_k]) if k_splits > 1 => split_k,
+            Some([whole, _]) if rows < 2 * LARGE_BATCH => whole,
+            _ => &self.large_batch,
         }
     }
 }
 
-/// The kernels for the matrices of one format.
+/// The projections, the operand, the pass, its rows, and the key of `b`.
+pub(super) struct ProjectNoiseKernel(Kernel<(Ptr<f32>, OutputRows, PassTables, u32, u64)>);
+
+impl ProjectNoiseKernel {
+    pub(super) fn declare(build: &mut Build) -> Self {
+        Self(build.module(source!("project_noise.cu"), &[("THREADS", THREADS)]).kernel("project_noise", THREADS, 0))
+    }
+}
+
+/// The kernels for the matrices of one format. A batch-invariant model has neither a GEMV nor small tiles, since those
+/// add up a row's terms in other orders.
 pub(super) struct LinearKernels {
-    gemv: gemv::GemvKernel,
-    /// From the largest tile to the smallest.
-    gemms: Vec<(Tiling, Kernel<(Gemm,)>)>,
+    gemv: Option<gemv::GemvKernel>,
+    small: Vec<(Tiling, Kernel<(Gemm,)>)>,
+    large: Kernel<(Gemm,)>,
+    wgmma: Option<WgmmaKernels>,
 }
 
 impl LinearKernels {
     pub(super) fn declare(build: &mut Build, stored: Dtype, needs: &Needs, limits: &Limits) -> Self {
+        let small = if needs.is_batch_invariant { &[][..] } else { &gemm::SMALL };
         Self {
-            gemv: gemv::declare(build, stored, needs.norm_width, limits),
-            gemms: tilings(stored, limits).map(|tiling| (tiling, tiling.declare(build, stored))).collect(),
+            gemv: (!needs.is_batch_invariant).then(|| gemv::declare(build, stored, needs.norm_width, limits)),
+            small: small.iter().map(|tiling| (*tiling, tiling.declare(build, stored))).collect(),
+            large: gemm::LARGE.declare(build, stored),
+            wgmma: WgmmaKernels::declare(build, stored, limits),
         }
     }
 }
@@ -97,11 +140,13 @@ impl Launcher<'_> {
         let packed = &weights.packed;
         let kernels = &self.kernels.linear[&packed.dtype];
         let operand = self.output(linear.operand, rows);
+        let row_bytes = operand.row_bytes as usize;
         let add_norm = linear.add_norm.map(|add_norm| self.add_norm_argument(add_norm, input_splits));
-        let gemm = Gemm {
+        let mut gemm = Gemm {
             weights: packed.argument(),
             bias: weights.bias.as_ref().map(Ptr::to).unwrap_or_default(),
             operand: operand.start,
+            perturbation: Perturbation::default(),
             factors: linear.factors.map(|factors| self.columns(factors)).unwrap_or_default(),
             out: self.output(linear.out, rows),
             activation: linear.activation.into(),
@@ -109,28 +154,79 @@ impl Launcher<'_> {
             rows: rows as u32,
             k_splits: 1,
         };
-        if gemv::takes(rows, operand.row_bytes as usize, self.limits) {
-            let gemv::Launch { grid, max_tiles, stages } = gemv::plan(packed, operand.row_bytes as usize, self.limits);
+        if let Some(kernel) = kernels.gemv.as_ref().filter(|_| self.uses_gemv(rows, row_bytes)) {
+            let gemv::Launch { grid, max_tiles, stages } = gemv::plan(packed, row_bytes, self.limits);
             // SAFETY: see `Launcher`.
-            unsafe { launch!(self, kernels.gemv, grid, gemm, add_norm.unwrap_or_default(), max_tiles, stages) }?;
+            unsafe { launch!(self, kernel, grid, gemm, add_norm.unwrap_or_default(), max_tiles, stages) }?;
             return Ok(1);
         }
         if let Some(add_norm) = add_norm {
-            let kernel = if input_splits > 1 { &self.kernels.add_norm.split_k } else { &self.kernels.add_norm.whole };
             // SAFETY: see `Launcher`.
-            unsafe { launch!(self, kernel, [rows, 1], add_norm, operand) }?;
+            unsafe { launch!(self, self.kernels.add_norm.choose(rows, input_splits), [rows, 1], add_norm, operand) }?;
         }
+        gemm.perturbation = self.project_noise(weights, operand)?;
+
+        let fills_gpu = rows > 64 && self.is_most_of_gpu(WgmmaKernels::most_tiles(rows, packed));
+        if !kernels.small.is_empty() && rows < LARGE_BATCH && !fills_gpu {
+            return self.small_gemm(&kernels.small, gemm, packed, linear.may_split_k);
+        }
+        match kernels.wgmma.as_ref().filter(|_| self.has_wgmma_epilogue(linear, packed)) {
+            Some(wgmma) => wgmma.launch(self, gemm, packed, row_bytes)?,
+            // SAFETY: see `Launcher`.
+            None => unsafe { launch!(self, kernels.large, gemm::LARGE.grid(rows, 1, packed), gemm) }?,
+        }
+        Ok(1)
+    }
+
+    fn is_most_of_gpu(&self, blocks: usize) -> bool {
+        10 * blocks >= 7 * self.limits.multiprocessors
+    }
+
+    /// It has a plain epilogue into `f32`, and a gated one into the next GEMM's operand.
+    fn has_wgmma_epilogue(&self, linear: &Linear, packed: &PackedWeights) -> bool {
+        let out_dtype = self.backend.locations[linear.out.index].operand_dtype;
+        match linear.activation {
+            Function::Silu | Function::GeluTanh => linear.is_gated && out_dtype == Some(operand_dtype(packed.dtype)),
+            Function::Scale(1.0) => !linear.is_gated && linear.factors.is_none() && out_dtype.is_none(),
+            _ => false,
+        }
+    }
+
+    /// Takes the largest tiling that gives most multiprocessors a block, and returns its splits of K.
+    fn small_gemm(
+        &self,
+        tilings: &[(Tiling, Kernel<(Gemm,)>)],
+        gemm: Gemm,
+        packed: &PackedWeights,
+        may_split_k: bool,
+    ) -> Result<usize> {
+        let rows = gemm.rows as usize;
         // A GEMV's add-and-norm adds up no partial sums, so one row is never split.
-        let max_splits = if linear.may_split_k && rows > 1 { self.plan.rows / rows } else { 1 };
+        let max_splits = if may_split_k && rows > 1 { self.plan.sizes.rows / rows } else { 1 };
         let splits = |tiling: &Tiling| tiling.k_splits(rows, max_splits, packed, self.limits);
-        let largest = kernels.gemms.iter().find(|(tiling, _)| tiling.suits(rows, splits(tiling), packed, self.limits));
-        let (tiling, kernel) = largest.unwrap_or(&kernels.gemms[kernels.gemms.len() - 1]);
+        let suits = |tiling: &Tiling| self.is_most_of_gpu(tiling.grid(rows, splits(tiling), packed).iter().product());
+        let (tiling, kernel) = tilings.iter().find(|(tiling, _)| suits(tiling)).unwrap_or(&tilings[tilings.len() - 1]);
         let k_splits = splits(tiling);
         // SAFETY: see `Launcher`. The rows of all the splits fit in the buffer.
         unsafe {
             launch!(self, kernel, tiling.grid(rows, k_splits, packed), Gemm { k_splits: k_splits as u32, ..gemm })
         }?;
         Ok(k_splits)
+    }
+
+    /// Works out `b·x` for each row, if the matrix is tuned and any row has noise.
+    fn project_noise(&self, weights: &LinearWeights, operand: OutputRows) -> Result<Perturbation> {
+        let (Some((groups, b_key)), Some(kernel), true) =
+            (&weights.noise, &self.kernels.project_noise, self.shape.has_noise)
+        else {
+            return Ok(Perturbation::default());
+        };
+        let (rows, projections) = (self.shape.rows, self.scratch(0));
+        // SAFETY: see `Launcher`. The scratch has a number for each row.
+        unsafe {
+            launch!(self, kernel.0, [rows.div_ceil(8), 1], projections, operand, self.tables, rows as u32, *b_key)
+        }?;
+        Ok(Perturbation { groups: Ptr::to(groups), rows: self.tables.noise, projections })
     }
 
     fn add_norm_argument(&self, add_norm: AddNorm, k_splits: usize) -> AddNormArgument {

@@ -8,6 +8,9 @@
 constexpr Dtype INT8 = Dtype(3);
 constexpr u32 TILE_OUTPUTS = 16, FRAGMENT_BYTES = 512;
 
+// What a weight is multiplied by to become int8, given its output's scale.
+DEVICE float quantisation_steps(float scale) { return scale >= 1.17549435e-38f ? 1 / scale : 0; }
+
 struct PackedWeights {
     u8* weights;
     const float* scales;  // [outputs], or null unless it is in int8

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use brood_es::noise::GOLDEN;
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use crate::error::Result;
@@ -10,6 +11,7 @@ use crate::llm::cuda::arguments::{DtypeCode, PassTables};
 use crate::llm::cuda::fusion::{FusedOp, Linear};
 use crate::llm::cuda::launcher::Launcher;
 use crate::llm::cuda::memory::{allocate, upload, zeros};
+use crate::llm::cuda::update::TunedWeights;
 use crate::llm::cuda::{THREADS, WARPS};
 use crate::llm::plan::Plan;
 use crate::llm::{Dtype, Matrix, MatrixId, Value};
@@ -46,7 +48,15 @@ struct PackedRows {
     stride: u32,
 }
 
-device_types!(PackedArgument = "PackedWeights", PackedRows);
+/// `NoiseGroup` in `perturbation.cuh`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct NoiseGroup {
+    key: u64,
+    rms: f32,
+}
+
+device_types!(PackedArgument = "PackedWeights", PackedRows, NoiseGroup);
 
 pub(crate) struct PackingKernels {
     pack: Kernel<(PackedArgument, DtypeCode, PackedRows)>,
@@ -87,7 +97,7 @@ pub(crate) fn padded_inputs(inputs: usize, stored: Dtype) -> usize {
 /// Where matrices with these outputs start when they lie side by side, and then where the last ends.
 pub(crate) fn projection_starts(outputs: impl Iterator<Item = usize>) -> Vec<usize> {
     let ends = outputs.scan(0, |end, outputs| {
-        *end += outputs.next_multiple_of(4);
+        *end += outputs.next_multiple_of(8);
         Some(*end)
     });
     [0].into_iter().chain(ends).collect()
@@ -127,9 +137,9 @@ impl Layout {
 
 /// Of every `stride` outputs of a pack, 8 are one matrix's, from `offset` on.
 #[derive(Clone, Copy)]
-struct Interleave {
-    offset: usize,
-    stride: usize,
+pub(crate) struct Interleave {
+    pub(crate) offset: usize,
+    pub(crate) stride: usize,
 }
 
 impl Interleave {
@@ -149,6 +159,10 @@ pub(crate) struct PackedWeights {
 }
 
 impl PackedWeights {
+    pub(crate) fn start(&self) -> Ptr<u8> {
+        Ptr::to(&self.weights)
+    }
+
     pub(crate) fn argument(&self) -> PackedArgument {
         let weights = Ptr::to(&self.weights);
         let scales = self.scales.as_ref().map(Ptr::to).unwrap_or_default();
@@ -160,6 +174,8 @@ impl PackedWeights {
 pub(crate) struct LinearWeights {
     pub(crate) packed: Arc<PackedWeights>,
     pub(crate) bias: Option<CudaSlice<f32>>,
+    /// If any of its matrices is tuned: the groups of its outputs, and the key of the `b` that they share.
+    pub(crate) noise: Option<(CudaSlice<NoiseGroup>, u64)>,
 }
 
 pub(crate) struct Packer<'a> {
@@ -169,6 +185,8 @@ pub(crate) struct Packer<'a> {
     kernels: &'a PackingKernels,
     staging: (Vec<u8>, CudaSlice<u8>),
     done: HashMap<Layout, Arc<PackedWeights>>,
+    /// By the index of the matrix.
+    tuned: HashMap<usize, TunedWeights>,
 }
 
 impl<'a> Packer<'a> {
@@ -178,9 +196,14 @@ impl<'a> Packer<'a> {
         threads: &'a ThreadPool,
         kernels: &'a PackingKernels,
     ) -> Result<Self> {
-        let bytes = plan.program.matrices.iter().map(Matrix::bytes).max().unwrap_or(0).min(STAGING_BYTES);
+        let bytes =
+            plan.program.matrices.iter().map(Matrix::bytes).max().unwrap_or(0).next_multiple_of(4).min(STAGING_BYTES);
         let staging = (vec![0; bytes], allocate(stream, bytes)?);
-        Ok(Self { plan, stream, threads, kernels, staging, done: HashMap::new() })
+        Ok(Self { plan, stream, threads, kernels, staging, done: HashMap::new(), tuned: HashMap::new() })
+    }
+
+    pub(crate) fn into_tuned(self) -> HashMap<usize, TunedWeights> {
+        self.tuned
     }
 
     pub(crate) fn weights(&mut self, op: &FusedOp) -> Result<Option<LinearWeights>> {
@@ -204,7 +227,40 @@ impl<'a> Packer<'a> {
             }
             _ => None,
         };
-        Ok(Some(LinearWeights { packed: self.done[&layout].clone(), bias }))
+        let noise = self.prepare_tuning(&layout)?;
+        Ok(Some(LinearWeights { packed: self.done[&layout].clone(), bias, noise }))
+    }
+
+    /// Gives each tuned matrix of a layout its base and its deltas, and returns [`LinearWeights::noise`].
+    fn prepare_tuning(&mut self, layout: &Layout) -> Result<Option<(CudaSlice<NoiseGroup>, u64)>> {
+        let (interleaves, outputs) = layout.interleave(self.plan);
+        let mut groups = vec![NoiseGroup::default(); outputs / 8];
+        let mut b_key = None;
+        for (&index, interleave) in layout.matrices.iter().zip(interleaves) {
+            let Some(tuned) = &self.plan.tuned[index] else { continue };
+            for word in 0..tuned.matrix.rows.div_ceil(8) {
+                let key = tuned.a_key.wrapping_add((word as u64).wrapping_mul(GOLDEN));
+                groups[(interleave.offset + word * interleave.stride) / 8] = NoiseGroup { key, rms: tuned.rms };
+            }
+            b_key = Some(tuned.b_key);
+            let base = self.upload_base(&tuned.matrix)?;
+            let deltas = zeros(self.stream, tuned.matrix.rows * tuned.matrix.columns)?;
+            self.tuned.insert(index, TunedWeights { base, deltas, packed: self.done[layout].clone(), interleave });
+        }
+        b_key.map(|key| Ok((upload(self.stream, &groups)?, key))).transpose()
+    }
+
+    /// A matrix as it is stored.
+    fn upload_base(&mut self, matrix: &Matrix) -> Result<CudaSlice<u8>> {
+        let stored = Matrix { dtype: matrix.values.dtype(), ..matrix.clone() };
+        let mut base = allocate(self.stream, stored.bytes())?;
+        let host = &mut self.staging.0;
+        for start in (0..stored.bytes()).step_by(host.len()) {
+            let len = host.len().min(stored.bytes() - start);
+            stored.fill(self.threads, start, &mut host[..len])?;
+            self.stream.memcpy_htod(&host[..len], &mut base.slice_mut(start..start + len))?;
+        }
+        Ok(base)
     }
 
     fn pack(&mut self, layout: &Layout) -> Result<PackedWeights> {

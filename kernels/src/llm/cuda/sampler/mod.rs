@@ -4,7 +4,7 @@ use super::arguments::PassTables;
 use super::launcher::Launcher;
 use super::{THREADS, WARPS};
 use crate::error::Result;
-use crate::llm::pass::{MAX_LOGITS_ROWS, Sampled};
+use crate::llm::pass::Sampled;
 use crate::llm::plan::Plan;
 use crate::runtime::ProfilerRange;
 use crate::runtime::cuda::{Build, Kernel, Ptr, device_types, launch, source};
@@ -48,11 +48,12 @@ impl SamplerKernels {
 /// The words that the sampler works in.
 pub(super) fn scratch_len(plan: &Plan) -> usize {
     let count = plan.logits().width;
-    MAX_LOGITS_ROWS * (4 * count.div_ceil(GROUP) + 2 * count)
+    plan.sizes.head_rows * (4 * count.div_ceil(GROUP) + 2 * count)
 }
 
 impl Launcher<'_> {
-    pub(super) fn sample(&self) -> Result<()> {
+    /// The head's rows are those of the pass from `first_row` on.
+    pub(super) fn sample(&self, first_row: usize) -> Result<()> {
         let _range = ProfilerRange::new("sampler");
         let kernels = &self.kernels.sampler;
         let logits = self.plan.logits();
@@ -75,7 +76,14 @@ impl Launcher<'_> {
             if self.shape.has_temperature {
                 launch!(self, kernels.weigh, by_groups, sampler, self.tables)?;
             }
-            launch!(self, kernels.sample, [rows, 1], self.backend.staging.sampled(), sampler, self.tables)
+            launch!(
+                self,
+                kernels.sample,
+                [rows, 1],
+                self.backend.staging.sampled_pointer().offset(first_row),
+                sampler,
+                self.tables
+            )
         }
     }
 }

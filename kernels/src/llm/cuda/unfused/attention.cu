@@ -7,15 +7,21 @@ constexpr Dtype STORED = Dtype(DTYPE);
 
 struct KvCache {
     Ring ring;
+    Placement placement;
     const u64* frequencies;  // [pairs], in 2^-64 turns per position
     u32 pairs;
     float gain;
-    u32 memory, heads, head_dim;
+    u32 heads, head_dim;
 };
 
-// The index of a position's keys, [heads][head_dim]. Its values follow them.
-DEVICE u64 keys_at(const KvCache& cache, u64 position) {
-    return place_of(cache.ring, position) * 2 * cache.heads * cache.head_dim;
+// A head's numbers in a block, with their padding.
+DEVICE u32 padded_dim(const KvCache& cache) { return (cache.head_dim + 15) / 16 * 16; }
+
+// One head of the key at a position. Its value lies `BLOCK_TOKENS · padded_dim` numbers on.
+DEVICE u8* key_at(const Pass& pass, const KvCache& cache, u32 table, u32 head, u64 position) {
+    const u32 place = place_of(cache.ring, position), line = 2 * head * BLOCK_TOKENS + place % BLOCK_TOKENS;
+    return layer_in_block(pass, table, cache.placement, place / BLOCK_TOKENS) +
+           line * padded_dim(cache) * (STORED == F32 ? 4 : 2);
 }
 
 // Number `i` of a head that is rotated to `position`.
@@ -34,17 +40,16 @@ KERNEL(THREADS) store_kv(Pass pass, KvCache cache, const float* keys, const floa
     if (column >= width) return;
     const Row row = pass.rows[blockIdx.y];
     const u32 from = blockIdx.y * width + column, i = column % cache.head_dim;
-    const u64 to = keys_at(cache, row.position) + column;
-    void* stored = memory_of(pass, row.slot, cache.memory);
-    narrow(STORED, stored, to, rotated(cache, keys + (from - i), i, row.position));
-    narrow(STORED, stored, to + width, values[from]);
+    u8* key = key_at(pass, cache, row.table, column / cache.head_dim, row.position);
+    narrow(STORED, key, i, rotated(cache, keys + (from - i), i, row.position));
+    narrow(STORED, key, BLOCK_TOKENS * padded_dim(cache) + i, values[from]);
 }
 
 template <int STEP>
-DEVICE float dot(const float* query, const void* stored, u64 first, u32 len) {
+DEVICE float dot(const float* query, const void* stored, u32 len) {
     float sum = 0, key[STEP];
     for (u32 at = 0; at < len; at += STEP) {
-        widen(STORED, stored, first + at, key);
+        widen(STORED, stored, at, key);
 #pragma unroll
         for (int i = 0; i < STEP; ++i) sum += query[at + i] * key[i];
     }
@@ -57,15 +62,14 @@ KERNEL(THREADS) attend(float* out, u32 width, Pass pass, KvCache cache, const fl
     constexpr float LOWEST = -3e38f;
     __shared__ float query[2][MAX_HEAD];  // for the sinks, and for the newest tokens
     __shared__ float weights[THREADS], warp_maxima[THREADS / 32];
-    __shared__ u64 value_starts[THREADS];
+    __shared__ const u8* keys[THREADS];
 
     const Row row = pass.rows[blockIdx.y];
     const Ring ring = cache.ring;
     const u64 held = held_position(ring, row.position), end = row.position + 1;
     const Span sinks = sinks_seen(ring, held, end), newest = newest_seen(ring, end);
     const u32 dim = cache.head_dim, cache_width = cache.heads * dim, seen = sinks.count + newest.count;
-    const u32 own = blockIdx.y * width + blockIdx.x * dim, head_start = blockIdx.x / (width / cache_width) * dim;
-    const void* stored = memory_of(pass, row.slot, cache.memory);
+    const u32 own = blockIdx.y * width + blockIdx.x * dim, kv_head = blockIdx.x / (width / cache_width);
     for (u32 i = threadIdx.x; i < dim; i += THREADS) {
         if (sinks.count > 0) query[0][i] = rotated(cache, queries + own, i, held);
         query[1][i] = rotated(cache, queries + own, i, row.position);
@@ -78,11 +82,9 @@ KERNEL(THREADS) attend(float* out, u32 width, Pass pass, KvCache cache, const fl
         float score = LOWEST;
         if (token < seen) {
             const bool is_newest = token >= sinks.count;
-            const u64 key =
-                keys_at(cache, is_newest ? newest.first + (token - sinks.count) : sinks.first + token) + head_start;
-            score = scale * (dim % 8 == 0 ? dot<8>(query[is_newest], stored, key, dim)
-                                          : dot<1>(query[is_newest], stored, key, dim));
-            value_starts[threadIdx.x] = key + cache_width;
+            const u64 position = is_newest ? newest.first + (token - sinks.count) : sinks.first + token;
+            const u8* key = keys[threadIdx.x] = key_at(pass, cache, row.table, kv_head, position);
+            score = scale * (dim % 8 == 0 ? dot<8>(query[is_newest], key, dim) : dot<1>(query[is_newest], key, dim));
         }
         const float warp_maximum = warp_max(score);
         if (lane() == 0) warp_maxima[warp()] = warp_maximum;
@@ -102,10 +104,11 @@ KERNEL(THREADS) attend(float* out, u32 width, Pass pass, KvCache cache, const fl
             const u32 i = part * THREADS + threadIdx.x;
             if (i >= dim) continue;
             float sum = 0;
-            for (u32 j = 0; j < count; ++j) sum += weights[j] * widen(STORED, stored, value_starts[j] + i);
+            for (u32 j = 0; j < count; ++j)
+                sum += weights[j] * widen(STORED, keys[j], BLOCK_TOKENS * padded_dim(cache) + i);
             sums[part] = sums[part] * rescale + sum;
         }
-        __syncthreads();  // the next tokens overwrite value_starts
+        __syncthreads();  // the next tokens overwrite `keys`
     }
 #pragma unroll
     for (int part = 0; part < MAX_HEAD / THREADS; ++part) {

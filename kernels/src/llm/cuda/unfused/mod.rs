@@ -3,8 +3,8 @@
 use super::arguments::{Activation, FunctionCode, PassTables};
 use super::launcher::Launcher;
 use crate::error::Result;
+use crate::llm::kv::{Placement, Ring};
 use crate::llm::op::{Node, Op, VectorId};
-use crate::llm::ring::Ring;
 use crate::llm::{DeltaRule, Dtype, KvCache, MAX_DELTA_KEY, MAX_HEAD};
 use crate::runtime::cuda::{Build, Kernel, Ptr, device_types, launch, source};
 
@@ -15,10 +15,10 @@ const WARPS: usize = THREADS / 32;
 #[repr(C)]
 struct CacheArgument {
     ring: Ring,
+    placement: Placement,
     frequencies: Ptr<u64>,
     pairs: u32,
     gain: f32,
-    memory: u32,
     heads: u32,
     head_dim: u32,
 }
@@ -50,8 +50,8 @@ pub(super) struct UnfusedKernels {
     gather: Kernel<(Rows, u32, PassTables, Rows)>,
     store_kv: Kernel<(PassTables, CacheArgument, Rows, Rows)>,
     attend: Kernel<(Rows, u32, PassTables, CacheArgument, Rows, f32)>,
-    convolve: Kernel<(Rows, u32, PassTables, u32, Rows, Ptr<f32>, u32)>,
-    delta_rule: Kernel<(Rows, u32, PassTables, u32, DeltaRuleArgument)>,
+    convolve: Kernel<(Rows, u32, PassTables, Placement, Rows, Ptr<f32>, u32)>,
+    delta_rule: Kernel<(Rows, u32, PassTables, Placement, DeltaRuleArgument)>,
 }
 
 impl UnfusedKernels {
@@ -62,7 +62,12 @@ impl UnfusedKernels {
         let add = rowwise.kernel("add_scaled", THREADS, 0);
         let select = rowwise.kernel("select_columns", THREADS, 0);
         let gather = rowwise.kernel("gather_logits_rows", THREADS, 0);
-        let constants = [("THREADS", THREADS), ("DTYPE", kv_dtype as usize), ("MAX_HEAD", MAX_HEAD)];
+        let constants = [
+            ("THREADS", THREADS),
+            ("DTYPE", kv_dtype as usize),
+            ("MAX_HEAD", MAX_HEAD),
+            ("BLOCK_TOKENS", super::BLOCK_TOKENS),
+        ];
         let attention = build.module(source!("attention.cu"), &constants);
         let store_kv = attention.kernel("store_kv", THREADS, 0);
         let attend = attention.kernel("attend", THREADS, 0);
@@ -142,7 +147,7 @@ impl Launcher<'_> {
                         out,
                         width,
                         tables,
-                        memory as u32,
+                        self.plan.kv.placements[memory],
                         x,
                         taps,
                         count
@@ -151,7 +156,16 @@ impl Launcher<'_> {
                 Op::DeltaRule { inputs, a, memory } => {
                     let grid = [node.out.width.div_ceil(WARPS), chunks];
                     let inputs = self.delta_rule_argument(&inputs, a);
-                    launch!(stream, kernels.delta_rule, grid, out, width, tables, memory as u32, inputs)
+                    launch!(
+                        stream,
+                        kernels.delta_rule,
+                        grid,
+                        out,
+                        width,
+                        tables,
+                        self.plan.kv.placements[memory],
+                        inputs
+                    )
                 }
                 Op::GatherLogitsRows { x } => {
                     launch!(stream, kernels.gather, [by_thread, rows], out, width, tables, self.address(x))
@@ -167,7 +181,7 @@ impl Launcher<'_> {
             frequencies: self.backend.ropes[cache.rope].frequencies(),
             pairs: rope.frequencies.len() as u32,
             gain: rope.gain,
-            memory: cache.memory as u32,
+            placement: self.plan.kv.placements[cache.memory],
             heads: cache.heads as u32,
             head_dim: cache.head_dim as u32,
         }

@@ -3,11 +3,12 @@
 #include "pass.cuh"
 
 // A thread has one channel. The state is the last `count - 1` rows, the oldest first.
-KERNEL(THREADS) convolve(float* out, u32 width, Pass pass, u32 memory, const float* x, const float* taps, u32 count) {
+KERNEL(THREADS)
+convolve(float* out, u32 width, Pass pass, Placement placement, const float* x, const float* taps, u32 count) {
     const u32 channel = blockIdx.x * THREADS + threadIdx.x, kept = count - 1;
     if (channel >= width) return;
     const Chunk chunk = pass.chunks[blockIdx.y];
-    float* past = static_cast<float*>(memory_of(pass, chunk.slot, memory));
+    float* past = recurrent_state(pass, chunk.table, placement);
     // Of the state's rows followed by the chunk's.
     const auto input = [&](u32 row) {
         return row < kept ? past[row * width + channel] : x[(chunk.first + row - kept) * width + channel];
@@ -28,13 +29,13 @@ struct DeltaRule {
 };
 
 // A warp has one number of the output, and keeps its row of the state, [width][key_dim], in registers.
-KERNEL(THREADS) delta_rule(float* out, u32 width, Pass pass, u32 memory, DeltaRule delta) {
+KERNEL(THREADS) delta_rule(float* out, u32 width, Pass pass, Placement placement, DeltaRule delta) {
     constexpr int PARTS = MAX_DELTA_KEY / 32;
     const u32 column = blockIdx.x * (THREADS / 32) + warp(), dim = delta.key_dim;
     if (column >= width) return;
     const Chunk chunk = pass.chunks[blockIdx.y];
     const u32 head = column / (width / delta.heads), key_head = head / (delta.heads / delta.key_heads);
-    float* stored = static_cast<float*>(memory_of(pass, chunk.slot, memory)) + column * dim;
+    float* stored = recurrent_state(pass, chunk.table, placement) + column * dim;
     const auto part_of = [&](const float* all, int part) {
         return part * 32u + lane() < dim ? all[part * 32 + lane()] : 0.0f;
     };

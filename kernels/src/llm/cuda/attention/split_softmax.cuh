@@ -11,12 +11,9 @@ constexpr u32 LINE = HEAD_BYTES + 16;
 // A stage is a tile's keys and then its values.
 constexpr u32 VALUES_AT = KEYS * LINE, STAGE_BYTES = 2 * VALUES_AT;
 
-// The keys of a tile that a query sees.
-struct Window {
-    int first, end;
-};
+// A split's partial output for a query: its sums, its greatest score, and the total of its weights.
+constexpr u32 PARTIAL = DIM + 4, MAXIMUM_AT = DIM, TOTAL_AT = DIM + 1;
 
-template <u32 QUERIES>
 class Softmax {
     static constexpr u32 EIGHTS = QUERIES / 8, KEY_TILES = KEYS / 16, DIM_TILES = (DIM / 16 + WARPS - 1) / WARPS;
     // For the scores, warps share out the keys, then the queries, and if any are left the numbers of a head.
@@ -27,7 +24,7 @@ class Softmax {
     static constexpr u32 SCORES_STRIDE = KEYS + 4, WEIGHTS_LINE = KEYS * bytes_of(STORED) + 16;
 
 public:
-    // Shared memory, after the stages. `Geometry` in `attention.rs` adds it up.
+    // Shared memory, after the stages. `Geometry` in `split_kv.rs` adds it up.
     static constexpr u32 QUERIES_AT = STAGES * STAGE_BYTES, SCORES_AT = QUERIES_AT + QUERIES * LINE;
     static constexpr u32 WEIGHTS_AT = SCORES_AT + DIM_PARTS * QUERIES * SCORES_STRIDE * 4;
     static constexpr u32 RESCALES_AT = WEIGHTS_AT + QUERIES * WEIGHTS_LINE;

@@ -6,8 +6,10 @@
 
 use std::ops::Range;
 
+use crate::llm::Capacity;
+
 /// The geometry of one cache, as `Ring` in `ring.cuh`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub(crate) struct Ring {
     sinks: u64,
@@ -19,9 +21,13 @@ pub(crate) struct Ring {
 
 impl Ring {
     /// A pass stores up to `max_chunk` tokens before the first of them attends, so the ring has that much slack.
-    pub(crate) fn new(context: usize, sinks: usize, window: Option<usize>, max_chunk: usize) -> Self {
+    pub(crate) fn new(capacity: &Capacity, window: Option<usize>, max_chunk: usize) -> Self {
+        let (context, sinks) = (capacity.context, capacity.sinks.unwrap_or(0));
         let window = window.unwrap_or(context).min(context);
-        let len = window.min(context - sinks) + max_chunk - 1;
+        let len = match capacity.sinks {
+            Some(_) => window.min(context - sinks) + max_chunk - 1,
+            None => context.min(window + max_chunk - 1),
+        };
         Self { sinks: sinks as u64, context: context as u64, window: window as u64, len: len as u64 }
     }
 
@@ -41,6 +47,16 @@ impl Ring {
         let end = first + positions.end.saturating_sub(positions.start) as usize;
         let ranges = [first..end.min(self.places()), sinks..sinks + end.saturating_sub(self.places())];
         ranges.into_iter().filter(|range| !range.is_empty())
+    }
+
+    /// The places that the tokens at `positions` are written to: among the sinks, and before and after the ring wraps.
+    pub(crate) fn written_places(&self, positions: Range<usize>) -> [Range<usize>; 3] {
+        let sinks = self.sinks as usize;
+        let start = positions.start.max(sinks);
+        let first = self.place(start as u64);
+        let end = first + positions.end.saturating_sub(start).min(self.len as usize);
+        let wrapped = end.saturating_sub(self.places());
+        [positions.start..positions.end.min(sinks), first..end - wrapped, sinks..sinks + wrapped]
     }
 
     /// For the sinks and then the newest tokens: the position to rotate a query to, and the positions that it sees.

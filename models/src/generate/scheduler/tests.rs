@@ -12,11 +12,11 @@ struct Hasher {
     broken: bool,
 }
 
-fn hasher(slots: usize, context: usize, sinks: Option<usize>) -> (Hasher, Batcher) {
-    let limits = Limits { vocabulary: 256, slots, context, sinks };
+fn hasher(slots: usize, context: usize, sinks: Option<usize>) -> (Hasher, Scheduler) {
+    let limits = Limits { vocabulary: 256, slots, context, sinks, pool_tokens: usize::MAX, shares_prefixes: false };
     let decoder = Hasher { limits, slots: vec![Vec::new(); slots], broken: false };
-    let batcher = Batcher::new(&decoder, Vocabulary::bytes().into());
-    (decoder, batcher)
+    let scheduler = Scheduler::new(&decoder, Vocabulary::bytes().into());
+    (decoder, scheduler)
 }
 
 impl Decoder for Hasher {
@@ -36,7 +36,7 @@ impl Decoder for Hasher {
         if self.broken {
             return Err(Error::Device("lost".into()));
         }
-        assert!(feeds.iter().map(|feed| feed.ids.len() - 1).sum::<usize>() < PROMPT_TOKENS);
+        assert!(feeds.iter().map(|feed| feed.ids.len() - 1).sum::<usize>() < PREFILL_BUDGET);
         let answer = |feed: &Feed<'_>| {
             let read = &mut self.slots[feed.slot];
             read.extend(feed.ids);
@@ -54,11 +54,11 @@ fn sampling(max_tokens: usize) -> Sampling {
 }
 
 fn alone(prompt: &[u32], sampling: &Sampling, context: usize, sinks: Option<usize>) -> Vec<Event> {
-    let (mut decoder, mut batcher) = hasher(1, context, sinks);
-    batcher.join(prompt.into(), sampling).unwrap();
+    let (mut decoder, mut scheduler) = hasher(1, context, sinks);
+    scheduler.add(Request::new(prompt, sampling)).unwrap();
     let mut events = Vec::new();
-    while batcher.room() == 0 {
-        events.extend(batcher.step(&mut decoder).unwrap().into_iter().map(|(_, event)| event));
+    while scheduler.free_slots() == 0 {
+        events.extend(scheduler.step(&mut decoder).unwrap().into_iter().map(|(_, event)| event));
     }
     events
 }
@@ -72,42 +72,57 @@ fn summary(events: &[Event]) -> (String, usize, FinishReason) {
 
 #[test]
 fn sequences_that_join_and_leave_at_random_get_what_they_get_alone() {
-    let (mut decoder, mut batcher) = hasher(4, 6000, None);
+    let (mut decoder, mut scheduler) = hasher(4, 6000, None);
     let (mut expected, mut ended) = (BTreeMap::new(), 0);
     for step in 0..400 {
         let random = |salt: u64, below: u64| (split_mix(step, salt) % below) as usize;
-        while batcher.room() > random(1, 3) {
-            let salt = 10 * batcher.room() as u64;
+        while scheduler.free_slots() > random(1, 3) {
+            let salt = 10 * scheduler.free_slots() as u64;
             let prompt = vec![random(salt, 256) as u32; [1, 2, 30, 2049, 5000][random(salt + 1, 5)]];
             let sampling = Sampling { stop: vec!["e".into(), "ab".into()], ..sampling(random(salt + 2, 12)) };
             let events = alone(&prompt, &sampling, 6000, None);
-            expected.insert(batcher.join(prompt, &sampling).unwrap(), events.into_iter());
+            expected.insert(scheduler.add(Request::new(&prompt, &sampling)).unwrap(), events.into_iter());
         }
-        if let Some(&ticket) = expected.keys().nth(random(2, 30)) {
-            batcher.leave(ticket, &mut decoder);
-            expected.remove(&ticket);
+        if let Some(&sequence_id) = expected.keys().nth(random(2, 30)) {
+            scheduler.cancel(sequence_id, &mut decoder);
+            expected.remove(&sequence_id);
         }
-        for (ticket, event) in batcher.step(&mut decoder).unwrap() {
-            assert_eq!(expected.get_mut(&ticket).unwrap().next().as_ref(), Some(&event), "step {step}");
+        for (sequence_id, event) in scheduler.step(&mut decoder).unwrap() {
+            assert_eq!(expected.get_mut(&sequence_id).unwrap().next().as_ref(), Some(&event), "step {step}");
             if let Event::End(_) = event {
-                expected.remove(&ticket);
+                expected.remove(&sequence_id);
                 ended += 1;
             }
         }
-        assert_eq!(batcher.room() + expected.len(), 4);
+        assert_eq!(scheduler.free_slots() + expected.len(), 4);
     }
     assert!(ended > 100, "{ended}");
 }
 
 #[test]
 fn a_long_prompt_does_not_hold_up_the_others() {
-    let (mut decoder, mut batcher) = hasher(2, 9000, None);
-    let short = batcher.join(vec![1, 2], &sampling(9)).unwrap();
-    batcher.join(vec![1; 4 * PROMPT_TOKENS], &sampling(9)).unwrap();
+    let (mut decoder, mut scheduler) = hasher(2, 9000, None);
+    let short = scheduler.add(Request::new(&[1, 2], &sampling(9))).unwrap();
+    scheduler.add(Request::new(&[1; 4 * PREFILL_BUDGET], &sampling(9))).unwrap();
     for _ in 0..4 {
-        assert!(matches!(batcher.step(&mut decoder).unwrap()[..], [(ticket, Event::Token(_))] if ticket == short));
+        assert!(
+            matches!(scheduler.step(&mut decoder).unwrap()[..], [(sequence_id, Event::Token(_))] if sequence_id == short)
+        );
     }
-    assert_eq!(batcher.step(&mut decoder).unwrap().len(), 2);
+    assert_eq!(scheduler.step(&mut decoder).unwrap().len(), 2);
+}
+
+#[test]
+fn a_short_prompt_does_not_wait_for_an_earlier_long_one_which_does_not_starve() {
+    let (mut decoder, mut scheduler) = hasher(3, 9000, None);
+    let long = scheduler.add(Request::new(&[1; 2 * PREFILL_BUDGET], &sampling(1))).unwrap();
+    for step in 0..4 {
+        let short = scheduler.add(Request::new(&[2; PREFILL_BUDGET / 2], &sampling(1))).unwrap();
+        let events = scheduler.step(&mut decoder).unwrap();
+        let ended: Vec<_> =
+            events.iter().filter(|(_, event)| matches!(event, Event::End(_))).map(|(id, _)| *id).collect();
+        assert_eq!(ended, if step == 3 { vec![long, short] } else { vec![short] });
+    }
 }
 
 #[test]
@@ -127,18 +142,21 @@ fn it_ends_at_the_length_a_stop_id_or_a_stop_string() {
 fn only_sinks_go_past_the_context() {
     let made = |prompt: usize, sinks| summary(&alone(&vec![1; prompt], &sampling(50), 8, sinks)).1;
     assert_eq!([made(3, None), made(8, None), made(3, Some(2)), made(20, Some(2))], [5, 0, 50, 50]);
-    let refusal = hasher(1, 8, None).1.join(vec![1; 9], &sampling(1)).unwrap_err().to_string();
+    let refusal = hasher(1, 8, None).1.add(Request::new(&[1; 9], &sampling(1))).unwrap_err().to_string();
     assert!(refusal.contains("9 tokens, but the context holds 8"), "{refusal}");
 }
 
 #[test]
 fn refusals_take_no_slot_and_a_failure_frees_them_all() {
-    let (mut decoder, mut batcher) = hasher(1, 8, None);
-    assert!(batcher.join(vec![256], &sampling(5)).is_err() && batcher.join(Vec::new(), &sampling(5)).is_err());
-    batcher.join(vec![1], &sampling(5)).unwrap();
-    assert!(batcher.join(vec![1], &sampling(5)).is_err());
-    batcher.step(&mut decoder).unwrap();
+    let (mut decoder, mut scheduler) = hasher(1, 8, None);
+    assert!(
+        scheduler.add(Request::new(&[256], &sampling(5))).is_err()
+            && scheduler.add(Request::new(&[], &sampling(5))).is_err()
+    );
+    scheduler.add(Request::new(&[1], &sampling(5))).unwrap();
+    assert!(scheduler.add(Request::new(&[1], &sampling(5))).is_err());
+    scheduler.step(&mut decoder).unwrap();
     decoder.broken = true;
-    assert_eq!(batcher.step(&mut decoder), Err(Error::Device("lost".into())));
-    assert_eq!((batcher.room(), decoder.position(0)), (1, 0));
+    assert_eq!(scheduler.step(&mut decoder), Err(Error::Device("lost".into())));
+    assert_eq!((scheduler.free_slots(), decoder.position(0)), (1, 0));
 }
