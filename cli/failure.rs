@@ -47,6 +47,22 @@ impl From<brood_es::SettingsError> for Failure {
     }
 }
 
+impl From<brood_reward::Error> for Failure {
+    fn from(error: brood_reward::Error) -> Self {
+        if error.is_usage() { Self::Usage(error.to_string()) } else { Self::Other(error.to_string()) }
+    }
+}
+
+impl From<brood_worker::TaskError> for Failure {
+    fn from(error: brood_worker::TaskError) -> Self {
+        match error {
+            brood_worker::TaskError::Worker(error) => error.into(),
+            brood_worker::TaskError::BadInput(reason) => Self::Usage(reason),
+            brood_worker::TaskError::Cancelled => Self::Other("the job was cancelled".into()),
+        }
+    }
+}
+
 /// Each crate's error has one variant for what the user can mend.
 macro_rules! usage_is {
     ($($error:ty: $usage:pat),* $(,)?) => {$(

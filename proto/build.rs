@@ -8,9 +8,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let serialize = "#[derive(serde::Serialize, serde::Deserialize)]";
     tonic_prost_build::configure()
         .bytes(".")
+        .btree_map(".")
         .type_attribute("brood.v1.Status", serialize)
         .field_attribute("brood.v1.Status.objective", r#"#[serde(skip_serializing_if = "Option::is_none")]"#)
+        .field_attribute("brood.v1.Status.round", r#"#[serde(skip_serializing_if = "Option::is_none")]"#)
         .type_attribute("brood.v1.ObjectiveStatus", serialize)
+        .type_attribute("brood.v1.RoundStatus", serialize)
         .type_attribute("brood.v1.WorkerStatus", serialize)
         .type_attribute("brood.v1.WorkerStatus", "#[serde(default)]")
         .compile_fds(files)?;

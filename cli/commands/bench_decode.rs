@@ -9,6 +9,7 @@ use super::load;
 use super::roofline::{Roofline, speed};
 use crate::failure::Result;
 use crate::options::BenchDecode;
+use crate::screen::downloads::downloads;
 use crate::screen::output;
 use crate::screen::units::{counted, short, time};
 
@@ -84,7 +85,7 @@ fn open(flags: &BenchDecode, workload: &Workload) -> Result<Model> {
         check_for_egg(&options)?;
         return load::model(name, &options, &flags.device);
     }
-    Ok(load_for_bench(name, &options, workload.context(), &mut load::downloads())?)
+    Ok(load_for_bench(name, &options, workload.context(), &mut downloads())?)
 }
 
 /// Of two in the middle, the slower.

@@ -3,10 +3,10 @@
 use brood_models::tune::{StepTiming, Tuner, TunerSettings};
 use serde::Serialize;
 
-use super::load;
 use super::roofline::{Roofline, speed};
 use crate::failure::{Failure, Result};
 use crate::options::BenchTune;
+use crate::screen::downloads::downloads;
 use crate::screen::output;
 use crate::screen::units::{counted, short, time};
 
@@ -48,7 +48,7 @@ pub fn run(flags: &BenchTune) -> Result<()> {
     let mut options = flags.model.options(&flags.device, None);
     options.random_weights = flags.random_weights;
     let settings = TunerSettings { least_context: tokens, ..TunerSettings::default() };
-    let mut tuner = Tuner::open(&flags.model.name, &options, settings, &mut load::downloads())?;
+    let mut tuner = Tuner::open(&flags.model.name, &options, settings, &mut downloads())?;
     if tokens > tuner.engine().max_tokens() {
         return Err(Failure::Usage(format!(
             "the KV pool cannot hold a rollout of {tokens} tokens; lower --max-tokens"

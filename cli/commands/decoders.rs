@@ -84,6 +84,12 @@ impl Decoders {
         }
     }
 
+    /// Serves the model that a tuning run has ended on.
+    pub fn start_tuned(&self, model: Model, step: u64) {
+        let warn = |error| log::warning(&format!("the run's model is no longer served: {error}"));
+        self.start(Served::FinishedRun { model, step }, warn);
+    }
+
     pub fn finish(self) -> Result<()> {
         self.fatal.get().cloned().map_or(Ok(()), |error| Err(error.into()))
     }

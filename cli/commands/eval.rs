@@ -2,18 +2,22 @@
 
 use brood_corpus::{Cache, Corpus, Purpose, Sources, Watch};
 use brood_kernels::Device;
-use brood_models::internal::{check_for_egg, device_name, evaluate, is_pretrained, score, weights_hash};
+use brood_models::internal::{check_for_egg, device_name, evaluate, score, weights_hash};
 use serde_json::{Value, json};
 
-use super::load;
+use super::{eval_reward, load};
 use crate::failure::{Failure, Result};
 use crate::options::Eval;
 use crate::screen::meter::Meter;
 use crate::screen::output;
 use crate::screen::units::counted;
 use crate::tasks::egg::saved;
+use crate::tasks::is_pretrained;
 
 pub fn run(flags: &Eval) -> Result<()> {
+    if let Some(scoring) = &flags.scoring.0 {
+        return eval_reward::run(flags, scoring);
+    }
     let Scored { bits_per_byte, bytes, mut json } =
         if is_pretrained(&flags.model.name) { pretrained(flags)? } else { egg(flags)? };
     json["bits_per_byte"] = bits_per_byte.into();

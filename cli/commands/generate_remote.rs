@@ -28,6 +28,9 @@ struct Completion {
     finish_reason: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     step: Option<u64>,
+    /// Set if the weights of later steps, up to this one, wrote some of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_step: Option<u64>,
 }
 
 pub fn run(flags: &Generate, server: &Server) -> Result<()> {
@@ -44,14 +47,25 @@ pub fn run(flags: &Generate, server: &Server) -> Result<()> {
         return output::json_line(&complete(&mut generator, request)?[0]);
     }
     let mut printer = Printer::new(true);
+    let (mut first_step, mut last_step) = (None, None);
     for response in generator.generate(request)? {
         match response?.kind {
             Some(Kind::Start(start)) => {
                 start.step.inspect(|&step| log::line(&format!("the run's model after step {}", grouped(step))));
+                first_step = start.step;
                 printer = Printer::new(!start.ids_only);
             }
-            Some(Kind::Token(token)) => printer.print(token.id, &token.text)?,
-            Some(Kind::FinishReason(_)) => return printer.finish(),
+            Some(Kind::Token(token)) => {
+                last_step = token.step;
+                printer.print(token.id, &token.text)?;
+            }
+            Some(Kind::FinishReason(_)) => {
+                printer.finish()?;
+                if let Some(step) = last_step.filter(|_| last_step > first_step) {
+                    log::line(&format!("the run went on meanwhile, up to step {}", grouped(step)));
+                }
+                return Ok(());
+            }
             None => {}
         }
     }
@@ -108,6 +122,7 @@ fn complete(generator: &mut Generator, request: GenerateRequest) -> Result<Vec<C
         match kind {
             Kind::Start(start) => (completion.prompt_ids, completion.step) = (start.prompt_ids, start.step),
             Kind::Token(token) => {
+                completion.last_step = token.step.filter(|_| token.step > completion.step);
                 completion.text += &token.text;
                 completion.token_ids.push(token.id);
                 completion.logprobs.push(token.logprob);

@@ -1,5 +1,6 @@
 //! A coordinator with workers in its own process. They dial it as any others do.
 
+use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
@@ -7,8 +8,9 @@ use std::time::Duration;
 
 use brood_coordinator::{Event, FleetOptions, Outcome, Run};
 use brood_gateway::Listener;
-use brood_kernels::Device;
+use brood_kernels::{Device, DeviceChoice};
 use brood_proto::{Error, Stop};
+use brood_worker::tune::{Node, TuneBackend};
 use brood_worker::{GIVE_UP_AFTER, Options};
 
 use crate::failure::Result;
@@ -23,6 +25,8 @@ pub struct Workers {
     pub devices: Vec<Device>,
     pub count: u32,
     cache_dir: PathBuf,
+    /// If they tune: what they share, and how each opens its model.
+    tuning: Option<(Arc<Node>, Vec<brood_models::Options>)>,
 }
 
 /// Decides when the failures of workers are the failure of the run.
@@ -37,7 +41,22 @@ impl Workers {
         let mut devices = Device::open_all(flags.device, &flags.options())?;
         let count = count.unwrap_or(devices.len() as u32);
         devices.truncate(count as usize);
-        Ok(Self { devices, count, cache_dir: flags.cache.dir() })
+        Ok(Self { devices, count, cache_dir: flags.cache.dir(), tuning: None })
+    }
+
+    /// Has them tune instead of train.
+    pub fn tune(&mut self, node: Arc<Node>, flags: &DeviceFlags) {
+        let options_for = |(ordinal, device): (usize, &Device)| {
+            let mut options = flags.model_options();
+            if device.is_gpu() && !matches!(flags.device, DeviceChoice::Cuda(Some(_))) {
+                options.device = DeviceChoice::Cuda(Some(ordinal)).to_string();
+            }
+            // Each has a model of its own, with threads of its own.
+            let threads = options.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+            options.threads = NonZeroUsize::new((threads / self.count as usize).max(1));
+            options
+        };
+        self.tuning = Some((node, self.devices.iter().enumerate().map(options_for).collect()));
     }
 
     pub fn coordinate(
@@ -54,14 +73,21 @@ impl Workers {
         let stop_workers = stop.child_token();
         // Nothing is sent: the channel closes when the last worker has ended.
         let (alive, ended) = mpsc::sync_channel::<()>(0);
-        for device in self.devices.iter().cycle().take(self.count as usize).cloned() {
+        for index in (0..self.devices.len()).cycle().take(self.count as usize) {
+            let device = self.devices[index].clone();
+            let tuning = self.tuning.as_ref().map(|(node, options)| (node.clone(), options[index].clone()));
             let (server, credentials) = listener.local();
             let cache_dir = self.cache_dir.clone();
             let options = Options { server, credentials, cache_dir, name: None, give_up_after: GIVE_UP_AFTER };
             let (supervisor, stop_run, stop, alive) =
                 (supervisor.clone(), stop_run.clone(), stop_workers.clone(), alive.clone());
             std::thread::spawn(move || {
-                let exit = catch_unwind(AssertUnwindSafe(|| brood_worker::run(device, &options, &stop)));
+                let exit = catch_unwind(AssertUnwindSafe(|| match tuning {
+                    Some((node, model)) => {
+                        brood_worker::run(TuneBackend { device, options: model, node }, &options, &stop)
+                    }
+                    None => brood_worker::run(device, &options, &stop),
+                }));
                 if let Err(error) = exit.unwrap_or_else(|_| Err(Error::Failure("a worker panicked".into()))) {
                     lock(&supervisor).failed(error, &stop_run);
                 }
@@ -71,8 +97,11 @@ impl Workers {
         drop(alive);
         let outcome =
             brood_coordinator::coordinate(run, listener, super::dashboard::pages, options, &stop_run, |event| {
-                if let Event::Started(_) = event {
-                    lock(&supervisor).started = true;
+                match event {
+                    Event::Started(_) => lock(&supervisor).started = true,
+                    // Whatever opens the tuned model next needs the devices' memory.
+                    Event::Finished(_) if self.tuning.is_some() => _ = ended.recv_timeout(options.drain_timeout),
+                    _ => {}
                 }
                 on_event(event);
             });

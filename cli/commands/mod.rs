@@ -4,9 +4,12 @@ mod bench;
 mod bench_decode;
 mod bench_serve;
 mod bench_tune;
+mod coordinate;
 mod dashboard;
 mod decoders;
 mod eval;
+mod eval_reward;
+mod export;
 mod generate;
 mod generate_remote;
 mod load;
@@ -16,6 +19,7 @@ mod roofline;
 mod serve;
 mod status;
 mod train;
+mod tune;
 mod worker;
 
 use crate::failure::Result;
@@ -25,8 +29,14 @@ use crate::signals::Signals;
 pub fn run(command: Command) -> Result<()> {
     let signals = Signals::install()?;
     match command {
+        Command::Tune(flags) => tune::run(&flags, &signals),
+        Command::Export(flags) => export::run(&flags),
         Command::Train(flags) => train::train(&flags, &signals),
-        Command::Coordinator(flags) => train::coordinator(&flags, &signals),
+        Command::Coordinator(flags) => match (&flags.tuning.0, &flags.run.0) {
+            (Some(run), _) => tune::coordinator(&flags, run, &signals),
+            (None, Some(run)) => train::coordinator(&flags, run, &signals),
+            (None, None) => serve::without_workers(&flags.coordinator, &signals),
+        },
         Command::Worker(flags) => worker::run(&flags, &signals),
         Command::Serve(flags) => serve::with_workers(&flags, &signals),
         Command::Prepare(flags) => prepare::run(&flags),

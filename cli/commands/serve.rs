@@ -3,13 +3,13 @@
 use brood_coordinator::{FleetOptions, ServeOptions};
 use brood_gateway::{ListenOptions, Listener};
 use brood_kernels::{Device, DeviceChoice};
-use brood_models::internal::is_pretrained;
 
 use super::decoders::{Decoders, load_all};
 use crate::failure::Result;
 use crate::options::{CoordinatorFlags, Serve, ServedModel};
 use crate::screen::progress::banner;
 use crate::signals::Signals;
+use crate::tasks::is_pretrained;
 
 pub fn with_workers(flags: &Serve, signals: &Signals) -> Result<()> {
     let served_models = flags.served.served_models(&flags.device)?;

@@ -5,6 +5,7 @@ use brood_proto::WorkerStatus;
 use crate::failure::Result;
 use crate::options::Status;
 use crate::screen::output;
+use crate::screen::progress::describe_round;
 use crate::screen::units::{counted, grouped, score, short};
 
 pub fn run(flags: &Status) -> Result<()> {
@@ -13,6 +14,7 @@ pub fn run(flags: &Status) -> Result<()> {
     let objective = status.any_objective();
     if status.phase != "serving" {
         fields.push(("run", format!("{}, step {} of {}", status.phase, grouped(status.step), grouped(status.steps))));
+        fields.extend(status.round.as_ref().map(|round| ("now", describe_round(round, status.step))));
         fields.push(("speed", format!("{} tokens/s, update by {}", short(status.tokens_per_second), status.update)));
         if let Some(train) = objective.train {
             fields.push((&objective.name, score(train, &objective.unit)));

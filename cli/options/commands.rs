@@ -16,27 +16,34 @@ use super::fleet::{ApiKeyFlag, DialFlags, FleetFlags, ListenFlags};
 use super::groups::{CacheFlag, ConfigFlag, DataFlags, DeviceFlags, JsonFlag, RunFlags, ShapeFlags};
 use super::optional_run::OptionalRun;
 use super::serving::{BenchServe, DrainFlag, Serve, ServedFlags};
+use super::tuning::{Export, RewardFlags, ScoringFlags, TuneFlags};
 use super::values;
+use super::with_reward::{REWARD, WithReward};
 
 /// The id of a flag that shares its name with one of another meaning, and so is not read from variables or files.
 pub const TYPED_ONLY: &str = "typed-only";
 
-/// Trains integer language models with evolution strategies, to the same bits on any devices
+/// Fine-tunes and trains language models with evolution strategies, to the same bits on any devices
 #[derive(Parser, Debug)]
 #[command(name = "brood", bin_name = "brood", version, propagate_version = true, args_override_self = true)]
 #[command(max_term_width = 120, after_help = "Every flag is also a variable: --seq-len is BROOD_SEQ_LEN.")]
 pub enum Command {
+    /// Fine-tune a pretrained model on a reward, on this machine: a coordinator with local workers
+    Tune(Tune),
     /// Train a model on this machine: a coordinator with local workers
     Train(Train),
-    /// Lead a run for workers that dial in, and serve their models. Without --data and --out it only serves
-    Coordinator(Coordinator),
-    /// Lend a device to a coordinator: to train, or with --model to decode
+    /// Lead a run for workers that dial in, and serve their models. With --reward it tunes, and takes every flag as
+    /// `brood tune` does. Without --data and --out it only serves
+    Coordinator(Box<Coordinator>),
+    /// Lend a device to a coordinator: to train, with --reward to tune, or with only --model to decode
     Worker(Worker),
     /// Serve models on this machine, by OpenAI's API and gRPC: a coordinator with local decode workers
     Serve(Serve),
     /// Build a corpus once, for --data to map as it is
     Prepare(Prepare),
-    /// Score a model on text, in bits per byte
+    /// Rebuild a tuning run's model from its base and its journal, in the Hugging Face layout
+    Export(Export),
+    /// Score a model on text, in bits per byte, or with --reward by the mean reward of its greedy answers
     Eval(Eval),
     /// Continue a prompt with a model
     Generate(Generate),
@@ -63,7 +70,7 @@ pub enum Bench {
     Fleet(BenchFleet),
 }
 
-/// What `train` and `coordinator` share.
+/// What `tune`, `train` and `coordinator` share.
 #[derive(Args, Debug)]
 pub struct CoordinatorFlags {
     #[command(flatten)]
@@ -77,11 +84,27 @@ pub struct CoordinatorFlags {
 }
 
 #[derive(Args, Debug)]
+pub struct Tune {
+    #[command(flatten)]
+    pub run: TuneFlags,
+    #[command(flatten)]
+    pub coordinator: CoordinatorFlags,
+    #[command(flatten)]
+    pub workers: LocalWorkers,
+}
+
+#[derive(Args, Debug)]
 pub struct Train {
     #[command(flatten)]
     pub run: RunFlags,
     #[command(flatten)]
     pub coordinator: CoordinatorFlags,
+    #[command(flatten)]
+    pub workers: LocalWorkers,
+}
+
+#[derive(Args, Debug)]
+pub struct LocalWorkers {
     /// Local workers, which take the devices in turn [default: one for each GPU, else one on the CPU]
     #[arg(long, value_name = "N", value_parser = values::workers, help_heading = "Fleet")]
     pub workers: Option<u32>,
@@ -94,6 +117,8 @@ pub struct Coordinator {
     #[command(flatten)]
     pub run: OptionalRun,
     #[command(flatten)]
+    pub tuning: WithReward<TuneFlags>,
+    #[command(flatten)]
     pub coordinator: CoordinatorFlags,
     /// A new run starts once this many workers have joined, and goes on with any number. A resumed run needs one
     #[arg(long, value_name = "N", value_parser = values::workers, default_value_t = 1, help_heading = "Fleet")]
@@ -103,6 +128,7 @@ pub struct Coordinator {
 }
 
 #[derive(Args, Debug)]
+#[command(mut_arg("models", |flag| flag.help(Self::MODELS)))]
 pub struct Worker {
     /// HOST:PORT, its URL, or the path of the run folder's address file, which is read again at each reconnect
     #[arg(long, value_name = "SERVER")]
@@ -114,6 +140,8 @@ pub struct Worker {
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     pub connect_timeout: Option<Duration>,
     #[command(flatten)]
+    pub tuning: WithReward<RewardFlags>,
+    #[command(flatten)]
     pub served: ServedFlags,
     #[command(flatten)]
     pub drain: DrainFlag,
@@ -123,6 +151,11 @@ pub struct Worker {
     pub dial: DialFlags,
     #[command(flatten)]
     config: ConfigFlag,
+}
+
+impl Worker {
+    const MODELS: &str = "A model to serve: an EGG file, a run folder, a folder in the Hugging Face layout, or a hub id. \
+        With --reward, this machine's copy of the run's base";
 }
 
 #[derive(Args, Debug)]
@@ -139,6 +172,7 @@ pub struct Prepare {
 }
 
 #[derive(Args, Debug)]
+#[command(mut_arg("text_field", |flag| flag.conflicts_with(REWARD)), mut_arg("raw", |flag| flag.conflicts_with(REWARD)))]
 pub struct Eval {
     #[command(flatten)]
     pub model: ModelFlags,
@@ -147,6 +181,8 @@ pub struct Eval {
     pub context: Option<usize>,
     #[command(flatten)]
     pub text: DataFlags,
+    #[command(flatten)]
+    pub scoring: WithReward<ScoringFlags>,
     #[command(flatten)]
     pub device: DeviceFlags,
     #[command(flatten)]

@@ -18,10 +18,10 @@ pub struct ModelFlags {
     pub name: PathBuf,
     /// Convert a pretrained model's weights and cache to f32, f16 or bf16, or quantise its weights to int8
     #[arg(long, value_name = "NAME")]
-    dtype: Option<String>,
+    pub dtype: Option<String>,
     /// A tokenizer.json, a folder or a hub id, to use in place of the model's own tokenizer
     #[arg(long, value_name = "TOKENIZER")]
-    tokenizer: Option<PathBuf>,
+    pub tokenizer: Option<PathBuf>,
 }
 
 impl ModelFlags {

@@ -12,6 +12,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches};
 
 use super::commands::{Command, TYPED_ONLY};
+use super::with_reward::{self, REWARD};
 use super::{config, log_format};
 use crate::failure::{Failure, Result};
 
@@ -43,16 +44,21 @@ pub fn parse(mut arguments: Vec<OsString>, environment: &Environment) -> Result<
     let mut layers = Layers { command, decided: flags(command).filter(was_typed).collect(), added: Vec::new() };
 
     warn_of_misspelt(environment, &flag_names(&root, |_| true));
-    layers.add(flags(command).filter_map(|arg| from_environment(arg, environment)).collect())?;
+    let variables: Vec<Setting> = flags(command).filter_map(|arg| from_environment(arg, environment)).collect();
+    let mut file = Vec::new();
     if let Some(arg) = flags(command).find(|arg| arg.get_id() == "config") {
         let from_variable = || Some(from_environment(arg, environment)?.values.pop()?.into());
         if let Some(path) = typed.get_one::<PathBuf>("config").cloned().or_else(from_variable) {
             // One file may serve a coordinator and its workers, so each skips the other's settings.
             let mut known = flag_names(&root, |command| flags(command).any(|arg| arg.get_id() == "config"));
             known.remove("config");
-            layers.add(config::read(&path, &known)?)?;
+            file = config::read(&path, &known)?;
         }
     }
+    let has_reward = layers.decided.iter().any(|arg| arg.get_id() == REWARD)
+        || variables.iter().chain(&file).any(|setting| setting.flag == REWARD && !setting.values.is_empty());
+    layers.add(variables, has_reward)?;
+    layers.add(file, has_reward)?;
     let flags_end = arguments.iter().position(|word| word == "--").unwrap_or(arguments.len());
     arguments.splice(flags_end..flags_end, layers.added);
     let matches = root.try_get_matches_from(arguments)?;
@@ -93,7 +99,8 @@ fn name(arg: &Arg) -> &str {
 
 /// The names of the flags of `command` and those below it, where they are `wanted`.
 fn flag_names(command: &clap::Command, wanted: fn(&clap::Command) -> bool) -> BTreeSet<String> {
-    let own = flags(command).filter(|_| wanted(command)).map(|arg| name(arg).to_owned());
+    let own =
+        flags(command).filter(|arg| wanted(command) && arg.get_id() != TYPED_ONLY).map(|arg| name(arg).to_owned());
     own.chain(command.get_subcommands().flat_map(|command| flag_names(command, wanted))).collect()
 }
 
@@ -102,11 +109,16 @@ fn variable(flag: &str) -> String {
 }
 
 /// An empty variable counts as unset. One for several paths separates them with colons, as `PATH` does.
+/// A reward has colons of its own, so several stand on a line each.
 fn from_environment(arg: &Arg, environment: &Environment) -> Option<Setting> {
     let source = variable(name(arg));
     let value = environment.get(OsStr::new(&source)).filter(|value| !value.is_empty())?;
     let several = arg.get_num_args().is_some_and(|range| range.max_values() > 1) && !Path::new(value).exists();
-    let values = if several { std::env::split_paths(value).map(Into::into).collect() } else { vec![value.clone()] };
+    let values = match value.to_str() {
+        Some(lines) if arg.get_id() == REWARD => lines.lines().map(Into::into).collect(),
+        _ if several => std::env::split_paths(value).map(Into::into).collect(),
+        _ => vec![value.clone()],
+    };
     Some(Setting { flag: name(arg).to_owned(), values, source })
 }
 
@@ -137,11 +149,11 @@ struct Layers<'a> {
 
 impl Layers<'_> {
     /// Adds a layer below those so far. A setting gives way to a higher one of its name, or of one that excludes it.
-    fn add(&mut self, settings: Vec<Setting>) -> Result<()> {
+    fn add(&mut self, settings: Vec<Setting>, has_reward: bool) -> Result<()> {
         let higher = self.decided.len();
         for setting in settings {
-            let Some(arg) = flags(self.command).find(|arg| name(arg) == setting.flag && arg.get_id() != TYPED_ONLY)
-            else {
+            let arg = flags(self.command).find(|arg| name(arg) == setting.flag && arg.get_id() != TYPED_ONLY);
+            let Some(arg) = arg.filter(|arg| with_reward::applies(self.command, arg, has_reward)) else {
                 continue;
             };
             match self.decided.iter().position(|&other| other == arg || self.exclusive(arg, other)) {

@@ -13,7 +13,9 @@ mod optional_run;
 #[cfg(test)]
 mod reference;
 mod serving;
+mod tuning;
 mod values;
+mod with_reward;
 
 pub use bench_decode::BenchDecode;
 pub use bench_tune::BenchTune;
@@ -22,3 +24,4 @@ pub use decoding::*;
 pub use groups::*;
 pub use layers::parse;
 pub use serving::{BenchServe, Serve, ServedModel};
+pub use tuning::{Export, RewardFlags, ScoringFlags, StepChoice, TuneFlags};

@@ -3,17 +3,23 @@
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 use super::groups::RunFlags;
+use super::tuning::TuneFlags;
+use super::with_reward::REWARD;
 
 /// Any flag of a run needs `--data` and `--out`, so that a forgotten one is not taken for a wish only to serve.
+/// Those that only pretraining has cannot go with `--reward`.
 #[derive(Debug)]
 pub struct OptionalRun(pub Option<RunFlags>);
 
 impl Args for OptionalRun {
     fn augment_args(command: Command) -> Command {
         let own = RunFlags::augment_args(Command::new("run"));
+        let tuning = TuneFlags::augment_args(Command::new("tuning"));
+        let has = |flags: &Command, id: &str| flags.get_arguments().any(|arg| arg.get_id() == id);
         RunFlags::augment_args(command).mut_args(|arg: Arg| match arg.get_id().as_str() {
             "out" => arg.required(false).requires("data"),
-            id if own.get_arguments().any(|own| own.get_id() == id) => arg.required(false).requires("out"),
+            id if has(&own, id) && has(&tuning, id) => arg.required(false).requires("out"),
+            id if has(&own, id) => arg.requires("out").conflicts_with(REWARD),
             _ => arg,
         })
     }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use brood_coordinator::FleetOptions;
 use brood_models::Options;
-use brood_models::internal::is_pretrained;
 use brood_proto::Server;
 use brood_proto::wire::check_model_name;
 use clap::Args;
@@ -15,6 +14,7 @@ use super::fleet::{ApiKeyFlag, ListenFlags};
 use super::groups::{ConfigFlag, DeviceFlags, JsonFlag};
 use super::values;
 use crate::failure::{Failure, Result};
+use crate::tasks::is_pretrained;
 
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Served models")]
@@ -63,6 +63,14 @@ impl ServedFlags {
     pub fn has_settings(&self) -> bool {
         self.random_weights
             || [&self.dtype, &self.tokenizer, &self.context, &self.sinks].iter().any(|it| !it.is_empty())
+    }
+
+    /// For a worker that tunes: its own copies of the run's base and tokenizer.
+    pub fn local_copies(&self) -> Result<[Option<PathBuf>; 2]> {
+        if self.models.len() > 1 || self.tokenizer.len() > 1 {
+            return Err(Failure::Usage("with --reward, --model is this worker's copy of the base; give one".into()));
+        }
+        Ok([&self.models, &self.tokenizer].map(|given| given.first().map(PathBuf::from)))
     }
 
     pub fn served_models(&self, device: &DeviceFlags) -> Result<Vec<ServedModel>> {

@@ -34,7 +34,7 @@ pub fn size(text: &str) -> Result<usize, String> {
     count_within(text, 0, u32::MAX.into()).map(|size| size as usize)
 }
 
-/// A length in a benchmark.
+/// The length of a prompt or an answer.
 pub fn tokens(text: &str) -> Result<usize, String> {
     count_within(text, 1, 1 << 20).map(|tokens| tokens as usize)
 }
@@ -55,6 +55,14 @@ pub fn threads(text: &str) -> Result<NonZeroUsize, String> {
 pub fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.trim().parse::<f64>().ok().filter(|seconds| (0.001..=31_536_000.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected seconds, from 0.001 to 31536000".to_owned())
+}
+
+pub fn number(text: &str) -> Result<f64, String> {
+    text.trim().parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| "expected a number".to_owned())
+}
+
+pub fn non_negative(text: &str) -> Result<f64, String> {
+    Some(number(text)?).filter(|&number| number >= 0.0).ok_or_else(|| "must be 0 or more".to_owned())
 }
 
 pub fn share(text: &str) -> Result<f64, String> {

@@ -6,8 +6,10 @@ use console::{Style, truncate_str};
 use super::curve::Curve;
 use super::units::left;
 
-/// The model's continuation of a prompt, beside the true one.
+/// The model's continuation of a prompt, beside the true one or the base's.
 pub struct Sample {
+    /// For `text` and `truth`.
+    pub labels: [&'static str; 2],
     pub prompt: String,
     pub text: String,
     pub truth: String,
@@ -18,13 +20,14 @@ pub struct Bar {
     /// From 0 to 1.
     pub done: f64,
     pub seconds_left: f64,
+    /// Each of its lines gets a line of the panel.
     pub status: String,
 }
 
 impl Bar {
     /// As a line of a log.
     pub fn line(&self) -> String {
-        format!("{}  {}", self.status, left(self.seconds_left))
+        format!("{}  {}", self.status.replace('\n', "  "), left(self.seconds_left))
     }
 }
 
@@ -37,10 +40,10 @@ pub fn draw(curve: Option<&Curve>, sample: Option<&Sample>, bar: &Bar, (rows, co
     let dim = Style::new().for_stderr().dim();
     let bright = Style::new().for_stderr().cyan();
     let mut lines = curve.map(|curve| curve.draw(width)).unwrap_or_default();
-    if let Some(Sample { prompt, text, truth }) = sample {
+    if let Some(Sample { labels, prompt, text, truth }) = sample {
         let prompt: Vec<char> = flat(prompt).chars().collect();
         let prompt: String = prompt[prompt.len().saturating_sub(width / 4)..].iter().collect();
-        for (label, text) in [("model", text), ("truth", truth)] {
+        for (label, text) in labels.iter().zip([text, truth]) {
             lines.push(format!("{label:>6}  {}{}", dim.apply_to(&prompt), flat(text)));
         }
     }
@@ -50,7 +53,7 @@ pub fn draw(curve: Option<&Curve>, sample: Option<&Sample>, bar: &Bar, (rows, co
     let full = bright.apply_to("━".repeat(filled));
     let empty = dim.apply_to("─".repeat(length - filled));
     lines.push(format!("{:5.0}%  {full}{empty}{left}", (100.0 * bar.done).floor()));
-    lines.push(format!("{:LABEL$}{}", "", bar.status));
+    lines.extend(bar.status.lines().map(|line| format!("{:LABEL$}{}", "", escape::line(line))));
     let shown = &lines[lines.len().saturating_sub(rows.saturating_sub(1))..];
     shown.iter().map(|line| truncate_str(line, columns, "…")).collect::<Vec<_>>().join("\n")
 }
@@ -65,7 +68,12 @@ mod tests {
 
     #[test]
     fn a_sample_stays_text_within_any_width() {
-        let sample = Sample { prompt: "It\nwas ".into(), text: "\u{1b}[2J\r".into(), truth: "道".repeat(90) };
+        let sample = Sample {
+            labels: ["model", "truth"],
+            prompt: "It\nwas ".into(),
+            text: "\u{1b}[2J\r".into(),
+            truth: "道".repeat(90),
+        };
         let bar = Bar { done: 0.5, seconds_left: 9.0, status: "status".into() };
         let panel = |columns| draw(None, Some(&sample), &bar, (24, columns));
         assert!(console::strip_ansi_codes(&panel(60)).contains(r" model  It↵was \u{1b}[2J\r"));

@@ -26,6 +26,15 @@ pub fn short(mut number: f64) -> String {
     format!("{number:.decimals$}{prefix}")
 }
 
+/// A speed that may be small: `4.9`, or as [`short`] has it.
+pub fn rate(per_second: f64) -> String {
+    match per_second {
+        ..0.995 => format!("{per_second:.2}"),
+        ..99.95 => format!("{per_second:.1}"),
+        _ => short(per_second),
+    }
+}
+
 /// A value of an objective: `2.5000 bits per byte`, or the bare number if it has no unit.
 pub fn score(value: f64, unit: &str) -> String {
     format!("{value:.4} {unit}").trim_end().to_owned()

@@ -1,10 +1,11 @@
 //! The things that brood trains. Each has a module that turns flags into a run, and describes that run to its user.
 
 pub mod egg;
+pub mod tune;
 
-use std::path::PathBuf;
+use std::path::Path;
 
-use brood_coordinator::{Manifest, Run, Start};
+use brood_coordinator::{Event, Manifest, Run, Start, Summary};
 use brood_es::Profile;
 use brood_proto::Error;
 
@@ -14,15 +15,25 @@ pub struct OpenedRun {
     /// The sizes of its data, for the banner.
     pub data: String,
     /// Where its model is once it has finished.
-    pub model: PathBuf,
+    pub model: String,
     /// Prints the rest of the banner, and any advice, once the settings are final.
     pub announce: fn(&Start),
+    /// Hears of every event, and warns of what only shows once the run is under way.
+    pub advise: Box<dyn FnMut(&Event)>,
+    /// The first lines of the result: what was done, and how well.
+    pub summarize: fn(&Summary) -> Vec<(&'static str, String)>,
+}
+
+/// Whether a MODEL is a checkpoint, a hub id or a tuning run's folder, and so not an EGG model.
+pub fn is_pretrained(name: &Path) -> bool {
+    brood_models::internal::is_pretrained(name) || tune::saved::is_run(name)
 }
 
 /// The profile of a stored run of any task.
 pub fn profile_of(manifest: &Manifest) -> Result<Profile, Error> {
     match manifest.task.as_str() {
         brood_egg::TASK => Ok(egg::StoredRun::read(manifest)?.settings.profile()),
+        brood_worker::tune::TASK => Ok(tune::StoredRun::read(manifest)?.settings.profile()),
         other => Err(Error::Usage(format!("{}: the task {other:?} needs a newer brood", manifest.path().display()))),
     }
 }

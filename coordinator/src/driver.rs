@@ -243,11 +243,11 @@ impl Driver {
                     Command::Disconnect(id) => drop(self.sessions.remove(&id)),
                     Command::Record(record) => self.queue.push(Item::Record(record)).await,
                     Command::Emit(event) => self.queue.push(Item::Event(event)).await,
-                    Command::Fail(reason) => return Err(Error::Failure(reason)),
-                    Command::Calibrated(speed) => {
+                    Command::Fail(error) => return Err(error),
+                    Command::Calibrated(measured) => {
                         let calibration =
                             self.calibration.take().expect("only a run that has one calibrates, and once");
-                        self.machine.replan((calibration.resolve)(speed)?);
+                        self.machine.replan((calibration.resolve)(measured)?);
                     }
                 }
             }

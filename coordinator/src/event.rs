@@ -1,6 +1,7 @@
 //! What a coordinator tells its user.
 
 use brood_es::Profile;
+use brood_proto::wire::{RolloutStats, RoundStatus};
 
 use crate::metrics::Metrics;
 use crate::summary::Summary;
@@ -19,8 +20,12 @@ pub enum Event {
     Calibrating,
     /// Training starts or resumes.
     Started(Box<Start>),
+    /// The first state of a task with rollouts has this score on held-out data.
+    BaseScored { score: f64, rollouts: RolloutStats },
+    /// How far a long round of rollouts has come, after so many steps.
+    Progress { step: u64, round: RoundStatus },
     /// A step is done. A listener that is thousands of events behind misses some.
-    Step(Metrics),
+    Step(Box<Metrics>),
     /// The model's answer to a held-out prompt, and a text to compare it with. None of it is escaped.
     Sample { step: u64, prompt: String, text: String, truth: String },
     /// The snapshot and the model of `step` are on disk.
@@ -30,7 +35,7 @@ pub enum Event {
     /// Something went wrong, and the run goes on.
     Warning(String),
     /// The run has ended and its summary is on disk.
-    Finished(Summary),
+    Finished(Box<Summary>),
 }
 
 /// How training starts or resumes.
@@ -40,6 +45,14 @@ pub struct Start {
     pub profile: Profile,
     /// The steps that were done before.
     pub step: u64,
+    /// The steps of the whole run, as they are now reckoned.
+    pub steps: u64,
+    /// The run's time so far.
+    pub seconds: f64,
+    /// The first state's score on held-out data, if it was taken before.
+    pub base_score: Option<f64>,
+    /// The size of the held-out data.
+    pub held_out_items: u32,
     /// The device of each worker that is ready.
     pub devices: Vec<String>,
     /// An estimate.

@@ -4,7 +4,9 @@
 //! of [`Metrics`] and a line in [`MetricsTable::new`]. The terminal and the dashboard chart the profile's objective.
 
 use brood_es::{Objective, Profile, Schedule};
+use brood_proto::wire::RolloutStats;
 use serde::Serialize;
+use serde::ser::SerializeMap;
 use serde_json::Value;
 
 /// What is known of one training step.
@@ -12,7 +14,9 @@ use serde_json::Value;
 pub struct Metrics {
     /// Counted from 1.
     pub step: u64,
-    /// Processed so far.
+    /// The steps of the whole run, as they are now reckoned.
+    pub steps: u64,
+    /// Processed so far. Of rollouts, only new tokens count.
     pub tokens: u64,
     /// Wall time so far, summed over resumes.
     pub seconds: f64,
@@ -20,10 +24,14 @@ pub struct Metrics {
     pub train: f64,
     /// The objective: the model's score on held-out data after this step, if it was taken.
     pub valid: Option<f64>,
+    /// In the first step: the score of the state that it started from, if that was taken.
+    pub base_valid: Option<f64>,
     /// The terms, such as bytes, that this score is the mean of.
     pub valid_terms: Option<u64>,
     /// Over this whole step.
     pub tokens_per_second: f64,
+    /// The time of this step.
+    pub step_seconds: f64,
     /// The workers that evaluated pairs.
     pub workers: u64,
     /// The weights that rose.
@@ -40,6 +48,27 @@ pub struct Metrics {
     pub wait_seconds: f64,
     /// The busiest worker's update.
     pub update_seconds: f64,
+    /// Those of this step, if the task has any.
+    pub rollouts: Option<RolloutStats>,
+    /// Those that gave `valid`.
+    pub valid_rollouts: Option<RolloutStats>,
+    /// With `valid`, how far the model's predictions on unrelated text are from the first state's, in nats a token.
+    pub kl_from_base: Option<f64>,
+}
+
+impl Metrics {
+    fn of_rollouts<T: Into<Value>>(&self, value: impl Fn(&RolloutStats) -> T) -> Value {
+        self.rollouts.as_ref().map(value).into()
+    }
+
+    /// The means that the user's rewards give a name to, such as `rewards/correct` and `valid_rewards/correct`.
+    pub fn named_means(&self) -> impl Iterator<Item = (String, f64)> {
+        let parts = [("", &self.rollouts), ("valid_", &self.valid_rollouts)];
+        parts.into_iter().flat_map(|(prefix, stats)| {
+            let means = stats.iter().flat_map(RolloutStats::mean_values);
+            means.map(move |(key, mean)| (format!("{prefix}{key}"), mean))
+        })
+    }
 }
 
 /// One metric, and its name in each sink.
@@ -87,6 +116,29 @@ impl Column {
     }
 }
 
+fn rollout_columns(objective: &Objective) -> [Column; 9] {
+    [
+        Column::new("steps", |it| it.steps.into()),
+        Column::new(objective.base_key(), |it| it.base_valid.into()),
+        Column::new("kl_from_base", |it| it.kl_from_base.into()).in_tensorboard(objective.name),
+        Column::new("rollouts_per_second", |it| it.of_rollouts(|all| all.rollouts as f64 / it.step_seconds.max(1e-9)))
+            .in_tensorboard("speed")
+            .in_prometheus("run_rollouts_per_second", "The rollouts of the latest step, over its time."),
+        Column::new("completion_tokens", |it| it.of_rollouts(RolloutStats::mean_tokens))
+            .in_tensorboard("completions")
+            .in_prometheus("run_completion_tokens", "The mean length of the latest step's answers."),
+        Column::new("valid_completion_tokens", |it| it.valid_rollouts.as_ref().map(RolloutStats::mean_tokens).into())
+            .in_tensorboard("completions"),
+        Column::new("truncated", |it| it.of_rollouts(RolloutStats::truncated_share))
+            .in_tensorboard("completions")
+            .in_prometheus("run_truncated_share", "The share of the latest step's answers that were cut off."),
+        Column::new("scored", |it| it.of_rollouts(|all| all.scored)),
+        Column::new("skipped", |it| it.of_rollouts(|all| all.skipped))
+            .in_tensorboard("completions")
+            .in_prometheus("run_skipped_answers", "The latest step's answers on which the reward failed."),
+    ]
+}
+
 /// The metrics that a run reports.
 #[derive(Clone, Debug)]
 pub struct MetricsTable {
@@ -104,7 +156,7 @@ impl MetricsTable {
             Schedule::LinearDecay(_) => "rate",
             Schedule::RisingThreshold => "threshold",
         };
-        let columns = vec![
+        let mut columns = vec![
             Column::new("step", |it| it.step.into()).in_prometheus("run_step", "The steps done."),
             Column::new("tokens", |it| it.tokens.into()).in_prometheus("run_tokens_total", "The tokens trained on."),
             Column::new("seconds", |it| it.seconds.into()),
@@ -120,14 +172,20 @@ impl MetricsTable {
                 .in_tensorboard("speed")
                 .in_prometheus("run_tokens_per_second", "The speed of the latest steps."),
             Column::new("workers", |it| it.workers.into()).in_tensorboard("speed"),
-            Column::new("moved_up", |it| it.moved_up.into()).in_tensorboard("update"),
-            Column::new("moved_down", |it| it.moved_down.into()).in_tensorboard("update"),
+        ];
+        if profile.has_rollouts {
+            columns.extend(rollout_columns(objective));
+        } else {
+            columns.push(Column::new("moved_up", |it| it.moved_up.into()).in_tensorboard("update"));
+            columns.push(Column::new("moved_down", |it| it.moved_down.into()).in_tensorboard("update"));
+        }
+        columns.extend([
             Column::new("non_zero_fitness", |it| it.non_zero_fitness.into()).in_tensorboard("update"),
             Column::new(schedule_key, |it| it.schedule.into()).in_tensorboard("update"),
             Column::time_of("forward", |it| it.forward_seconds.into()),
             Column::time_of("wait", |it| it.wait_seconds.into()),
             Column::time_of("update", |it| it.update_seconds.into()),
-        ];
+        ]);
         Self { objective: objective.clone(), columns }
     }
 
@@ -164,7 +222,10 @@ impl<'a> Row<'a> {
 
 impl Serialize for Row<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.cells().map(|(column, value)| (&column.key, value)))
+        let mut map = serializer.serialize_map(None)?;
+        self.cells().try_for_each(|(column, value)| map.serialize_entry(&column.key, &value))?;
+        self.metrics.named_means().try_for_each(|(key, mean)| map.serialize_entry(&key, &mean))?;
+        map.end()
     }
 }
 

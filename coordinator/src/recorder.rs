@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brood_gateway::WorkerEvent;
 use brood_proto::Error;
@@ -19,6 +19,9 @@ const MIN_ITEM_KIB: usize = 8;
 
 /// The recorder looks at its queue this often. Waking it for each step would cost that step a system call.
 const POLL: Duration = Duration::from_millis(10);
+
+/// How often the folder is marked as in use, for those who watch a run whose steps take minutes.
+const TOUCH_EVERY: Duration = Duration::from_secs(10);
 
 pub(crate) enum Item {
     Record(Record),
@@ -81,7 +84,12 @@ impl Recorder {
     pub fn run(mut self, items: Items) -> Result<Option<Summary>, Error> {
         let mut summary = None;
         let mut unflushed_kib = 0;
+        let mut touched: Option<Instant> = None;
         loop {
+            if touched.is_none_or(|at| at.elapsed() > TOUCH_EVERY) {
+                self.folder.touch();
+                touched = Some(Instant::now());
+            }
             let next = items.try_recv();
             if next.is_err() || unflushed_kib > QUEUE_KIB / 16 {
                 if let Some(writer) = &mut self.writer {
@@ -117,8 +125,9 @@ impl Recorder {
             return Ok(None);
         };
         match record {
-            Record::Start(..) => {}
+            Record::Start(spec, _) => self.folder.update_manifest(&spec.manifest)?,
             Record::Entry(entry) => writer.add_entry(&entry)?,
+            Record::Rollouts(lines) => writer.add_rollouts(&lines),
             Record::Rewind(step) => writer.rewind(step)?,
             Record::Metrics(metrics) => {
                 if writer.add_metrics(&metrics) {
@@ -137,7 +146,7 @@ impl Recorder {
                 let event = Event::Finished(summary.clone());
                 self.event_log.add(&event);
                 let _ = self.events.send(event);
-                return Ok(Some(summary));
+                return Ok(Some(*summary));
             }
         }
         Ok(None)

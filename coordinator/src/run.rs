@@ -1,6 +1,7 @@
 //! A run that is ready to be coordinated: a new one, or a stored one that resumes.
 
 use std::num::NonZeroU64;
+use std::sync::Arc;
 
 use brood_corpus::Corpus;
 use brood_es::{JsonObject, Profile};
@@ -26,6 +27,8 @@ pub struct RunSpec {
     pub first_state: Option<SavedState>,
     /// The task's own keys in `summary.json`, such as the hash of its data.
     pub summary_facts: JsonObject,
+    /// What every worker is told of the [`Measured::facts`], as JSON. It may be empty.
+    pub facts: String,
 }
 
 /// A task's state, which the coordinator stores and sends but never reads.
@@ -59,6 +62,7 @@ impl RunSpec {
             settings: serde_json::to_string(&self.profile.settings).expect("settings are JSON already"),
             datasets: self.datasets.iter().map(name).collect(),
             heartbeat_millis: 0,
+            facts: self.facts.clone(),
         }
     }
 }
@@ -84,12 +88,21 @@ impl RunOptions {
     }
 }
 
-/// Turns a budget in minutes into steps: the fleet first takes throwaway steps, which give its speed.
+/// Settles a new run by what its fleet turns out to be: the workers first open a throwaway run, and report on it.
 pub struct Calibration {
-    /// The budget.
-    pub minutes: f64,
-    /// Makes the real run, given the tokens that the fleet processes in a second. Its data sets must stay the same.
-    pub resolve: Box<dyn FnOnce(f64) -> Result<RunSpec, Error> + Send>,
+    /// A budget to turn into steps. If set, the fleet takes throwaway steps, which give its speed.
+    pub minutes: Option<f64>,
+    /// Makes the real run. Its data sets must stay the same.
+    pub resolve: Box<dyn FnOnce(Measured) -> Result<RunSpec, Error> + Send>,
+}
+
+/// What a [`Calibration`] has found.
+#[derive(Clone, Debug)]
+pub struct Measured {
+    /// Of the whole fleet.
+    pub tokens_per_second: f64,
+    /// What each worker's task has learned by opening its model, as JSON, in the order in which they joined.
+    pub facts: Vec<String>,
 }
 
 /// A locked run folder, and the run in it.
@@ -116,7 +129,8 @@ impl Run {
         let history = History::new(spec.first_snapshot());
         let mut plan = Plan::new(spec, options.checked()?);
         // It takes a twentieth of the budget, within reason.
-        plan.calibration = calibration.as_ref().map(|it| (it.minutes * 60.0 / 20.0).clamp(0.3, 2.0));
+        let length = |minutes: f64| (minutes * 60.0 / 20.0).clamp(0.3, 2.0);
+        plan.calibration = calibration.as_ref().map(|it| it.minutes.map_or(0.0, length));
         Ok(Self { folder, writer: None, plan, history, calibration, warnings: Vec::new() })
     }
 
@@ -139,8 +153,15 @@ impl Run {
         self.plan.finished.as_ref()
     }
 
+    /// Gives a run that resumes a new manifest with the same id. It is stored once workers have accepted the run. The
+    /// `change` goes into its events.
+    pub fn amend(&mut self, manifest: Manifest, change: Option<String>) {
+        self.warnings.extend(change);
+        Arc::make_mut(&mut self.plan.spec).manifest = manifest;
+    }
+
     /// The steps taken so far.
-    pub(crate) fn step(&self) -> u64 {
+    pub fn step(&self) -> u64 {
         self.summary().map_or(self.history.head().step, |summary| summary.steps)
     }
 }

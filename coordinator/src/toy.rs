@@ -15,10 +15,11 @@ pub(super) fn loss_profile(pairs: u32, steps: u64) -> Profile {
         settings: JsonObject::from([("pairs".into(), pairs.into())]),
         shown_settings: Vec::new(),
         steps,
+        time_budget: None,
         pairs,
         seed_stream: split_mix(0, 2),
         schedule: Schedule::LinearDecay(Q16::ONE),
-        advantages: Advantages { limit: 1 << 11, shaping: Shaping::MeanMagnitude },
+        advantages: Advantages::Integers { limit: 1 << 11, shaping: Shaping::MeanMagnitude },
         objective: Objective {
             name: "loss",
             unit: "nats",
@@ -32,10 +33,11 @@ pub(super) fn loss_profile(pairs: u32, steps: u64) -> Profile {
         held_out: HeldOut { tokens_per_item: 1024, min_sample_items: 48, count_key: "tokens" },
         has_snapshots: true,
         has_all_reduce: true,
+        has_rollouts: false,
     }
 }
 
-/// Maximizes a reward that may be negative, with neither snapshots nor an all-reduce.
+/// Maximizes a reward for rollouts that may be negative, with neither snapshots nor an all-reduce.
 pub(super) fn reward_profile(pairs: u32, steps: u64) -> Profile {
     let other = loss_profile(pairs, steps);
     Profile {
@@ -48,9 +50,11 @@ pub(super) fn reward_profile(pairs: u32, steps: u64) -> Profile {
             term_range: -1024.0..=1024.0,
             terms_per_pair: 2,
         },
-        held_out: HeldOut { count_key: "prompts", ..other.held_out },
+        held_out: HeldOut { count_key: "prompts", tokens_per_item: other.costs.tokens_per_pair / 2, ..other.held_out },
         has_snapshots: false,
         has_all_reduce: false,
+        has_rollouts: true,
+        advantages: Advantages::Floats,
         ..other
     }
 }
@@ -63,6 +67,7 @@ pub(super) fn spec(profile: Profile) -> RunSpec {
         held_out_items: 2,
         first_state: None,
         summary_facts: JsonObject::from([("colour".into(), "red".into())]),
+        facts: String::new(),
     }
 }
 
@@ -77,6 +82,14 @@ pub(super) fn advantages(state: u64, seed: u64, first: u32, pairs: u32) -> Vec<i
     (first..first + pairs).map(|pair| split_mix(state ^ seed, pair.into()) as i32 >> 20).collect()
 }
 
+/// Those advantages as a worker sends them.
+pub(super) fn encode(profile: &Profile, advantages: Vec<i32>) -> Vec<u8> {
+    match profile.advantages {
+        Advantages::Integers { .. } => Advantages::encode(advantages),
+        Advantages::Floats => Advantages::encode_floats(advantages.into_iter().map(|value| f64::from(value) / 1e3)),
+    }
+}
+
 fn sum_votes(seed: u64, first: u32, fitness: &Fitness) -> u64 {
     let vote = |(pair, value): (u32, i8)| split_mix(seed, pair.into()).wrapping_mul(value as u64);
     (first..).zip(fitness.values()).map(vote).fold(0, u64::wrapping_add)
@@ -87,8 +100,8 @@ pub(super) fn votes(votes: &Votes) -> u64 {
     sum_votes(votes.seed, votes.first, &Fitness::from_packed(votes.fitness.to_vec(), votes.pairs as usize).unwrap())
 }
 
-pub(super) fn apply(state: u64, votes: u64, energy: u64) -> u64 {
-    split_mix(state ^ votes, energy)
+pub(super) fn apply(state: u64, votes: u64, energy: u64, steps: u64) -> u64 {
+    split_mix(split_mix(state ^ votes, energy), steps)
 }
 
 /// Every state of an undisturbed run.
@@ -97,8 +110,9 @@ pub(super) fn states(profile: &Profile) -> Vec<u64> {
     for step in 0..profile.steps {
         let state = states[step as usize];
         let seed = profile.step_seed(step).0;
-        let fitness = Fitness::shape(profile.advantages.shaping, &advantages(state, seed, 0, profile.pairs));
-        states.push(apply(state, sum_votes(seed, 0, &fitness), fitness.energy()));
+        let bytes = encode(profile, advantages(state, seed, 0, profile.pairs));
+        let fitness = profile.advantages.shape(&[&profile.advantages.check(bytes, profile.pairs as usize).unwrap()]);
+        states.push(apply(state, sum_votes(seed, 0, &fitness), fitness.energy(), profile.steps));
     }
     states
 }

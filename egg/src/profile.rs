@@ -17,11 +17,12 @@ impl Settings {
             settings: json_object(self),
             shown_settings: self.shown(),
             steps: self.steps,
+            time_budget: None,
             pairs: self.pairs(),
             seed_stream: self.seed_stream(),
             schedule: self.schedule(),
             // An advantage is the difference of two members' losses, so it is no larger than one of them.
-            advantages: Advantages { limit: self.seq_len * MAX_BYTE_LOSS, shaping: self.rule.shaping() },
+            advantages: Advantages::Integers { limit: self.seq_len * MAX_BYTE_LOSS, shaping: self.rule.shaping() },
             objective: Objective {
                 name: "loss",
                 unit: "bits per byte",
@@ -41,6 +42,7 @@ impl Settings {
             held_out: HeldOut { tokens_per_item: SCORE_WINDOW as u64, min_sample_items: 48, count_key: "bytes" },
             has_snapshots: true,
             has_all_reduce: true,
+            has_rollouts: false,
         }
     }
 

@@ -34,6 +34,25 @@ impl Fitness {
         shaper.finish()
     }
 
+    /// 1.5 times each finite advantage over the step's mean *non-zero* magnitude, rounded into ±4. Most pairs may tie on
+    /// a reward, and a mean over all would then leave bare signs.
+    ///
+    /// The one sum is taken in the order of the pairs, so the result is the same on any machine and for any shards.
+    pub fn shape_floats(advantages: &[f32]) -> Self {
+        let total: f64 = advantages.iter().map(|advantage| f64::from(advantage.abs())).sum();
+        let non_zero = advantages.iter().filter(|&&advantage| advantage != 0.0).count() as f64;
+        let thresholds = [1.0, 3.0, 5.0, 7.0].map(|odd| odd * total.max(f64::MIN_POSITIVE));
+        let shape = |&advantage: &f32| {
+            // This product is exact, so equal magnitudes all round from 1.5 to 2.
+            let scaled = 3.0 * non_zero * f64::from(advantage.abs());
+            let magnitude = thresholds.iter().filter(|&&threshold| scaled >= threshold).count() as i8;
+            if advantage < 0.0 { -magnitude } else { magnitude }
+        };
+        let mut fitness = Self::default();
+        fitness.append(&Vec::from_iter(advantages.iter().map(shape)));
+        fitness
+    }
+
     /// Packs `values` onto the end, which must lie on a whole byte: an even number of pairs so far.
     fn append(&mut self, values: &[i8]) {
         let (twos, rest) = values.as_chunks::<2>();
@@ -200,11 +219,30 @@ mod tests {
         }
 
         #[test]
+        fn floats_of_any_scale_are_shaped_as_integers_without_their_ties(
+            raw in prop::collection::vec(prop_oneof![Just(0), -1000..1000], 1..40),
+            exponent in -120..110,
+        ) {
+            let floats: Vec<f32> = raw.iter().map(|&a| a as f32 * 2f32.powi(exponent)).collect();
+            let untied: Vec<i32> = raw.iter().copied().filter(|&a| a != 0).collect();
+            let mut shaped = Fitness::shape(Shaping::MeanMagnitude, &untied).values().into_iter();
+            let expected: Vec<i8> = raw.iter().map(|&a| if a == 0 { 0 } else { shaped.next().unwrap() }).collect();
+            prop_assert_eq!(Fitness::shape_floats(&floats).values(), expected);
+        }
+
+        #[test]
         fn fitness_survives_the_wire(values in prop::collection::vec(-4i8..=4, 1..=20)) {
             let mut sent = Fitness::default();
             sent.append(&values);
             let received = Fitness::from_packed(sent.packed().to_vec(), values.len()).unwrap();
             prop_assert_eq!(received.values(), values);
+        }
+    }
+
+    #[test]
+    fn a_reward_of_two_values_gives_the_same_fitness_whatever_they_are() {
+        for gap in [1.0, 0.1, 1e-44, f32::MAX] {
+            assert_eq!(Fitness::shape_floats(&[gap, 0.0, -gap, -0.0, gap]).values(), [2, 0, -2, 0, 2]);
         }
     }
 

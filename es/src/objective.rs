@@ -65,6 +65,11 @@ impl Objective {
         format!("valid_{}", self.key)
     }
 
+    /// The key of the first state's score on held-out data.
+    pub fn base_key(&self) -> String {
+        format!("base_valid_{}", self.key)
+    }
+
     /// The total of some `pairs` of a training step whose terms add up to `sum`.
     pub fn total_of_pairs(&self, sum: f64, pairs: u64) -> Total {
         Total { sum, count: pairs * self.terms_per_pair }

@@ -26,8 +26,11 @@ pub struct Profile {
     pub settings: JsonObject,
     /// The settings that are worth showing, under the names of their flags.
     pub shown_settings: Vec<(&'static str, String)>,
-    /// Training steps in the run.
+    /// Training steps in the run. With a `time_budget` it is only the first estimate.
     pub steps: u64,
+    /// If set, the run ends once its steps have taken so many seconds. Each step then has a new estimate of `steps`,
+    /// which its update goes by and the journal holds.
+    pub time_budget: Option<f64>,
     /// Antithetic pairs in a step.
     pub pairs: u32,
     /// The stream that the steps draw their seeds from.
@@ -47,12 +50,19 @@ pub struct Profile {
     pub has_snapshots: bool,
     /// Whether workers can each sum a part of the votes, and all-reduce them.
     pub has_all_reduce: bool,
+    /// Whether members generate answers for a reward to score. That differs from a fixed computation in these ways:
+    ///
+    /// - Honest workers may give different results, so the first one counts unless the user asks for audits.
+    /// - A job's length is not known beforehand. Workers count its tokens, report progress, and stop when told to.
+    /// - Scoring is dear. It is off the run's clock, takes all held-out items, and begins with the first state.
+    pub has_rollouts: bool,
 }
 
 /// The sizes of a task's jobs. A worker's measured time for a pair turns them into deadlines and shares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Costs {
-    /// The tokens that both members of a pair process in a step. Speeds are reported in these.
+    /// The tokens that both members of a pair process in a step. Speeds are reported in these. For rollouts it is a
+    /// guess at their new tokens.
     pub tokens_per_pair: u64,
     /// Summing one pair's votes takes as long as this many tokens.
     pub tokens_per_vote: u64,

@@ -7,6 +7,7 @@ mod error;
 pub mod escape;
 mod generator;
 mod random;
+mod rollouts;
 mod secret;
 mod server;
 pub mod wire;

@@ -10,7 +10,7 @@ use prost::Message;
 pub use prost::bytes::Bytes;
 
 /// A coordinator and its workers must have the same.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 /// The most workers in a fleet.
 pub const MAX_WORKERS: usize = 16_384;
@@ -21,8 +21,18 @@ pub const CHUNK_BYTES: usize = 1 << 20;
 /// The most pairs in a shard, so that its advantages fit a report.
 pub const MAX_SHARD_PAIRS: u32 = 1 << 19;
 
+/// The most pairs of a step whose rollouts are sent back, and the most bytes of each rollout.
+pub const MAX_SHOWN_PAIRS: u32 = 4;
+#[allow(missing_docs)]
+pub const MAX_SHOWN_BYTES: usize = 48 << 10;
+
+/// The most means in one [`RolloutStats`], and the most bytes in the key of each.
+pub const MAX_MEANS: usize = 64;
+#[allow(missing_docs)]
+pub const MAX_MEAN_KEY_BYTES: usize = 256;
+
 /// The largest message that a coordinator reads.
-pub const MAX_REPORT_BYTES: usize = 4 * MAX_SHARD_PAIRS as usize + (64 << 10);
+pub const MAX_REPORT_BYTES: usize = 4 * MAX_SHARD_PAIRS as usize + (512 << 10);
 
 /// The largest message that a worker reads. The largest population's fitness takes 16 MiB, and an audit of votes can
 /// share a message with an update.

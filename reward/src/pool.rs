@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Error, Result};
 use crate::job::{Job, TrainerState};
 use crate::lane::Lane;
@@ -44,7 +46,8 @@ impl Default for Options {
 }
 
 /// What a reward's failure on an answer does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum OnError {
     /// The job ends with [`Error::Failed`].
     Stop,

@@ -10,7 +10,7 @@ use brood_es::{Applied, StepSeed};
 use brood_kernels::{Device, DeviceChoice, DeviceOptions, Group, Result, Text, Trainer, Votes};
 use brood_proto::{Credentials, Error, Server, Stop};
 use brood_worker::egg::EggTask;
-use brood_worker::{Backend, Exit, Options, Task, TaskSpec};
+use brood_worker::{Backend, Exit, Options, Task, TaskResult, TaskSpec};
 
 use crate::fleet::Fleet;
 
@@ -109,7 +109,7 @@ impl Backend for Wrapped<Device> {
         matches!(self.1.get(), DeviceFault::Granule(_))
     }
 
-    fn task(&self, spec: TaskSpec<'_>) -> Result<Box<dyn Task>> {
+    fn task(&self, spec: &TaskSpec<'_>) -> TaskResult<Box<dyn Task>> {
         let granule = if let DeviceFault::Granule(pairs) = self.1.get() { pairs } else { 1 };
         self.1.wait_out(DeviceFault::Compiles);
         let trainer = |state: &State| Ok(Box::new(Wrapped(self.0.trainer(state)?, self.1.clone())) as Box<dyn Trainer>);

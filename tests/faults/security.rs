@@ -137,7 +137,11 @@ fn a_malformed_message_drops_that_peer_and_not_the_run() {
         assert!(reason_given.contains(reason), "{reason_given}");
     }
     fn evaluation(advantages: Vec<u8>, objective_sum: f64) -> Done {
-        let result = done::Result::Evaluation(EvaluateResult { advantages: advantages.into(), objective_sum });
+        let result = done::Result::Evaluation(EvaluateResult {
+            advantages: advantages.into(),
+            objective_sum,
+            ..Default::default()
+        });
         Done { result: Some(result), ..Done::default() }
     }
     let answers: [fn(usize) -> Done; 8] = [

@@ -9,11 +9,13 @@ mod datasets;
 mod decode;
 mod link;
 mod live;
+mod monitor;
 mod orders;
 mod reactor;
 mod session;
 mod tasks;
 
 pub use decode::{ModelLoader, Served, WeightStore, decode};
+pub use monitor::Monitor;
 pub use session::{Exit, GIVE_UP_AFTER, Options, run};
-pub use tasks::{Backend, Evaluation, Sampler, Snapshot, Speed, SplitUpdate, Task, TaskSpec, egg};
+pub use tasks::*;

@@ -1,11 +1,14 @@
 //! One session's stream to the coordinator, as blocking calls for the device's thread.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use brood_proto::wire::coordinator_client::CoordinatorClient;
-use brood_proto::wire::{self, Empty, Hello, MAX_ORDER_BYTES, MAX_QUEUED_ORDERS, Order, Report, order, report};
+use brood_proto::wire::{
+    self, Empty, Hello, MAX_ORDER_BYTES, MAX_QUEUED_ORDERS, Order, Report, Shorten, order, report,
+};
 use brood_proto::{Client, Connection, Credentials, Error, Server, Stop, describe, escape};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
@@ -28,6 +31,10 @@ pub(crate) enum SessionEnd {
     /// Another session may work.
     Lost(String),
     Fatal(Error),
+    /// This worker has met input that no worker could use, and so stops the run.
+    BadInput(String),
+    /// Another has.
+    Aborted(String),
 }
 
 impl SessionEnd {
@@ -76,6 +83,20 @@ struct Signals {
     end: OnceLock<SessionEnd>,
     aborted_group: AtomicU64,
     live_drain: OnceLock<Duration>,
+    jobs: Mutex<JobSignals>,
+}
+
+#[derive(Default)]
+struct JobSignals {
+    /// By the numbers of their orders.
+    cancelled: BTreeSet<u64>,
+    shorten: Option<Shorten>,
+}
+
+impl Signals {
+    fn jobs(&self) -> MutexGuard<'_, JobSignals> {
+        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub(crate) struct Link<'a> {
@@ -83,6 +104,8 @@ pub(crate) struct Link<'a> {
     stop: &'a Stop,
     client: Client,
     orders: mpsc::Receiver<ReceivedOrder>,
+    /// Taken from `orders` already.
+    next_order: Option<ReceivedOrder>,
     reports: mpsc::Sender<Report>,
     signals: Arc<Signals>,
     /// Aborted with the link.
@@ -109,20 +132,33 @@ impl<'a> Link<'a> {
             let reader = Reader { received_orders, reports: reports.clone(), signals: signals.clone() };
             let mut tasks = JoinSet::new();
             tasks.spawn(reader.run(incoming));
-            Ok(Self { reactor, stop, client, orders, reports, signals, tasks })
+            Ok(Self { reactor, stop, client, orders, next_order: None, reports, signals, tasks })
         };
         reactor.wait(stop.run_until_cancelled(opening)).unwrap_or(Err(SessionEnd::Stopped))
     }
 
-    fn ended(&self) -> Option<SessionEnd> {
+    pub fn ended(&self) -> Option<SessionEnd> {
         if self.stop.is_cancelled() { Some(SessionEnd::Stopped) } else { self.signals.end.get().cloned() }
+    }
+
+    /// Waits for the next order or the session's end, up to `limit`, and returns whether either has come.
+    pub fn wait_for_order(&mut self, limit: Duration) -> bool {
+        if self.next_order.is_none() {
+            let orders = &mut self.orders;
+            self.next_order = self.reactor.wait(async { tokio::time::timeout(limit, orders.recv()).await.ok()? });
+        }
+        self.next_order.is_some() || self.orders.is_closed() || self.ended().is_some()
     }
 
     /// The next order. For `spin` it polls the socket instead of sleeping, which spares a short step the wake-up.
     pub fn receive(&mut self, spin: Duration) -> Result<ReceivedOrder, SessionEnd> {
         let orders = &mut self.orders;
+        let next_order = self.next_order.take();
         let began = Instant::now();
         let received = self.reactor.wait(self.stop.run_until_cancelled(async {
+            if next_order.is_some() {
+                return next_order;
+            }
             while orders.is_empty() && began.elapsed() < spin {
                 yield_now().await;
             }
@@ -158,6 +194,18 @@ impl<'a> Link<'a> {
         self.ended().is_some() || group <= self.signals.aborted_group.load(Relaxed)
     }
 
+    /// Whether the job of the order numbered `work` is no longer wanted.
+    pub fn is_cancelled(&self, work: u64) -> bool {
+        let mut jobs = self.signals.jobs();
+        jobs.cancelled.retain(|&number| number >= work);
+        jobs.cancelled.contains(&work) || self.ended().is_some()
+    }
+
+    /// The pairs that the coordinator has just asked that job to keep.
+    pub fn take_shortening(&self, work: u64) -> Option<u32> {
+        self.signals.jobs().shorten.take_if(|shorten| shorten.work == work).map(|shorten| shorten.pairs)
+    }
+
     /// If the coordinator wants the run's model served from here: the time that open requests get at the run's end.
     pub fn live_drain(&self) -> Option<Duration> {
         self.signals.live_drain.get().copied()
@@ -188,9 +236,9 @@ impl<'a> Link<'a> {
     }
 
     /// Tells the coordinator why this worker is leaving, and gives that a moment to arrive.
-    pub fn leave(mut self, reason: String) {
+    pub fn leave(mut self, reason: report::Kind) {
         self.reactor.wait(async {
-            let _ = self.reports.try_send(report::Kind::Failed(reason).into());
+            let _ = self.reports.try_send(reason.into());
             let _ = tokio::time::timeout(Duration::from_secs(1), self.tasks.join_next()).await;
         });
     }
@@ -220,6 +268,9 @@ impl Reader {
                     let reason = escape::line(&reason);
                     return Err(SessionEnd::Fatal(Error::Failure(format!("sent away by the coordinator: {reason}"))));
                 }
+                order::Kind::Abort(reason) => return Err(SessionEnd::Aborted(escape::lines(&reason))),
+                order::Kind::Cancel(work) => _ = self.signals.jobs().cancelled.insert(work),
+                order::Kind::Shorten(shorten) => self.signals.jobs().shorten = Some(shorten),
                 order::Kind::AbortGroup(group) => drop(self.signals.aborted_group.fetch_max(group, Relaxed)),
                 order::Kind::ServeLive(millis) => _ = self.signals.live_drain.set(Duration::from_millis(millis)),
                 order::Kind::Chunk(_) if chunks.len() as u64 > MAX_SNAPSHOT_BYTES => {

@@ -4,17 +4,18 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use brood_corpus::Cache;
-use brood_es::{Advantages, Applied, Fitness, PairRange, StepSeed};
+use brood_es::{Applied, Fitness, PairRange, StepSeed};
 use brood_kernels::Group;
 use brood_proto::Error;
 use brood_proto::wire::{
-    self, Done, EvaluateResult, Ready, Restore, ScoreResult, SnapshotResult, StateId, Update, Votes, Work, done, order,
-    report, work,
+    self, Done, Empty, Ready, Restore, SnapshotResult, StateId, Update, Votes, Work, done, order, report, work,
 };
 
 use crate::datasets;
 use crate::link::{Link, ReceivedOrder, SessionEnd};
-use crate::tasks::{Backend, Speed, SplitUpdate, Task, TaskSpec};
+use crate::live::Live;
+use crate::monitor::Monitor;
+use crate::tasks::{Backend, Position, Shard, Speed, SplitUpdate, Task, TaskError, TaskResult, TaskSpec};
 
 pub(crate) fn from_device(error: brood_kernels::Error) -> Error {
     match error {
@@ -26,6 +27,16 @@ pub(crate) fn from_device(error: brood_kernels::Error) -> Error {
 impl From<brood_kernels::Error> for SessionEnd {
     fn from(error: brood_kernels::Error) -> Self {
         Self::Fatal(from_device(error))
+    }
+}
+
+impl From<TaskError> for SessionEnd {
+    fn from(error: TaskError) -> Self {
+        match error {
+            TaskError::Worker(error) => Self::Fatal(error),
+            TaskError::BadInput(reason) => Self::BadInput(reason),
+            TaskError::Cancelled => Self::Stopped,
+        }
     }
 }
 
@@ -50,22 +61,35 @@ pub(crate) struct Worker<B> {
 }
 
 impl<B: Backend> Worker<B> {
-    pub fn execute(&mut self, (order, chunks): ReceivedOrder, link: &mut Link) -> Result<(), SessionEnd> {
+    pub fn execute(
+        &mut self,
+        (order, chunks): ReceivedOrder,
+        link: &mut Link,
+        live: &mut Live,
+    ) -> Result<(), SessionEnd> {
         let done = match (order, &mut self.current) {
             (order::Kind::Run(run), _) => return self.prepare(run, link),
             (order::Kind::Sample(request), Some(current)) => return current.sample(request.seed, link),
             (order::Kind::Restore(restore), Some(current)) => current.restore(restore, &chunks)?,
-            (order::Kind::Work(work), Some(current)) => current.work(work, &self.backend, link)?,
+            (order::Kind::Work(work), Some(current)) => current.work(work, &self.backend, link, live)?,
             _ => return Err(SessionEnd::malformed("an order before the run")),
         };
         link.send(report::Kind::Done(done));
         Ok(())
     }
 
-    /// The task and its step, once it has reached the run's.
-    pub fn caught_up_task(&mut self) -> Option<(&mut dyn Task, u64)> {
-        let current = self.current.as_mut().filter(|current| current.caught_up)?;
+    /// The task and its step.
+    pub fn task(&mut self) -> Option<(&mut dyn Task, u64)> {
+        let current = self.current.as_mut()?;
         Some((&mut *current.task, current.state?.step))
+    }
+
+    /// Whether the task can be served, as it has reached the run's step. One that is served between the passes of its jobs
+    /// can be from the `next` order on, if that has such a job.
+    pub fn can_serve(&mut self, next: Option<&order::Kind>) -> bool {
+        let Some(current) = &mut self.current else { return false };
+        let has_shard = matches!(next, Some(order::Kind::Work(work)) if work.job.as_ref().is_some_and(is_shard));
+        current.caught_up || (has_shard && current.task.tuner().is_some())
     }
 
     /// A group belongs to the session in which it was formed.
@@ -76,11 +100,9 @@ impl<B: Backend> Worker<B> {
     }
 
     fn prepare(&mut self, run: wire::Run, link: &mut Link) -> Result<(), SessionEnd> {
-        // The old task goes first, as the device may have no room for two.
-        let kept = self.current.take().filter(|current| is_same_run(&current.run, &run));
-        let current = match kept {
-            Some(current) => WorkerState { caught_up: false, ..current },
-            None => self.open(run, link)?,
+        let current = match self.current.take() {
+            Some(current) if is_same_run(&current.run, &run) => WorkerState { caught_up: false, ..current },
+            earlier => self.open(run, earlier.map(|earlier| earlier.task), link)?,
         };
         let ready = Ready {
             run: current.run.id,
@@ -88,18 +110,32 @@ impl<B: Backend> Worker<B> {
             digest: current.applied.digest,
             seconds_per_pair: current.speed.seconds_per_pair,
             granule: current.speed.granule,
+            overhead_pairs: current.speed.overhead_pairs,
+            facts: current.task.facts(),
         };
         self.current = Some(current);
         link.send(report::Kind::Ready(ready));
         Ok(())
     }
 
-    fn open(&self, run: wire::Run, link: &mut Link) -> Result<WorkerState, SessionEnd> {
+    fn open(
+        &self,
+        run: wire::Run,
+        mut earlier: Option<Box<dyn Task>>,
+        link: &mut Link,
+    ) -> Result<WorkerState, SessionEnd> {
         let mut datasets = Vec::new();
         for dataset in &run.datasets {
             datasets.push(datasets::obtain(dataset, &self.cache, link)?);
         }
-        let mut task = self.backend.task(TaskSpec { task: &run.task, settings: &run.settings, datasets })?;
+        let spec = TaskSpec { task: &run.task, settings: &run.settings, facts: &run.facts, datasets };
+        // The old task goes before a new one is made, as the device may have no room for two.
+        if let Some(task) = &mut earlier
+            && !task.adopt(&spec)?
+        {
+            earlier = None;
+        }
+        let mut task = earlier.map_or_else(|| self.backend.task(&spec), Ok)?;
         let speed = task.measure_speed()?;
         Ok(WorkerState {
             run,
@@ -114,10 +150,14 @@ impl<B: Backend> Worker<B> {
     }
 }
 
-/// A run's id covers only what reaches the weights, so its held-out data may change at a resume.
+/// A run's id covers only what reaches the weights, so its held-out data or its reward may change at a resume.
 fn is_same_run(one: &wire::Run, other: &wire::Run) -> bool {
     let hashes = |run: &wire::Run| run.datasets.iter().map(|dataset| dataset.hash.clone()).collect::<Vec<_>>();
-    one.id == other.id && hashes(one) == hashes(other)
+    one.id == other.id && one.settings == other.settings && hashes(one) == hashes(other)
+}
+
+fn is_shard(job: &work::Job) -> bool {
+    matches!(job, work::Job::Evaluate(_) | work::Job::Score(_))
 }
 
 fn skipped(reason: impl ToString) -> Done {
@@ -133,7 +173,7 @@ impl WorkerState {
         Ok(Done { digest, ..Done::default() })
     }
 
-    fn work(&mut self, work: Work, backend: &impl Backend, link: &Link) -> Result<Done, SessionEnd> {
+    fn work(&mut self, work: Work, backend: &impl Backend, link: &Link, live: &mut Live) -> Result<Done, SessionEnd> {
         self.group.take_if(|(number, _)| link.should_abort(*number));
         let Some(state) = self.state.filter(|&state| Some(state) == work.state) else {
             return Ok(skipped("it is in another state"));
@@ -151,10 +191,15 @@ impl WorkerState {
         done.moved_up = self.applied.up;
         done.moved_down = self.applied.down;
         if let Some(job) = work.job {
-            self.caught_up |= matches!(job, work::Job::Evaluate(_) | work::Job::Score(_));
+            self.caught_up |= is_shard(&job);
             let began = Instant::now();
-            done.result = self.job(job, &mut done.digest, backend, link)?;
+            let at = Position { step: self.state.map_or(0, |state| state.step), steps: work.steps };
+            let mut monitor = Monitor::new(link, work.number, live, at.step);
+            done.result = self.job(job, at, &mut monitor, &mut done.digest, backend, link)?;
             done.job_nanos = began.elapsed().as_nanos() as u64;
+            if let Some(sample) = self.task.take_sample() {
+                link.send(report::Kind::Sample(wire::Sample { step: at.step, ..sample }));
+            }
         }
         Ok(done)
     }
@@ -170,7 +215,8 @@ impl WorkerState {
                 return Err(SessionEnd::malformed("a part of the fitness, without a group"));
             }
             let seed = StepSeed(votes.seed);
-            self.applied = self.task.update(state.step, seed, &unpack(votes)?, update.energy)?;
+            self.applied =
+                self.task.update(Position { step: state.step, steps: update.steps }, seed, &unpack(votes)?)?;
         } else {
             // A group whose all-reduce fails is of no more use, so it is put back only afterwards.
             let Some((number, mut group)) = self.group.take_if(|(number, _)| *number == update.group) else {
@@ -201,7 +247,7 @@ impl WorkerState {
         let pairs = self.pairs(votes.first, votes.pairs)?;
         let task =
             self.task.split_update().ok_or_else(|| SessionEnd::malformed("an all-reduce, which the task lacks"))?;
-        task.sum_votes(StepSeed(votes.seed), pairs.start, &unpack(votes)?)?;
+        task.sum_votes(StepSeed(votes.seed), pairs.start, &unpack(votes)?.values())?;
         Ok(task)
     }
 
@@ -209,24 +255,27 @@ impl WorkerState {
     fn job(
         &mut self,
         job: work::Job,
+        at: Position,
+        monitor: &mut Monitor<'_>,
         digest: &mut u64,
         backend: &impl Backend,
         link: &Link,
     ) -> Result<Option<done::Result>, SessionEnd> {
         let result = match job {
             work::Job::Evaluate(shard) => {
-                let evaluation = self.task.evaluate(StepSeed(shard.seed), self.pairs(shard.first, shard.pairs)?)?;
-                let advantages = Advantages::encode(evaluation.advantages).into();
-                done::Result::Evaluation(EvaluateResult { advantages, objective_sum: evaluation.objective_sum })
+                let pairs = self.pairs(shard.first, shard.pairs)?;
+                let shard = Shard { seed: StepSeed(shard.seed), pairs, shown_pairs: shard.shown_pairs };
+                let result = self.task.evaluate(at, shard, monitor);
+                or_cancelled(result.map(done::Result::Evaluation), link)?
             }
             work::Job::Score(score) => {
-                let first = score.first as usize;
-                let total = self.task.score(first..first + score.items as usize, score.stride.max(1) as usize)?;
-                done::Result::Score(ScoreResult { objective_sum: total.sum, terms: total.count })
+                let items = score.first as usize..score.first as usize + score.items as usize;
+                let result = self.task.score(at, items, score.stride.max(1) as usize, monitor);
+                or_cancelled(result.map(done::Result::Score), link)?
             }
             work::Job::Snapshot(_) => {
                 let snapshot = self.task.snapshot()?;
-                *digest = snapshot.digest;
+                *digest = snapshot.digest.unwrap_or(*digest);
                 let state_bytes = snapshot.state.len() as u64;
                 for chunk in wire::chunks(snapshot.state.into()).chain(wire::chunks(snapshot.model.into())) {
                     link.send(report::Kind::Chunk(chunk));
@@ -258,7 +307,7 @@ impl WorkerState {
         if self.sampling.as_ref().is_some_and(|thread| !thread.is_finished()) {
             return Ok(());
         }
-        let sampler = self.task.sampler(seed)?;
+        let Some(sampler) = self.task.sampler(seed)? else { return Ok(()) };
         let send = link.sender();
         let generate = move || {
             if let Some(sample) = sampler() {
@@ -270,7 +319,15 @@ impl WorkerState {
     }
 }
 
-fn unpack(votes: Votes) -> Result<Vec<i8>, SessionEnd> {
+fn unpack(votes: Votes) -> Result<Fitness, SessionEnd> {
     let fitness = Fitness::from_packed(votes.fitness.into(), votes.pairs as usize);
-    Ok(fitness.ok_or_else(|| SessionEnd::malformed("fitness out of range"))?.values())
+    fitness.ok_or_else(|| SessionEnd::malformed("fitness out of range"))
+}
+
+/// A job that was given up has a result too, unless that was because the session is over.
+fn or_cancelled(result: TaskResult<done::Result>, link: &Link) -> Result<done::Result, SessionEnd> {
+    match result {
+        Err(TaskError::Cancelled) => link.ended().map_or(Ok(done::Result::Cancelled(Empty {})), Err),
+        other => Ok(other?),
+    }
 }

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use brood_corpus::Cache;
-use brood_proto::wire::{Hello, PROTOCOL};
+use brood_proto::wire::{Hello, PROTOCOL, order, report};
 use brood_proto::{Credentials, Error, Server, Stop, random_u64};
 
 use crate::link::{Link, SessionEnd};
-use crate::live::LiveServer;
+use crate::live::{IDLE_POLL, Live};
 use crate::orders::Worker;
 use crate::reactor::Reactor;
 use crate::tasks::Backend;
@@ -40,12 +40,14 @@ pub struct Options {
 }
 
 /// How a worker ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exit {
     /// The run is finished.
     Finished,
     /// Its `stop` was cancelled.
     Stopped,
+    /// The whole run has stopped because of this input, such as a reward that raises. The coordinator reports it too.
+    BadInput(String),
 }
 
 fn default_name() -> String {
@@ -94,7 +96,8 @@ impl Backoff {
     }
 }
 
-/// Trains on `backend` for a coordinator, reconnecting as needed. It notices `stop` between orders.
+/// Trains on `backend` for a coordinator, reconnecting as needed. It notices `stop` between orders, and
+/// between the forward passes of rollouts.
 pub fn run(backend: impl Backend, options: &Options, stop: &Stop) -> Result<Exit, Error> {
     let reactor = Reactor::new().map_err(|error| Error::Failure(format!("cannot start a worker: {error}")))?;
     let hello = options.hello(backend.name());
@@ -118,6 +121,7 @@ pub fn run(backend: impl Backend, options: &Options, stop: &Stop) -> Result<Exit
             SessionEnd::Finished | SessionEnd::Lost(_) => return Ok(Exit::Finished),
             SessionEnd::Stopped => return Ok(Exit::Stopped),
             SessionEnd::Fatal(error) => return Err(error),
+            SessionEnd::BadInput(reason) | SessionEnd::Aborted(reason) => return Ok(Exit::BadInput(reason)),
         };
         let pause = backoff.pause(options, Some(name), &cause)?;
         reactor.wait(stop.run_until_cancelled(async { tokio::time::sleep(pause).await }));
@@ -125,39 +129,54 @@ pub fn run(backend: impl Backend, options: &Options, stop: &Stop) -> Result<Exit
 }
 
 fn serve(worker: &mut Worker<impl Backend>, mut link: Link, options: &Options) -> SessionEnd {
-    let mut live = None;
+    let mut live = Live::default();
     let Err(end) = execute_orders(worker, &mut link, &mut live, options);
     worker.leave_group();
-    match (&end, live) {
-        (SessionEnd::Fatal(error), _) => link.leave(error.to_string()),
-        (SessionEnd::Finished, Some(live)) => {
-            let drain_timeout = link.live_drain().unwrap_or_default();
+    let mut drain_timeout = Duration::ZERO;
+    match &end {
+        SessionEnd::Fatal(error) => link.leave(report::Kind::Failed(error.to_string())),
+        SessionEnd::BadInput(reason) => link.leave(report::Kind::BadInput(reason.clone())),
+        SessionEnd::Finished => {
+            drain_timeout = link.live_drain().unwrap_or_default();
             drop(link);
-            live.finish(drain_timeout);
         }
         _ => {}
     }
+    live.finish(worker.task(), drain_timeout);
     end
 }
 
 fn execute_orders(
     worker: &mut Worker<impl Backend>,
     link: &mut Link,
-    live: &mut Option<LiveServer>,
+    live: &mut Live,
     options: &Options,
 ) -> Result<Infallible, SessionEnd> {
     let is_gpu = worker.backend.is_gpu();
+    let follow = |worker: &mut Worker<_>, link: &Link, live: &mut Live, next: Option<&order::Kind>| {
+        let is_wanted = link.live_drain().is_some() && worker.can_serve(next);
+        // A GPU's thread may have only one core, and must not wait for it.
+        worker.task().filter(|_| is_wanted).map_or(Ok(()), |(task, step)| live.follow(task, step, options, is_gpu))
+    };
     loop {
+        serve_until_ordered(worker, link, live)?;
         let received = link.receive(if is_gpu { SPIN } else { Duration::ZERO })?;
-        worker.execute(received, link)?;
-        if link.live_drain().is_some()
-            && let Some((task, step)) = worker.caught_up_task()
-        {
-            match live {
-                Some(live) => live.refresh(task, step)?,
-                // A GPU's thread may have only one core, and must not wait for it.
-                None => *live = Some(LiveServer::start(task, step, options, is_gpu)?),
-            }
+        if !live.is_started() {
+            follow(worker, link, live, Some(&received.0))?;
         }
+        worker.execute(received, link, live)?;
+        follow(worker, link, live, None)?;
     }
+}
+
+/// Gives the time between orders to requests for a model that is served on this thread.
+fn serve_until_ordered(worker: &mut Worker<impl Backend>, link: &mut Link, live: &mut Live) -> Result<(), SessionEnd> {
+    let Some((task, step)) = worker.task().filter(|_| live.needs_turns()) else { return Ok(()) };
+    let Some(tuner) = task.tuner() else { return Ok(()) };
+    let mut pause = IDLE_POLL;
+    while !link.wait_for_order(pause) {
+        let has_decoded = live.take_turn(tuner.engine(), step, false).map_err(SessionEnd::Fatal)?;
+        pause = if has_decoded { Duration::ZERO } else { IDLE_POLL };
+    }
+    Ok(())
 }

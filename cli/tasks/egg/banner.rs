@@ -1,12 +1,12 @@
 //! What a run of EGG says of itself as it starts.
 
-use brood_coordinator::Start;
+use brood_coordinator::{Start, Summary};
 use brood_egg::{Rule, Settings};
 
 use super::advice::{self, FleetSize};
 use crate::screen::log;
 use crate::screen::progress::{banner, count_devices};
-use crate::screen::units::{counted, grouped, short, time};
+use crate::screen::units::{counted, grouped, score, short, time};
 
 /// The model's size, and the size of a step.
 pub fn describe(settings: &Settings) -> [(&'static str, String); 2] {
@@ -42,4 +42,15 @@ pub fn announce(start: &Start) {
     for warning in advice::warnings(&settings, &fleet) {
         log::warning(&warning);
     }
+}
+
+pub fn summarize(summary: &Summary) -> Vec<(&'static str, String)> {
+    let steps = counted(summary.steps, "step");
+    let tokens = short(summary.tokens as f64);
+    let seconds = time(summary.seconds);
+    let speed = short(summary.tokens_per_second);
+    vec![
+        ("trained", format!("{steps}, {tokens} tokens in {seconds}, at {speed} tokens/s")),
+        ("held-out", score(summary.valid, summary.objective.unit)),
+    ]
 }

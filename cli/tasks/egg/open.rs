@@ -47,7 +47,14 @@ pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&De
         None => inputs.create(folder)?,
     };
     let data = format!("{} to train on, {} held out", counted(train, "byte"), grouped(held_out));
-    Ok(OpenedRun { run, data, model: flags.out.join(MODEL_FILE), announce: banner::announce })
+    Ok(OpenedRun {
+        run,
+        data,
+        model: flags.out.join(MODEL_FILE).display().to_string(),
+        announce: banner::announce,
+        advise: Box::new(|_| {}),
+        summarize: banner::summarize,
+    })
 }
 
 fn check_out(flags: &RunFlags) -> Result<()> {

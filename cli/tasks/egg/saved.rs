@@ -24,10 +24,10 @@ pub fn model(path: &Path) -> Result<Model> {
     }
     let Ok((mut saved, settings)) = read_run(path) else { return Ok(open(path)?) };
     let votes = settings.shape.parameters() as f64 * f64::from(settings.pairs());
-    if votes * saved.fitness.len() as f64 > QUICK_REPLAY && saved.step > 0 {
-        saved.fitness.clear();
+    if votes * saved.journal.len() as f64 > QUICK_REPLAY && saved.step > 0 {
+        saved.journal.clear();
     }
-    let step = grouped(saved.step + saved.fitness.len() as u64);
+    let step = grouped(saved.step + saved.journal.len() as u64);
     let steps = grouped(settings.steps);
     log::line(&format!("{} has not finished; this is its model after step {step} of {steps}", path.display()));
     Ok(replay(&saved, &settings, None)?.model())
@@ -39,8 +39,8 @@ pub fn state(path: &Path, device: Option<&Device>) -> Result<State> {
         return Ok(State::from_model(&open(path)?));
     }
     let (saved, settings) = read_run(path)?;
-    if !saved.fitness.is_empty() {
-        log::line(&format!("replaying {} of {}", counted(saved.fitness.len() as u64, "step"), path.display()));
+    if !saved.journal.is_empty() {
+        log::line(&format!("replaying {} of {}", counted(saved.journal.len() as u64, "step"), path.display()));
     }
     replay(&saved, &settings, device)
 }
@@ -54,5 +54,6 @@ fn read_run(dir: &Path) -> Result<(Saved, Settings)> {
 /// Applies the journal to the snapshot, on `device` or else on the CPU.
 fn replay(saved: &Saved, settings: &Settings, device: Option<&Device>) -> Result<State> {
     let device = device.cloned().map_or_else(|| Device::open(DeviceChoice::Cpu, &DeviceOptions::default()), Ok)?;
-    Ok(brood_worker::egg::replay(&device, settings, saved.state.as_deref(), saved.step, &saved.fitness)?)
+    let fitness: Vec<_> = saved.journal.iter().map(|step| step.fitness.clone()).collect();
+    Ok(brood_worker::egg::replay(&device, settings, saved.state.as_deref(), saved.step, &fitness)?)
 }

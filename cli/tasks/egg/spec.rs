@@ -82,8 +82,8 @@ impl Inputs {
         let spec = self.resolve(None)?;
         let options = self.options;
         let calibration = self.request.minutes.map(|minutes| Calibration {
-            minutes: minutes.into(),
-            resolve: Box::new(move |tokens_per_second| self.resolve(Some(tokens_per_second))),
+            minutes: Some(minutes.into()),
+            resolve: Box::new(move |measured| self.resolve(Some(measured.tokens_per_second))),
         });
         Run::create(folder, spec, options, calibration)
     }
@@ -149,6 +149,7 @@ impl Inputs {
             held_out_items: score_window_count(held_out_bytes) as u32,
             first_state: self.first.as_ref().map(|(_, state)| state.clone()),
             summary_facts: JsonObject::from([("corpus_hash".into(), self.corpus.hash().to_string().into())]),
+            facts: String::new(),
         })
     }
 

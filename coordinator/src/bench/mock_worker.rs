@@ -76,7 +76,7 @@ fn answer(job: Option<work::Job>, canned: &CannedAnswers) -> Done {
             job_nanos = canned.nanos_per_pair * u64::from(shard.pairs);
             let advantages =
                 canned.advantages.slice(4 * shard.first as usize..4 * (shard.first + shard.pairs) as usize);
-            Some(done::Result::Evaluation(EvaluateResult { advantages, objective_sum: 0.0 }))
+            Some(done::Result::Evaluation(EvaluateResult { advantages, ..EvaluateResult::default() }))
         }
         Some(work::Job::Score(_)) => Some(done::Result::Score(ScoreResult::default())),
         Some(work::Job::Snapshot(_)) => {

@@ -131,6 +131,7 @@ fn time(bench: &FleetBench, profile_of: ProfileOf) -> Result<Timing, Error> {
         held_out_items: 1,
         first_state: None,
         summary_facts: JsonObject::new(),
+        facts: String::new(),
     };
     let run_options = RunOptions { workers: bench.workers, eval_every: Some(NonZeroU64::MAX), keep_every: None };
     let run = Run::create(RunFolder::lock(scratch.path())?, spec, run_options, None)?;

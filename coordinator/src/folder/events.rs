@@ -92,7 +92,9 @@ impl EventKind {
             Event::Notice(message) => Self::Notice { message },
             Event::Warning(message) => Self::Warning { message },
             Event::Finished(_) => Self::Finished,
-            Event::Waiting { .. } | Event::Calibrating | Event::Step(_) | Event::Saved { .. } => return None,
+            Event::BaseScored { score, .. } => Self::Notice { message: format!("the base model scores {score:.4}") },
+            Event::Waiting { .. } | Event::Calibrating | Event::Progress { .. } => return None,
+            Event::Step(_) | Event::Saved { .. } => return None,
         })
     }
 }

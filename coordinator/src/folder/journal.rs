@@ -7,7 +7,7 @@ use std::path::Path;
 
 use brood_es::Fitness;
 use brood_proto::Error;
-use brood_proto::wire::Bytes;
+use brood_proto::wire::{Bytes, RolloutStats};
 use prost::Message;
 
 use super::files::{self, Log, NumberedFiles};
@@ -39,6 +39,13 @@ struct Body {
     /// Total, step, forward and update.
     #[prost(double, repeated, tag = "9")]
     seconds: Vec<f64>,
+    /// This and the next two are only in folders of version 2.
+    #[prost(uint64, optional, tag = "11")]
+    steps: Option<u64>,
+    #[prost(message, optional, tag = "12")]
+    rollouts: Option<RolloutStats>,
+    #[prost(double, optional, tag = "13")]
+    base_score: Option<f64>,
 }
 
 /// The first release stored only the first form, and left out a sum of 0.
@@ -101,6 +108,9 @@ pub(super) fn append(log: &mut Log, entry: &Entry) {
         fitness: entry.fitness.clone(),
         workers: cost.workers,
         seconds: vec![cost.total, cost.step, cost.forward, cost.update],
+        steps: entry.steps,
+        rollouts: entry.rollouts.clone(),
+        base_score: entry.base_score,
     };
     let body = body.encode_to_vec();
     log.pending.extend((body.len() as u32).to_le_bytes());
@@ -141,7 +151,9 @@ fn parse(bytes: &[u8], from: Position) -> Option<(Entry, &[u8])> {
     let fitness = Fitness::from_packed(body.fitness.to_vec(), body.pairs as usize)?;
     let &[total, step, forward, update] = body.seconds.first_chunk()?;
     let cost = Cost { total, step, forward, update, workers: body.workers };
-    let Body { digest, confirmations, .. } = body;
+    let Body { digest, confirmations, steps, rollouts, base_score, .. } = body;
     let objective_sum = body.objective_sum.map_or(0.0, ObjectiveSum::get);
-    Some((Entry { digest, confirmations, objective_sum, cost, ..Entry::new(from, &fitness) }, rest))
+    let mut entry = Entry { digest, confirmations, objective_sum, cost, rollouts, base_score, ..Entry::default() };
+    entry.set_update(from, &fitness, steps);
+    Some((entry, rest))
 }

@@ -1,4 +1,4 @@
-//! `metrics.jsonl`: one line a step, and no step twice.
+//! `metrics.jsonl`, with one line a step, and `rollouts.jsonl`, with a few. Neither has a step twice.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -12,10 +12,11 @@ use crate::metrics::{Metrics, MetricsTable};
 
 /// Its name in a run folder.
 pub const FILE: &str = "metrics.jsonl";
+pub(super) const ROLLOUTS_FILE: &str = "rollouts.jsonl";
 
 /// The file is searched from its end in blocks of this size, which overlap by more than a line.
 const BLOCK: u64 = 1 << 18;
-const OVERLAP: u64 = 1 << 12;
+const OVERLAP: u64 = 1 << 16;
 
 #[derive(Deserialize)]
 struct Line {
@@ -31,7 +32,7 @@ pub(super) struct MetricsLog {
 impl MetricsLog {
     /// Opens the file for appending, after dropping a torn line and the lines past `step`.
     pub fn open(dir: &Path, step: u64) -> Result<Self, Error> {
-        let (last, length) = last_line(dir, step)?;
+        let (last, length) = last_line(&dir.join(FILE), step)?;
         Ok(Self { log: Log::open(dir.join(FILE), length)?, last })
     }
 
@@ -47,12 +48,18 @@ impl MetricsLog {
     }
 }
 
+/// Opens `rollouts.jsonl` for appending, after dropping a torn line and the lines past `step`.
+pub(super) fn open_rollouts(dir: &Path, step: u64) -> Result<Log, Error> {
+    let path = dir.join(ROLLOUTS_FILE);
+    let (_, length) = last_line(&path, step)?;
+    Log::open(path, length)
+}
+
 /// The step of the last whole line that is not past `step`, and where that line ends. Both are 0 if there is none.
-pub(super) fn last_line(dir: &Path, step: u64) -> Result<(u64, u64), Error> {
-    let path = dir.join(FILE);
-    match File::open(&path).and_then(|file| search(file, step)) {
+pub(super) fn last_line(path: &Path, step: u64) -> Result<(u64, u64), Error> {
+    match File::open(path).and_then(|file| search(file, step)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok((0, 0)),
-        found => found.map_err(cannot_read(&path)),
+        found => found.map_err(cannot_read(path)),
     }
 }
 

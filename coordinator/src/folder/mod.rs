@@ -17,7 +17,7 @@ mod tests;
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use brood_es::{Fitness, JsonObject, Objective, Profile};
 use brood_proto::Error;
@@ -39,13 +39,14 @@ use crate::run::RunSpec;
 use crate::summary::Summary;
 
 const MODEL: &str = "model.safetensors";
+const LOCK: &str = "lock";
 const SUMMARY: &str = "summary.json";
 
 /// A run folder that this process has locked.
 pub struct RunFolder {
     dir: PathBuf,
     /// The kernel lets go of it when the process ends, however it ends.
-    _lock: File,
+    lock: File,
 }
 
 /// The files of a run that has started.
@@ -61,12 +62,14 @@ pub(crate) struct Writer {
     journal: Log,
     metrics: MetricsLog,
     tensorboard: EventFile,
+    /// Of a task that has any.
+    rollouts: Option<Log>,
 }
 
 impl RunFolder {
     /// Makes the folder if it is not there, and takes its lock.
     pub fn lock(dir: &Path) -> Result<Self, Error> {
-        let open = |()| File::options().create(true).append(true).open(dir.join("lock"));
+        let open = |()| File::options().create(true).append(true).open(dir.join(LOCK));
         let unusable = |error| Error::Usage(format!("cannot use {} as a run folder: {error}", dir.display()));
         let lock = fs::create_dir_all(dir).and_then(open).map_err(unusable)?;
         // A coordinator that was just killed may take a moment to go.
@@ -81,7 +84,7 @@ impl RunFolder {
                     continue;
                 }
             }
-            return Ok(Self { dir: dir.to_owned(), _lock: lock });
+            return Ok(Self { dir: dir.to_owned(), lock });
         }
         Err(Error::Usage(format!("another coordinator is using {}; stop it, or choose a new --out", dir.display())))
     }
@@ -94,6 +97,16 @@ impl RunFolder {
     /// Its path, as it was given.
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// Moves the time that [`last_sign_of_life`] gives. A failure only makes a page take the run for stopped.
+    pub(crate) fn touch(&self) {
+        let _ = self.lock.set_modified(SystemTime::now());
+    }
+
+    /// Stores a resumed run's manifest, if it was amended.
+    pub(crate) fn update_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
+        if manifest.is_stored() { Ok(()) } else { manifest.write(&self.dir) }
     }
 
     /// Refuses a folder without a manifest if a new run would overwrite someone's results.
@@ -130,7 +143,7 @@ impl RunFolder {
     /// Reads what a run has saved, and adds to `warnings` what of it was damaged.
     pub(crate) fn resume(&self, spec: &RunSpec, warnings: &mut Vec<String>) -> Result<(History, Writer), Error> {
         // If a power cut took metrics but not the journal, those steps are taken again to leave no gap.
-        let (last_line, _) = metrics::last_line(&self.dir, u64::MAX)?;
+        let (last_line, _) = metrics::last_line(&self.dir.join(METRICS_FILE), u64::MAX)?;
         let (history, end) = read_history(&self.dir, &spec.manifest, last_line.saturating_add(1), warnings)?;
         let writer = Writer::open(&self.dir, spec, history.base().position, end, history.head().step)?;
         Ok((history, writer))
@@ -184,6 +197,7 @@ impl Writer {
             journal: end.open(dir)?,
             metrics,
             tensorboard,
+            rollouts: spec.profile.has_rollouts.then(|| metrics::open_rollouts(dir, head)).transpose()?,
         })
     }
 
@@ -196,6 +210,14 @@ impl Writer {
         new
     }
 
+    pub fn add_rollouts(&mut self, lines: &[JsonObject]) {
+        let Some(log) = &mut self.rollouts else { return };
+        for line in lines {
+            serde_json::to_writer(&mut log.pending, line).expect("a rollout is JSON already");
+            log.pending.push(b'\n');
+        }
+    }
+
     /// A snapshot syncs the journal that leads to it. Without snapshots nothing else would, so each entry does.
     pub fn add_entry(&mut self, entry: &Entry) -> Result<(), Error> {
         journal::append(&mut self.journal, entry);
@@ -204,12 +226,14 @@ impl Writer {
 
     /// Hands what was added to the operating system, where it outlives this process.
     pub fn flush(&mut self) -> Result<(), Error> {
+        self.rollouts.iter_mut().try_for_each(Log::flush)?;
         self.tensorboard.log.flush()?;
         self.metrics.log.flush()?;
         self.journal.flush()
     }
 
     pub fn sync(&mut self) -> Result<(), Error> {
+        self.rollouts.iter_mut().try_for_each(Log::flush)?;
         self.tensorboard.log.sync()?;
         self.metrics.log.sync()?;
         self.journal.sync()
@@ -242,6 +266,9 @@ impl Writer {
         self.journal = journal::read(&self.dir, &mut history, step)?.open(&self.dir)?;
         self.metrics = MetricsLog::open(&self.dir, step.saturating_sub(1))?;
         self.tensorboard = EventFile::open(&self.dir, self.metrics.last)?;
+        if let Some(log) = &mut self.rollouts {
+            *log = metrics::open_rollouts(&self.dir, step)?;
+        }
         Ok(())
     }
 
@@ -261,8 +288,26 @@ pub struct Saved {
     pub step: u64,
     /// The newest snapshot, or `None` for the first state that the task makes.
     pub state: Option<Vec<u8>>,
-    /// The fitness of each step since.
-    pub fitness: Vec<Fitness>,
+    /// Each step since.
+    pub journal: Vec<SavedStep>,
+}
+
+/// What the journal holds of one update.
+#[derive(Clone, Debug)]
+pub struct SavedStep {
+    /// Of every pair.
+    pub fitness: Fitness,
+    /// Under a time budget, the steps of the whole run as they were then reckoned.
+    pub steps: Option<u64>,
+    /// Of the state that it applies to.
+    pub digest: u64,
+    /// Names the state that it leads to.
+    pub chain: u64,
+}
+
+/// When a coordinator last showed that it is at work in `dir`. It does so every few seconds, however long a step takes.
+pub fn last_sign_of_life(dir: &Path) -> Option<SystemTime> {
+    [LOCK, METRICS_FILE].iter().filter_map(|name| dir.join(name).metadata().ok()?.modified().ok()).max()
 }
 
 /// The summary of the run in `dir`, if it has finished.
@@ -290,11 +335,14 @@ pub fn read_saved(dir: &Path) -> Result<Saved, Error> {
         result = read();
     }
     let (history, _) = result?;
-    let fitness = |entry: &Entry| Fitness::from_packed(entry.fitness.to_vec(), entry.pairs as usize);
+    let saved_step = |entry: &Entry| {
+        let fitness = Fitness::from_packed(entry.fitness.to_vec(), entry.pairs as usize)?;
+        Some(SavedStep { fitness, steps: entry.steps, digest: entry.digest, chain: entry.to.chain })
+    };
     Ok(Saved {
         step: history.base().position.step,
         state: history.base().state.as_ref().map(|state| state.bytes.to_vec()),
-        fitness: history.entries().iter().map_while(fitness).collect(),
+        journal: history.entries().iter().map_while(saved_step).collect(),
         manifest,
     })
 }

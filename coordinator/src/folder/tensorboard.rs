@@ -82,7 +82,17 @@ impl EventFile {
                 values.push(Scalar { tag: tag.clone(), simple_value: value.as_f64().map(|value| value as f32) });
             }
         }
-        self.write(Event { step: metrics.step, summary: Some(Summary { values }), ..Event::default() });
+        values.extend(metrics.named_means().map(|(tag, mean)| Scalar { tag, simple_value: Some(mean as f32) }));
+        if let Some(score) = metrics.base_valid {
+            let objective = table.objective();
+            let tag = format!("{}/{}", objective.name, objective.valid_key());
+            self.write_scalars(0, vec![Scalar { tag, simple_value: Some(score as f32) }]);
+        }
+        self.write_scalars(metrics.step, values);
+    }
+
+    fn write_scalars(&mut self, step: u64, values: Vec<Scalar>) {
+        self.write(Event { step, summary: Some(Summary { values }), ..Event::default() });
     }
 
     fn write(&mut self, event: Event) {

@@ -15,13 +15,15 @@ struct Fixture {
 
 fn entry(from: Position) -> Entry {
     let advantages = [from.step as i32, -3, 40, 0, -(from.step as i32)];
-    Entry {
+    let mut entry = Entry {
         digest: from.step,
         confirmations: 2,
         // Whole or not, and of either sign.
         objective_sum: (from.step % 7) as f64 * 1.5 - 3.0,
-        ..Entry::new(from, &Fitness::shape(Shaping::MeanMagnitude, &advantages))
-    }
+        ..Entry::default()
+    };
+    entry.set_update(from, &Fitness::shape(Shaping::MeanMagnitude, &advantages), None);
+    entry
 }
 
 /// Goes on from `head` to `steps`, with a snapshot at every tenth.
@@ -92,7 +94,7 @@ fn only_two_snapshots_and_their_journals_are_kept() {
     assert_eq!((history.entries().len(), warnings.len()), (5, 0));
     assert!(history.entries().iter().all(|stored| *stored == entry(stored.from)));
     let saved = read_saved(fixture.dir.path()).unwrap();
-    assert_eq!((saved.step, saved.state.unwrap(), saved.fitness.len()), (50, b"state".to_vec(), 5));
+    assert_eq!((saved.step, saved.state.unwrap(), saved.journal.len()), (50, b"state".to_vec(), 5));
 }
 
 #[test]
@@ -106,7 +108,7 @@ fn a_journal_cut_or_changed_at_any_byte_loses_only_what_follows() {
         let flipped = [&whole[..at], &[!whole[at]], &whole[at + 1..]].concat();
         for damaged in [&whole[..at], &flipped] {
             fs::write(JOURNALS.path(fixture.dir.path(), 0), damaged).unwrap();
-            assert_eq!(read_saved(fixture.dir.path()).unwrap().fitness.len(), intact, "at byte {at}");
+            assert_eq!(read_saved(fixture.dir.path()).unwrap().journal.len(), intact, "at byte {at}");
         }
     }
     assert!(fixture.resume().unwrap().2[0].contains("torn after step 2"));

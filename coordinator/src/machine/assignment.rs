@@ -23,7 +23,8 @@ impl StateMachine {
     pub(super) fn add_shard(&self, round: &mut Round, items: PairRange) -> ShardId {
         let draw = split_mix(split_mix(self.audit_seed, round.number), round.shards.len() as u64) >> 11;
         let audited = self.audits_all() || (draw as f64) < self.options.audit * (1u64 << 53) as f64;
-        round.shards.push(Shard { items, audited, needed: 1 + usize::from(audited), ..Shard::default() });
+        let may_differ = self.answers_may_differ() && round.kind != RoundKind::Snapshot;
+        round.shards.push(Shard { items, audited, may_differ, needed: 1 + usize::from(audited), ..Shard::default() });
         round.missing += 1;
         ShardId { round: round.number, shard: round.shards.len() - 1 }
     }
@@ -35,10 +36,14 @@ impl StateMachine {
         let near = |worker: &Worker| worker.reaches(head) || previous.is_some_and(|step| worker.reaches(step));
         let eligible =
             |worker: &Worker| near(worker) && worker.queue.len() < MAX_IN_FLIGHT && !worker.is_overdue(self.now);
-        let availability = |worker: &Worker| Availability {
-            delay: worker.backlog(self.now) + if worker.reaches(head) { 0.0 } else { worker.overhead.0 },
-            granule_time: self.plan.job_time(kind, 1, worker),
-            granule: worker.granule,
+        let availability = |worker: &Worker| {
+            let update_time = if worker.reaches(head) { 0.0 } else { worker.overhead.0 };
+            let fixed_time = if kind == RoundKind::Snapshot { 0.0 } else { self.plan.job_time(kind, 0, worker) };
+            Availability {
+                delay: worker.backlog(self.now) + update_time + fixed_time,
+                granule_time: self.plan.job_time(kind, 1, worker) - fixed_time,
+                granule: worker.granule,
+            }
         };
         let eligible = self.workers.iter().filter(|(_, worker)| eligible(worker));
         let (ids, availabilities): (Vec<WorkerId>, Vec<Availability>) =
@@ -144,15 +149,20 @@ impl StateMachine {
         with_room.map(|(id, worker)| (finish(worker), id)).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, id)| id)
     }
 
-    fn assign(&mut self, round: &mut Round, shard: usize, id: WorkerId) {
+    pub(super) fn assign(&mut self, round: &mut Round, shard: usize, id: WorkerId) {
         let items = round.shards[shard].items;
         let first = items.start;
         let count = items.len() as u32;
         let message = match round.kind {
             RoundKind::Evaluate => {
-                work::Job::Evaluate(Evaluate { seed: self.profile().step_seed(self.step()).0, first, pairs: count })
+                let seed = self.profile().step_seed(self.step()).0;
+                work::Job::Evaluate(Evaluate { seed, first, pairs: count, shown_pairs: self.shown_pairs() })
             }
-            RoundKind::Score { stride } => work::Job::Score(Score { first, items: count, stride }),
+            RoundKind::Score { stride } => {
+                // The first held-out answer makes a sample at no cost.
+                self.worker(id).sampling |= first == 0 && self.profile().has_rollouts;
+                work::Job::Score(Score { first, items: count, stride })
+            }
             RoundKind::Snapshot => work::Job::Snapshot(Empty {}),
             RoundKind::Checksum => {
                 let entry = self.history.entries().last().expect("votes are checked before the next snapshot");

@@ -59,6 +59,11 @@ impl StateMachine {
         self.options.audit >= 1.0 || self.step() < self.audit_all_until || self.progress.retried
     }
 
+    /// Rollouts differ between kinds of device, and a reward may be random. Who asks for audits claims neither is so.
+    pub(super) fn answers_may_differ(&self) -> bool {
+        self.profile().has_rollouts && self.options.audit == 0.0
+    }
+
     /// The workers without which no step is taken. A fleet that audits everything never trusts one alone.
     pub(super) fn quorum(&self) -> usize {
         if self.options.audit >= 1.0 && self.plan.workers() > 1 { 2 } else { 1 }
@@ -214,9 +219,14 @@ impl StateMachine {
         let names: Vec<&str> = parties.iter().map(|id| self.workers[id].name.as_str()).collect();
         let disagreement = format!("{} disagree on {subject} at step {}", names.join(" and "), self.step());
         if std::mem::replace(&mut self.progress.retried, true) {
+            let advice = if self.profile().has_rollouts && self.options.audit > 0.0 {
+                ". If the devices are of several kinds or the reward is random, run it without --audit"
+            } else {
+                ""
+            };
             return self.fail(format!(
                 "{disagreement}, also after restoring, and there is no majority; \
-                 run the same command again without the faulty worker, or with one more"
+                 run the same command again without the faulty worker, or with one more{advice}"
             ));
         }
         self.emit(Event::Warning(format!("{disagreement}; they restore and try once more")));

@@ -1,7 +1,7 @@
 //! The newest snapshot and the steps since: all that a worker needs to reach the head.
 
 use brood_es::{Fitness, PairRange};
-use brood_proto::wire::{Bytes, StateId};
+use brood_proto::wire::{Bytes, RolloutStats, StateId};
 
 use super::Seconds;
 use crate::run::SavedState;
@@ -16,8 +16,13 @@ pub(crate) struct Position {
 }
 
 impl Position {
-    pub fn after(self, fitness: &[u8]) -> Self {
-        let hash = blake3::Hasher::new().update(&self.chain.to_le_bytes()).update(fitness).finalize();
+    fn after(self, fitness: &[u8], steps: Option<u64>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.chain.to_le_bytes()).update(fitness);
+        if let Some(steps) = steps {
+            hasher.update(&steps.to_le_bytes());
+        }
+        let hash = hasher.finalize();
         Self { step: self.step + 1, chain: u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]) }
     }
 
@@ -55,20 +60,28 @@ pub(crate) struct Entry {
     pub energy: u64,
     pub non_zero: u64,
     pub cost: Cost,
+    /// Under a time budget: the steps of the whole run, as they were reckoned at this one. Its update goes by them.
+    pub steps: Option<u64>,
+    /// Of a task with rollouts.
+    pub rollouts: Option<RolloutStats>,
+    /// In the first entry of a task with rollouts: the first state's score on held-out data.
+    pub base_score: Option<f64>,
 }
 
 impl Entry {
-    /// The step that applies `fitness` to a state, with nothing else known of it.
-    pub fn new(from: Position, fitness: &Fitness) -> Self {
-        Self {
-            from,
-            to: from.after(fitness.packed()),
-            pairs: fitness.len() as u32,
-            fitness: Bytes::copy_from_slice(fitness.packed()),
-            energy: fitness.energy(),
-            non_zero: fitness.non_zero(),
-            ..Self::default()
-        }
+    /// Makes it the step that applies `fitness` to the state `from`.
+    pub fn set_update(&mut self, from: Position, fitness: &Fitness, steps: Option<u64>) {
+        self.from = from;
+        self.to = from.after(fitness.packed(), steps);
+        self.steps = steps;
+        self.pairs = fitness.len() as u32;
+        self.fitness = Bytes::copy_from_slice(fitness.packed());
+        self.energy = fitness.energy();
+        self.non_zero = fitness.non_zero();
+    }
+
+    fn rollout_tokens(&self) -> u64 {
+        self.rollouts.as_ref().map_or(0, |stats| stats.tokens)
     }
 
     /// The packed fitness of some pairs. Each end of the range must be even, or the end of the step.
@@ -91,6 +104,8 @@ pub(crate) struct History {
     base: Snapshot,
     entries: Vec<Entry>,
     bytes: usize,
+    /// Of all rollouts in the entries.
+    tokens: u64,
 }
 
 impl History {
@@ -117,16 +132,27 @@ impl History {
         self.entries.last().map_or(self.base.seconds, |entry| entry.cost.total)
     }
 
+    /// Under a time budget, the latest estimate of the run's steps.
+    pub fn steps(&self) -> Option<u64> {
+        self.entries.last()?.steps
+    }
+
+    pub fn rollout_tokens(&self) -> u64 {
+        self.tokens
+    }
+
     /// Adds the step that starts at the head.
     pub fn push(&mut self, entry: Entry) {
         debug_assert_eq!(entry.from, self.head());
         self.bytes += size_of::<Entry>() + entry.fitness.len();
+        self.tokens += entry.rollout_tokens();
         self.entries.push(entry);
     }
 
     /// Makes `step` the head if it is earlier, but goes no further back than the snapshot.
     pub fn rewind(&mut self, step: u64) {
         self.entries.truncate(step.saturating_sub(self.base.position.step) as usize);
+        self.tokens = self.entries.iter().map(Entry::rollout_tokens).sum();
     }
 
     pub(super) fn is_full(&self) -> bool {

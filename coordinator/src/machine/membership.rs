@@ -1,13 +1,15 @@
 //! Workers joining, leaving and being sent away.
 
-use brood_proto::escape;
 use brood_proto::wire::{Empty, Hello, MAX_WORKERS, Ready, Run, StateId, order};
+use brood_proto::{Error, escape};
 
 use super::phases::Phase;
 use super::round::RoundKind;
 use super::worker::{Estimate, Stage, Worker};
 use super::{Command, StateMachine, WorkerId};
 use crate::event::Event;
+
+const MAX_REASON_BYTES: usize = 32 << 10;
 
 impl StateMachine {
     pub(super) fn on_join(&mut self, id: WorkerId, hello: Hello) {
@@ -52,7 +54,8 @@ impl StateMachine {
         if self.worker(id).is_ready() || !self.worker(id).is_idle() {
             return Err("it said that it was ready out of turn");
         }
-        if !(ready.seconds_per_pair > 0.0 && ready.seconds_per_pair < 1e6 && ready.granule > 0) {
+        let has_speed = ready.seconds_per_pair > 0.0 && ready.seconds_per_pair < 1e6;
+        if !(has_speed && ready.granule > 0 && (0.0..1e6).contains(&ready.overhead_pairs)) {
             return Err("its speed is out of range");
         }
         // Only a state that the journal vouches for is kept: the last session may have ended on an unchecked update.
@@ -67,6 +70,8 @@ impl StateMachine {
         worker.cursor = cursor;
         worker.pair_time = Estimate(ready.seconds_per_pair.max(1e-12));
         worker.granule = ready.granule;
+        worker.overhead_pairs = ready.overhead_pairs;
+        worker.facts = ready.facts;
         let update = self.plan.job_time(RoundKind::Checksum, self.profile().pairs as usize, &self.workers[&id]);
         self.worker(id).overhead = Estimate(update + 1e-4);
         self.replicate(id);
@@ -107,7 +112,9 @@ impl StateMachine {
             let estimate = worker.queue.front().map_or(0.0, |front| front.estimate);
             if now - worker.last_heard > timeout {
                 lost.push((id, format!("silent for {timeout} s")));
-            } else if has_others && worker.lateness(now) > 10.0 * timeout + 100.0 * estimate {
+            } else if has_others
+                && worker.lateness(now).min(now - worker.last_progress) > 10.0 * timeout + 100.0 * estimate
+            {
                 lost.push((id, "its device has stopped answering".to_owned()));
             } else if matches!(worker.stage, Stage::TooSlow { until } if now >= until) {
                 worker.stage = Stage::AwaitingSnapshot;
@@ -143,7 +150,18 @@ impl StateMachine {
     pub(super) fn fail(&mut self, reason: String) {
         self.phase = Phase::Halted;
         self.disconnect_all(order::Kind::Dismiss(format!("the run has stopped: {reason}")));
-        self.commands.push(Command::Fail(reason));
+        self.commands.push(Command::Fail(Error::Failure(reason)));
+    }
+
+    /// Stops the run because of input that no worker could use. The reason may have a traceback.
+    pub(super) fn on_bad_input(&mut self, id: WorkerId, reason: &str) {
+        if self.plan.finished.is_some() {
+            return self.remove(id, escape::excerpt(reason));
+        }
+        let reason = escape::lines(&reason[..reason.floor_char_boundary(MAX_REASON_BYTES)]);
+        self.phase = Phase::Halted;
+        self.disconnect_all(order::Kind::Abort(reason.clone()));
+        self.commands.push(Command::Fail(Error::Usage(reason)));
     }
 
     fn disconnect_all(&mut self, last_order: order::Kind) {

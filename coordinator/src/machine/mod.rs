@@ -21,6 +21,7 @@ mod plan;
 mod replication;
 mod replies;
 mod reporting;
+mod rollouts;
 mod round;
 mod shares;
 #[cfg(test)]
@@ -30,7 +31,8 @@ mod worker;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use brood_es::Profile;
+use brood_es::{JsonObject, Profile};
+use brood_proto::Error;
 use brood_proto::wire::{Bytes, Hello, order, report};
 
 use self::group::Group;
@@ -42,7 +44,7 @@ use self::worker::Worker;
 use crate::event::Event;
 use crate::metrics::Metrics;
 use crate::options::FleetOptions;
-use crate::run::RunSpec;
+use crate::run::{Measured, RunSpec};
 use crate::summary::Summary;
 
 /// A span of time, or the time since the machine was made.
@@ -78,10 +80,10 @@ pub(crate) enum Command {
     Disconnect(WorkerId),
     Record(Record),
     Emit(Event),
-    /// The calibration ran at this many tokens a second. The machine waits for [`StateMachine::replan`].
-    Calibrated(f64),
+    /// The calibration is over. The machine waits for [`StateMachine::replan`].
+    Calibrated(Measured),
     /// The run cannot go on.
-    Fail(String),
+    Fail(Error),
 }
 
 /// What goes into the run folder, in this order.
@@ -89,16 +91,18 @@ pub(crate) enum Command {
 pub(crate) enum Record {
     /// The settings are final, and training starts from this snapshot or after it.
     Start(Arc<RunSpec>, Snapshot),
-    Metrics(Metrics),
+    Metrics(Box<Metrics>),
     Snapshot {
         snapshot: Snapshot,
         model: Bytes,
         keep: bool,
     },
     Entry(Entry),
+    /// Lines for `rollouts.jsonl`, from the step whose entry follows.
+    Rollouts(Vec<JsonObject>),
     /// Forget the entry of this step, and all that came after it.
     Rewind(u64),
-    Summary(Summary),
+    Summary(Box<Summary>),
 }
 
 pub(crate) struct StateMachine {
@@ -159,6 +163,7 @@ impl StateMachine {
         }
         while std::mem::take(&mut self.dirty) {
             self.advance();
+            self.cancel_superseded();
         }
     }
 
@@ -196,11 +201,19 @@ impl StateMachine {
         self.history.head().step
     }
 
+    /// The steps of the whole run, as they are now reckoned.
+    fn steps(&self) -> u64 {
+        self.history.steps().unwrap_or(self.profile().steps)
+    }
+
     /// Time in which the coordinator itself stood still is held against no worker.
     fn set_clock(&mut self, now: Seconds) {
         let gap = now - self.now;
         if gap > 20.0 * TICK {
             self.workers.values_mut().for_each(|worker| worker.extend_deadlines(gap));
+        }
+        if self.is_off_the_clock() {
+            self.progress.step_began += gap;
         }
         self.now = now;
     }

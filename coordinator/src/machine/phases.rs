@@ -1,13 +1,13 @@
 //! The course of a run: what follows what at the head.
 
-use brood_es::Total;
+use brood_es::{Fitness, JsonObject, Total};
 
 use super::history::{Cost, Entry, History, Snapshot};
-use super::round::{Answer, Round, RoundKind, Shard, ShardId};
+use super::round::{Answer, Rollouts, Round, RoundKind, Shard, ShardId};
 use super::worker::Estimate;
 use super::{Command, Record, Seconds, StateMachine, WorkerId};
 use crate::event::Event;
-use crate::run::SavedState;
+use crate::run::{Measured, SavedState};
 
 /// A budget in minutes leaves this share to steps, and the rest to scoring and snapshots.
 const STEPS_SHARE: f64 = 0.97;
@@ -40,6 +40,15 @@ pub(super) struct Agreement {
     pub confirmations: u32,
 }
 
+/// A step whose pairs are evaluated, until it is journaled.
+#[derive(Debug)]
+struct Uncommitted {
+    fitness: Fitness,
+    /// All but what follows from the fitness and the time.
+    entry: Entry,
+    shown: Vec<JsonObject>,
+}
+
 /// How far the step at the head has come.
 #[derive(Debug, Default)]
 pub(super) struct Progress {
@@ -48,10 +57,11 @@ pub(super) struct Progress {
     pub votes: Option<Round>,
     /// The head's digest, once its pairs are evaluated.
     pub agreed: Option<Agreement>,
-    /// The step, from then until it is journaled.
-    uncommitted: Option<Entry>,
+    uncommitted: Option<Uncommitted>,
     /// The head's score on held-out data.
     pub score: Option<Total>,
+    /// The rollouts that gave that score.
+    pub scored_rollouts: Option<Rollouts>,
     /// Whether workers have restored once already over a disagreement at the head.
     pub retried: bool,
     /// Whether a shard is waiting for a third answer.
@@ -59,6 +69,8 @@ pub(super) struct Progress {
     /// The workers that a start or a pause waits for.
     awaited: Vec<WorkerId>,
     round_began: Seconds,
+    /// When the round's progress was last told.
+    pub told: Seconds,
     pub step_began: Seconds,
     pub step_time: Option<Estimate>,
     /// When a calibration had warmed up, and at which step.
@@ -85,6 +97,7 @@ impl Progress {
         self.agreed = None;
         self.uncommitted = None;
         self.score = None;
+        self.scored_rollouts = None;
         self.retried = false;
         self.disputed = false;
     }
@@ -128,7 +141,9 @@ impl StateMachine {
         let step_time = self.profile().tokens_per_step() as f64 / tokens_per_second;
         match self.plan.calibration {
             // Too few steps would fit to improve on the estimate.
-            Some(length) if step_time > length / 2.0 => return self.end_calibration(tokens_per_second),
+            Some(length) if length == 0.0 || step_time > length / 2.0 => {
+                return self.end_calibration(tokens_per_second);
+            }
             Some(_) => self.emit(Event::Calibrating),
             None => self.report_start(tokens_per_second),
         }
@@ -148,8 +163,16 @@ impl StateMachine {
     pub(super) fn begin_head(&mut self) {
         match self.scoring_due() {
             Some(stride) => self.begin_round(RoundKind::Score { stride }),
-            None => self.begin_round(RoundKind::Evaluate),
+            None => self.after_any_scoring(),
         }
+    }
+
+    fn after_any_scoring(&mut self) {
+        // A step of rollouts may take minutes, so its metrics do not wait for the next one to tell what it moved.
+        if self.profile().has_rollouts {
+            self.report_step();
+        }
+        self.begin_round(if self.step() < self.steps() { RoundKind::Evaluate } else { RoundKind::Snapshot });
     }
 
     fn begin_round(&mut self, kind: RoundKind) {
@@ -167,6 +190,7 @@ impl StateMachine {
             self.replicate_to_all();
         }
         self.repartition(&mut round);
+        self.shorten_long_shards(&round);
         self.fill_assignments(&mut round);
         self.progress.round = Some(round);
         if self.has_unchecked_votes()
@@ -192,16 +216,21 @@ impl StateMachine {
 
     fn after_scoring(&mut self, round: &Round, digest: u64) {
         let totals = round.answers().filter_map(|answer| match answer {
-            Answer::Score(total) => Some(*total),
+            Answer::Score { total, .. } => Some(*total),
             _ => None,
         });
         self.progress.score = Some(totals.sum());
-        self.periodic.scoring += self.now - self.progress.round_began;
-        if self.step() < self.profile().steps {
-            return self.begin_round(RoundKind::Evaluate);
+        self.progress.scored_rollouts = round.rollouts();
+        let took = self.now - self.progress.round_began;
+        self.periodic.scoring += took;
+        self.periodic.last_scoring = Some((self.step(), took));
+        if self.step() == 0 {
+            self.report_base_score();
         }
-        self.agree(digest);
-        self.begin_round(RoundKind::Snapshot);
+        if self.step() == self.steps() {
+            self.agree(digest);
+        }
+        self.after_any_scoring();
     }
 
     /// Settles the head's digest, and returns the number of workers that confirmed it.
@@ -209,7 +238,9 @@ impl StateMachine {
         let confirmations = self.workers.values().filter(|worker| worker.head_report.is_some()).count() as u32;
         self.progress.agreed = Some(Agreement { digest, confirmations });
         self.progress.votes = None;
-        self.report_step();
+        if !self.profile().has_rollouts {
+            self.report_step();
+        }
         confirmations
     }
 
@@ -218,7 +249,7 @@ impl StateMachine {
         let mut shards = Vec::with_capacity(round.shards.len());
         let mut sum = 0.0;
         for answer in round.answers() {
-            if let Answer::Evaluation { advantages, objective_sum } = answer {
+            if let Answer::Evaluation { advantages, objective_sum, .. } = answer {
                 shards.push(advantages);
                 sum += objective_sum;
             }
@@ -228,13 +259,17 @@ impl StateMachine {
         let busiest = reports().max_by(|a, b| (a.forward + a.update).total_cmp(&(b.forward + b.update)));
         let busiest = busiest.unwrap_or_default();
         let workers = reports().filter(|report| report.pairs > 0).count() as u32;
-        self.progress.uncommitted = Some(Entry {
+        let (rollouts, shown) = round.rollouts().map(|it| (it.stats, it.shown)).unzip();
+        let entry = Entry {
             digest,
             confirmations,
             objective_sum: sum,
             cost: Cost { forward: busiest.forward, update: busiest.update, workers, ..Cost::default() },
-            ..Entry::new(self.history.head(), &fitness)
-        });
+            rollouts,
+            base_score: self.head_score().filter(|_| self.step() == 0),
+            ..Entry::default()
+        };
+        self.progress.uncommitted = Some(Uncommitted { fitness, entry, shown: shown.unwrap_or_default() });
         if self.snapshot_due() { self.begin_round(RoundKind::Snapshot) } else { self.begin_forming() }
     }
 
@@ -248,7 +283,7 @@ impl StateMachine {
             self.history = History::new(snapshot.clone());
             self.record(Record::Snapshot { snapshot, model, keep: self.keeps_head() });
         }
-        if self.step() == self.profile().steps {
+        if self.step() == self.steps() {
             self.report_summary(weights_hash);
             return self.enter(Phase::Halted);
         }
@@ -264,15 +299,19 @@ impl StateMachine {
 
     /// Journals the step, and moves the head.
     fn commit(&mut self) {
-        let Some(mut entry) = self.progress.uncommitted.take() else { return };
+        let Some(Uncommitted { fitness, mut entry, shown }) = self.progress.uncommitted.take() else { return };
         self.ask_for_sample();
         let took = self.now - std::mem::replace(&mut self.progress.step_began, self.now);
         entry.cost.step = took;
         entry.cost.total = self.history.seconds() + took;
         self.progress.step_time.get_or_insert(Estimate(took)).observe(took);
+        entry.set_update(self.history.head(), &fitness, self.steps_that_fit(entry.cost.total));
         self.progress.clear();
         self.workers.values_mut().for_each(|worker| worker.head_report = None);
         let pairs = entry.pairs;
+        if !shown.is_empty() {
+            self.record(Record::Rollouts(shown));
+        }
         self.record(Record::Entry(entry.clone()));
         self.history.push(entry);
         if let Some(speed) = self.calibration_result() {
@@ -280,6 +319,12 @@ impl StateMachine {
         }
         self.partition_votes(pairs);
         self.begin_head();
+    }
+
+    /// Under a time budget, the run's steps if the one in hand ends after so many `seconds`.
+    fn steps_that_fit(&self, seconds: Seconds) -> Option<u64> {
+        let left = (self.profile().time_budget? - seconds).max(0.0);
+        Some(self.step() + 1 + (left / self.progress.step_time?.0.max(1e-6)).round() as u64)
     }
 
     /// The speed of a calibration that has gone on for long enough. Its first quarter is left out, as a warm-up.
@@ -299,6 +344,8 @@ impl StateMachine {
 
     fn end_calibration(&mut self, tokens_per_second: f64) {
         self.phase = Phase::Halted;
-        self.commands.push(Command::Calibrated(tokens_per_second * STEPS_SHARE));
+        let ready = self.workers.values_mut().filter(|worker| worker.is_ready());
+        let facts = ready.map(|worker| std::mem::take(&mut worker.facts)).collect();
+        self.commands.push(Command::Calibrated(Measured { tokens_per_second: tokens_per_second * STEPS_SHARE, facts }));
     }
 }

@@ -21,7 +21,7 @@ pub(crate) struct Plan {
     pub options: RunOptions,
     /// Whether the run has started before, and so need not wait for all of its workers.
     pub resumed: bool,
-    /// If set, the run only measures the fleet's speed, for this long, and records nothing.
+    /// If set, the run only measures the fleet's speed, for this long, and records nothing. At 0 it takes no step.
     pub calibration: Option<Seconds>,
     pub finished: Option<Summary>,
 }
@@ -45,12 +45,13 @@ impl Plan {
     /// A guess at the time that a worker takes for a shard of so many `items`.
     pub(super) fn job_time(&self, kind: RoundKind, items: usize, worker: &Worker) -> Seconds {
         let profile = &self.spec.profile;
-        let padded = items.next_multiple_of(worker.granule as usize) as u64;
         let token_time = worker.pair_time.0 / profile.costs.tokens_per_pair as f64;
         match kind {
-            RoundKind::Evaluate => padded as f64 * worker.pair_time.0,
+            RoundKind::Evaluate => worker.cost_in_pairs(items) * worker.pair_time.0,
             // A granule counts pairs, and a device may give an item the room of a whole pair.
-            RoundKind::Score { .. } => (2 * padded * profile.held_out.tokens_per_item) as f64 * token_time,
+            RoundKind::Score { .. } => {
+                2.0 * worker.cost_in_pairs(items) * profile.held_out.tokens_per_item as f64 * token_time
+            }
             RoundKind::Checksum => (items as u64 * profile.costs.tokens_per_vote) as f64 * token_time,
             RoundKind::Snapshot => self.transfer_time(),
         }

@@ -150,6 +150,7 @@ impl StateMachine {
                 votes: Some(self.votes(entry, own_pairs.unwrap_or(PairRange::new(0, entry.pairs)))),
                 energy: entry.energy,
                 chain: entry.to.chain,
+                steps: entry.steps.unwrap_or(self.profile().steps),
                 group: if own_pairs.is_some() { self.group.number } else { 0 },
             }
         });
@@ -157,8 +158,12 @@ impl StateMachine {
         let step = from.step + u64::from(updates);
         let estimate = job_time + if updates { worker.overhead.0 } else { 0.0 };
         let now = self.now;
-        self.worker(id).enqueue(now, PendingOrder { step, updates, vote_shard, job, estimate, stale: false });
-        self.send(id, order::Kind::Work(Work { state: Some(from.state_id(self.plan.run.id)), update, job: message }));
+        let worker = self.worker(id);
+        worker.last_work += 1;
+        let number = worker.last_work;
+        worker.enqueue(now, PendingOrder { number, step, updates, vote_shard, job, estimate, ..Default::default() });
+        let state = Some(from.state_id(self.plan.run.id));
+        self.send(id, order::Kind::Work(Work { state, update, job: message, number, steps: self.steps() }));
     }
 
     pub(super) fn votes(&self, entry: &Entry, pairs: PairRange) -> Votes {

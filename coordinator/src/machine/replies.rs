@@ -1,10 +1,13 @@
 //! Checks what a worker reports, and takes it into account.
 
-use brood_es::Total;
+use brood_es::{JsonObject, Total};
 use brood_proto::escape;
-use brood_proto::wire::{Bytes, Done, EvaluateResult, Sample, ScoreResult, SnapshotResult, done, report};
+use brood_proto::wire::{
+    Bytes, Done, EvaluateResult, MAX_SHOWN_BYTES, MAX_SHOWN_PAIRS, RolloutStats, Sample, ScoreResult, SnapshotResult,
+    done, report,
+};
 
-use super::round::{Answer, RoundKind, ShardId};
+use super::round::{Answer, Rollouts, RoundKind, ShardId, Unaudited};
 use super::worker::{HeadReport, Job, PendingOrder};
 use super::{Seconds, StateMachine, WorkerId};
 use crate::event::Event;
@@ -13,7 +16,7 @@ const MAX_SAMPLE_BYTES: usize = 16 << 10;
 const MAX_GROUP_ID_BYTES: usize = 1 << 10;
 
 /// What is wrong with a report.
-type Malformed = &'static str;
+pub(super) type Malformed = &'static str;
 
 const WRONG_KIND: Malformed = "a result of another kind than was asked for";
 
@@ -41,6 +44,8 @@ impl StateMachine {
             report::Kind::Done(done) => self.on_done(id, done),
             report::Kind::Sample(sample) => self.on_sample(id, sample),
             report::Kind::Failed(error) => return self.remove(id, escape::excerpt(&error)),
+            report::Kind::BadInput(reason) => return self.on_bad_input(id, &reason),
+            report::Kind::Progress(progress) => self.on_progress(id, progress),
         };
         if let Err(fault) = checked {
             self.dismiss(id, format!("it sent a malformed message: {fault}"));
@@ -81,6 +86,12 @@ impl StateMachine {
         match done.result.take() {
             _ if order.stale => {}
             Some(done::Result::Skipped(reason)) => self.on_skipped(id, order, &escape::excerpt(&reason))?,
+            Some(done::Result::Cancelled(_)) if order.cancelled => {
+                self.learn_from_cancelled(id, order, seconds(done.job_nanos));
+                if self.check_digest(id, order.step, done.digest) {
+                    self.on_result(id, PendingOrder { job: Job::UpdateOnly, ..order }, &done, JobResult::None);
+                }
+            }
             result => {
                 let result = self.check_result(order.job, result, upload)?;
                 self.update_estimates(id, order, &done, elapsed);
@@ -128,7 +139,7 @@ impl StateMachine {
             (Job::Shard { shard_id, kind, items }, Some(result)) => {
                 let answer = match (kind, result) {
                     (RoundKind::Evaluate, done::Result::Evaluation(result)) => self.check_evaluation(result, items)?,
-                    (RoundKind::Score { .. }, done::Result::Score(result)) => self.check_score(result)?,
+                    (RoundKind::Score { .. }, done::Result::Score(result)) => self.check_score(result, items)?,
                     (RoundKind::Snapshot, done::Result::Snapshot(result)) => self.check_snapshot(result, upload)?,
                     (RoundKind::Checksum, done::Result::VotesChecksum(checksum)) => Answer::VotesChecksum(checksum),
                     _ => return Err(WRONG_KIND),
@@ -140,22 +151,47 @@ impl StateMachine {
     }
 
     fn check_evaluation(&self, result: EvaluateResult, pairs: usize) -> Result<Answer, Malformed> {
-        let EvaluateResult { advantages, objective_sum } = result;
+        let EvaluateResult { advantages, objective_sum, stats, shown } = result;
         let profile = self.profile();
         let advantages = profile.advantages.check(advantages, pairs);
         let advantages = advantages.ok_or("advantages of the wrong number, or out of range")?;
-        if !profile.objective.is_possible(profile.objective.total_of_pairs(objective_sum, pairs as u64)) {
+        let total = self.total_of(objective_sum, pairs as u32, stats.as_ref());
+        let rollouts = self.check_rollouts(stats, 2 * pairs, &shown, None)?;
+        if !profile.objective.is_possible(total) {
             return Err("an objective out of range");
         }
-        Ok(Answer::Evaluation { advantages, objective_sum })
+        Ok(Answer::Evaluation { advantages, objective_sum, rollouts })
     }
 
-    fn check_score(&self, result: ScoreResult) -> Result<Answer, Malformed> {
+    fn check_score(&self, result: ScoreResult, items: usize) -> Result<Answer, Malformed> {
         let total = Total { sum: result.objective_sum, count: result.terms };
         if !self.profile().objective.is_possible(total) {
             return Err("a held-out score out of range");
         }
-        Ok(Answer::Score(total))
+        Ok(Answer::Score { total, rollouts: self.check_rollouts(result.stats, items, &[], result.kl_from_base)? })
+    }
+
+    fn check_rollouts(
+        &self,
+        stats: Option<RolloutStats>,
+        count: usize,
+        shown: &[String],
+        kl_from_base: Option<f64>,
+    ) -> Result<Unaudited<Option<Box<Rollouts>>>, Malformed> {
+        if !self.profile().has_rollouts {
+            return Ok(Unaudited(None));
+        }
+        let stats = stats.filter(|stats| stats.is_possible(count as u64)).ok_or("counts of rollouts out of range")?;
+        if shown.len() > 2 * MAX_SHOWN_PAIRS as usize || shown.iter().any(|it| it.len() > MAX_SHOWN_BYTES) {
+            return Err("too much of its rollouts");
+        }
+        let mut lines = Vec::new();
+        // A user's record may be nested too deeply to read, which is not the worker's fault.
+        for mut keys in shown.iter().filter_map(|json| serde_json::from_str::<JsonObject>(json).ok()) {
+            keys.shift_insert(0, "step".into(), (self.step() + 1).into());
+            lines.push(keys);
+        }
+        Ok(Unaudited(Some(Box::new(Rollouts { stats, shown: lines, kl_from_base }))))
     }
 
     fn check_snapshot(&self, result: SnapshotResult, mut upload: Bytes) -> Result<Answer, Malformed> {
@@ -180,7 +216,7 @@ impl StateMachine {
             worker.overhead.observe((elapsed - seconds(done.job_nanos)).max(seconds(done.update_nanos)));
         }
         if let Job::Shard { kind: RoundKind::Evaluate, items, .. } = order.job {
-            worker.pair_time.observe(seconds(done.job_nanos) / items.next_multiple_of(worker.granule as usize) as f64);
+            worker.pair_time.observe(seconds(done.job_nanos) / worker.cost_in_pairs(items));
             worker.pairs += items as u64;
             worker.had_pause = false;
         }

@@ -1,7 +1,7 @@
 //! The machine's knowledge in its user's terms: metrics, the summary and the status.
 
-use brood_es::Direction;
-use brood_proto::wire::ObjectiveStatus;
+use brood_es::{Direction, JsonObject, Total};
+use brood_proto::wire::{ObjectiveStatus, RolloutStats};
 use brood_proto::{Status, WorkerStatus};
 
 use super::phases::Phase;
@@ -20,12 +20,51 @@ impl StateMachine {
         let start = Start {
             profile: self.profile().clone(),
             step: self.step(),
+            steps: self.steps(),
+            seconds: self.history.seconds(),
+            base_score: self.base_score(),
+            held_out_items: self.plan.spec.held_out_items,
             devices: ready.map(|worker| worker.device.clone()).collect(),
             tokens_per_second,
             granule: gpu_granules.max().unwrap_or(0),
         };
         self.record(Record::Start(self.plan.spec.clone(), self.history.base().clone()));
         self.emit(Event::Started(Box::new(start)));
+    }
+
+    /// The objective's terms in some `pairs` of a step. Of rollouts, only those that got a reward are terms.
+    pub(super) fn total_of(&self, sum: f64, pairs: u32, rollouts: Option<&RolloutStats>) -> Total {
+        match rollouts.filter(|_| self.profile().has_rollouts) {
+            Some(stats) => Total { sum, count: stats.scored },
+            None => self.profile().objective.total_of_pairs(sum, pairs.into()),
+        }
+    }
+
+    /// The head's score on held-out data, if it was taken.
+    pub(super) fn head_score(&self) -> Option<f64> {
+        self.progress.score.map(|total| self.profile().objective.mean(total))
+    }
+
+    fn base_score(&self) -> Option<f64> {
+        if self.step() == 0 { self.head_score() } else { self.history.entry(0)?.base_score }
+    }
+
+    fn tokens_so_far(&self) -> u64 {
+        let profile = self.profile();
+        if profile.has_rollouts { self.history.rollout_tokens() } else { self.step() * profile.tokens_per_step() }
+    }
+
+    /// As the latest step counted them, or else as the profile has them.
+    fn tokens_per_step(&self) -> u64 {
+        let counted = self.history.entries().last().and_then(|entry| entry.rollouts.as_ref());
+        counted.map_or(self.profile().tokens_per_step(), |stats| stats.tokens)
+    }
+
+    pub(super) fn report_base_score(&mut self) {
+        if let (Some(score), Some(rollouts)) = (self.head_score(), &self.progress.scored_rollouts) {
+            self.progress.latest_valid = Some(score);
+            self.emit(Event::BaseScored { score, rollouts: rollouts.stats.clone() });
+        }
     }
 
     /// Records the step that led to the head. Only now are its moves and its held-out score known.
@@ -36,46 +75,67 @@ impl StateMachine {
         let objective = &profile.objective;
         let cost = entry.cost;
         let head = self.workers.values().find_map(|worker| worker.head_report).unwrap_or_default();
+        let scored_rollouts = self.progress.scored_rollouts.as_ref();
         let metrics = Metrics {
             step: entry.to.step,
-            tokens: entry.to.step * profile.tokens_per_step(),
+            steps: self.steps(),
+            tokens: self.tokens_so_far(),
             seconds: cost.total,
-            train: objective.mean(objective.total_of_pairs(entry.objective_sum, entry.pairs.into())),
-            valid: self.progress.score.map(|total| objective.mean(total)),
+            train: objective.mean(self.total_of(entry.objective_sum, entry.pairs, entry.rollouts.as_ref())),
+            valid: self.head_score(),
+            base_valid: entry.base_score,
             valid_terms: self.progress.score.map(|total| total.count),
-            tokens_per_second: profile.tokens_per_step() as f64 / cost.step.max(1e-9),
+            tokens_per_second: self.tokens_per_step() as f64 / cost.step.max(1e-9),
+            step_seconds: cost.step,
             workers: cost.workers.into(),
             moved_up: head.moved_up,
             moved_down: head.moved_down,
             non_zero_fitness: entry.non_zero as f64 / f64::from(entry.pairs),
-            schedule: profile.schedule.at(entry.from.step, profile.steps).into(),
+            schedule: profile.schedule.at(entry.from.step, self.steps()).into(),
             forward_seconds: cost.forward,
             wait_seconds: (cost.step - cost.forward - cost.update).max(0.0),
             update_seconds: cost.update,
+            rollouts: entry.rollouts.clone(),
+            valid_rollouts: scored_rollouts.map(|it| it.stats.clone()),
+            kl_from_base: scored_rollouts.and_then(|it| it.kl_from_base),
         };
         self.progress.latest_train = Some(metrics.train);
         self.progress.latest_valid = metrics.valid.or(self.progress.latest_valid);
-        self.record(Record::Metrics(metrics));
+        self.record(Record::Metrics(metrics.into()));
     }
 
     pub(super) fn report_summary(&mut self, weights_hash: String) {
         let profile = self.profile();
-        let tokens = profile.steps * profile.tokens_per_step();
+        let tokens = self.tokens_so_far();
         let seconds = self.history.seconds() + self.now - self.progress.step_began;
+        let mut facts = self.rollout_facts();
+        facts.extend(self.plan.spec.summary_facts.clone());
         let summary = Summary {
-            steps: profile.steps,
+            steps: self.step(),
             tokens,
             seconds,
             tokens_per_second: tokens as f64 / seconds.max(1e-9),
             objective: profile.objective.clone(),
             valid: profile.objective.mean(self.progress.score.unwrap_or_default()),
             weights_hash,
-            facts: self.plan.spec.summary_facts.clone(),
+            facts,
             settings: profile.settings.clone(),
             workers: self.worker_statuses(),
         };
         self.plan.finished = Some(summary.clone());
-        self.record(Record::Summary(summary));
+        self.record(Record::Summary(summary.into()));
+    }
+
+    /// The keys that only the summary of a run with rollouts has.
+    fn rollout_facts(&self) -> JsonObject {
+        let Some(scored) = &self.progress.scored_rollouts else { return JsonObject::new() };
+        let steps = || self.history.entries().iter().filter_map(|entry| entry.rollouts.as_ref());
+        JsonObject::from([
+            (self.profile().objective.base_key(), self.base_score().into()),
+            ("kl_from_base".into(), scored.kl_from_base.into()),
+            ("rollouts".into(), steps().map(|stats| stats.rollouts).sum::<u64>().into()),
+            ("skipped".into(), steps().map(|stats| stats.skipped).sum::<u64>().into()),
+        ])
     }
 
     /// Tokens a second, from the speeds that the workers measured for themselves.
@@ -86,7 +146,8 @@ impl StateMachine {
         let copies = if ready().count() > 1 { 1.0 + self.options.audit } else { 1.0 };
         let granule_time =
             ready().map(|worker| self.plan.job_time(RoundKind::Evaluate, 1, worker)).fold(f64::INFINITY, f64::min);
-        let step_time = overhead + copies * (f64::from(self.profile().pairs) / pairs_per_second).max(granule_time);
+        let pairs = f64::from(self.profile().pairs) + ready().map(|worker| worker.overhead_pairs).sum::<f64>();
+        let step_time = overhead + copies * (pairs / pairs_per_second).max(granule_time);
         self.profile().tokens_per_step() as f64 / step_time
     }
 
@@ -105,14 +166,15 @@ impl StateMachine {
             None => self.step(),
         };
         let tokens_per_second = match self.progress.step_time {
-            Some(step_time) if phase == "training" => profile.tokens_per_step() as f64 / step_time.0,
+            Some(step_time) if phase == "training" => self.tokens_per_step() as f64 / step_time.0,
             _ => 0.0,
         };
         let update = if self.group.is_live() { UpdateMode::AllReduce } else { UpdateMode::Broadcast };
         let mut status = Status {
             phase: phase.into(),
             step,
-            steps: profile.steps,
+            steps: finished.map_or(self.steps(), |summary| summary.steps),
+            round: self.round_status(),
             tokens_per_second,
             update: update.to_string(),
             workers: self.worker_statuses(),
@@ -129,7 +191,7 @@ impl StateMachine {
     }
 
     fn worker_statuses(&self) -> Vec<WorkerStatus> {
-        let tokens_per_pair = self.profile().costs.tokens_per_pair as f64;
+        let tokens_per_pair = self.tokens_per_step() as f64 / f64::from(self.profile().pairs);
         let describe = |worker: &Worker| WorkerStatus {
             name: worker.name.clone(),
             device: worker.device.clone(),

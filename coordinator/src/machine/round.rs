@@ -1,7 +1,7 @@
 //! One kind of work at the head, cut into shards, and the answers so far.
 
-use brood_es::{CheckedAdvantages, PairRange, Total};
-use brood_proto::wire::Bytes;
+use brood_es::{CheckedAdvantages, JsonObject, PairRange, Total};
+use brood_proto::wire::{Bytes, RolloutStats};
 
 use super::WorkerId;
 
@@ -24,14 +24,18 @@ pub(super) struct ShardId {
     pub shard: usize,
 }
 
-/// A shard's result. It is a pure function of the shard, so honest workers give equal ones.
+/// A shard's result. Without rollouts it is a pure function of the shard, so honest workers give equal ones.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Answer {
     Evaluation {
         advantages: CheckedAdvantages<Bytes>,
         objective_sum: f64,
+        rollouts: Unaudited<Option<Box<Rollouts>>>,
     },
-    Score(Total),
+    Score {
+        total: Total,
+        rollouts: Unaudited<Option<Box<Rollouts>>>,
+    },
     /// Of a task without snapshots, both `state` and `model` are empty.
     Snapshot {
         state: Bytes,
@@ -41,10 +45,31 @@ pub(super) enum Answer {
     VotesChecksum(u64),
 }
 
+/// What a worker tells of a shard's rollouts, besides what reaches the weights.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Rollouts {
+    pub stats: RolloutStats,
+    /// Lines for `rollouts.jsonl`.
+    pub shown: Vec<JsonObject>,
+    pub kl_from_base: Option<f64>,
+}
+
+/// A part of an answer that is only reported, and may differ between any two workers. A reward may log its own time.
+#[derive(Clone, Debug)]
+pub(super) struct Unaudited<T>(pub T);
+
+impl<T> PartialEq for Unaudited<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Shard {
     pub items: PairRange,
     pub audited: bool,
+    /// Honest workers may differ on it, so its first answer counts.
+    pub may_differ: bool,
     /// The answers that settle it: one, two if it is audited, three if those two differ.
     pub needed: usize,
     /// The workers that owe an answer.
@@ -58,7 +83,7 @@ impl Shard {
     }
 
     pub fn is_disputed(&self) -> bool {
-        self.answers.windows(2).any(|two| two[0].1 != two[1].1)
+        !self.may_differ && self.answers.windows(2).any(|two| two[0].1 != two[1].1)
     }
 }
 
@@ -104,5 +129,21 @@ impl Round {
         let mut shards: Vec<&Shard> = self.shards.iter().collect();
         shards.sort_by_key(|shard| shard.items);
         shards.into_iter().map(|shard| &shard.answers[0].1)
+    }
+
+    /// Those of all shards of a settled round together, if its task has any.
+    pub fn rollouts(&self) -> Option<Rollouts> {
+        let mut all: Option<Rollouts> = None;
+        for answer in self.answers() {
+            if let Answer::Evaluation { rollouts, .. } | Answer::Score { rollouts, .. } = answer
+                && let Unaudited(Some(rollouts)) = rollouts
+            {
+                let all = all.get_or_insert_default();
+                all.stats.merge(&rollouts.stats);
+                all.shown.extend_from_slice(&rollouts.shown);
+                all.kl_from_base = all.kl_from_base.or(rollouts.kl_from_base);
+            }
+        }
+        all
     }
 }

@@ -39,6 +39,8 @@ pub(super) enum Job {
 /// An order that has not been answered.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct PendingOrder {
+    /// That of its `Work`, counted from 1.
+    pub number: u64,
     /// The state that it leaves the worker in.
     pub step: u64,
     /// Whether it carries an update.
@@ -49,6 +51,13 @@ pub(super) struct PendingOrder {
     pub estimate: Seconds,
     /// Its answer no longer counts.
     pub stale: bool,
+    /// The worker has been told that the job is not wanted.
+    pub cancelled: bool,
+    /// The worker has been asked to shorten the job, and has yet to say by how much.
+    pub shortening: bool,
+    /// The items that the worker has said are started, and finished.
+    pub started: usize,
+    pub finished: usize,
 }
 
 /// What a worker has reported of the head.
@@ -81,6 +90,10 @@ pub(super) struct Worker {
     pub instance: u64,
     pub stage: Stage,
     pub last_heard: Seconds,
+    /// When its device last told how far a job was.
+    pub last_progress: Seconds,
+    /// The number of its latest `Work`.
+    pub last_work: u64,
     pub queue: VecDeque<PendingOrder>,
     /// When it could start on the first order in its queue.
     pub busy_since: Seconds,
@@ -93,6 +106,10 @@ pub(super) struct Worker {
     pub pair_time: Estimate,
     /// The pairs that its device runs at once.
     pub granule: u32,
+    /// What every shard costs it besides its pairs, as a number of them.
+    pub overhead_pairs: f64,
+    /// What it has learned by opening the model of a calibration.
+    pub facts: String,
     /// What a step costs it whatever its share: the update and the wire.
     pub overhead: Estimate,
     /// The run has paused once for it to restore a snapshot, and it has evaluated nothing since.
@@ -134,6 +151,11 @@ impl Worker {
         self.lateness(now) > 0.0
     }
 
+    /// What a shard of so many `pairs` costs it, in units of `pair_time`.
+    pub fn cost_in_pairs(&self, pairs: usize) -> f64 {
+        pairs.next_multiple_of(self.granule as usize) as f64 + self.overhead_pairs
+    }
+
     /// The time until its queue should be done.
     pub fn backlog(&self, now: Seconds) -> Seconds {
         let spent = self.queue.front().map_or(0.0, |front| front.estimate.min(now - self.busy_since));
@@ -166,5 +188,6 @@ impl Worker {
     pub fn extend_deadlines(&mut self, gap: Seconds) {
         self.last_heard += gap;
         self.busy_since += gap;
+        self.last_progress += gap;
     }
 }

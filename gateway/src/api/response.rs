@@ -34,8 +34,22 @@ struct Envelope {
     /// The step of a run's model. The fingerprint repeats it, for clients that keep only OpenAI's fields.
     #[serde(skip_serializing_if = "Option::is_none")]
     step: Option<u64>,
+    /// Set once the weights of a later step have written some of the answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_step: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     system_fingerprint: Option<String>,
+}
+
+impl Envelope {
+    fn note_step(&mut self, step: Option<u64>) {
+        if let (Some(first), Some(last)) = (self.step, step)
+            && last > self.last_step.unwrap_or(first)
+        {
+            self.last_step = step;
+            self.system_fingerprint = Some(format!("step-{first}-to-{last}"));
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -102,7 +116,15 @@ impl ResponseWriter {
         let model = parsed.request.model.clone();
         Self {
             endpoint,
-            envelope: Envelope { id, object, created: unix_seconds(), model, step: None, system_fingerprint: None },
+            envelope: Envelope {
+                id,
+                object,
+                created: unix_seconds(),
+                model,
+                step: None,
+                last_step: None,
+                system_fingerprint: None,
+            },
             streams,
             logprobs: parsed.request.top_logprobs.is_some(),
             token_ids: parsed.return_token_ids,
@@ -176,6 +198,7 @@ impl ResponseWriter {
     fn choice<'a>(&mut self, index: usize, tokens: &'a [Token], finish_reason: Option<&'static str>) -> Choice<'a> {
         self.usage.completion_tokens += tokens.len();
         self.usage.total_tokens += tokens.len();
+        self.envelope.note_step(tokens.last().and_then(|token| token.step));
         self.offsets.resize(self.offsets.len().max(index + 1), None);
         let role = self.offsets[index].is_none().then_some("assistant");
         let offset = self.offsets[index].get_or_insert(0);

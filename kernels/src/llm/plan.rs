@@ -173,7 +173,7 @@ impl Plan {
 
 impl Program {
     /// The running weights, and the base and the deltas of those that are tuned.
-    pub(crate) fn weight_bytes(&self) -> usize {
+    pub fn weight_bytes(&self) -> usize {
         let vectors = self.vectors.iter().map(|vector| size_of_val(&vector[..]));
         let tuned = self.tuned.keys().map(|&index| &self.matrices[index]);
         let tuning = tuned.map(|own| own.rows * own.columns * (own.values.dtype().bytes() + size_of::<i16>()));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Sampling;
 use super::sequence::{check_prompt, check_sampling};
 use crate::engine::Limits;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::text::{Prompt, Vocabulary};
 
@@ -49,6 +49,21 @@ impl Reader {
     /// The ids of a prompt that the model can read.
     pub fn prompt_ids(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         let ids = self.vocabulary.encode(prompt)?;
+        check_prompt(&ids, self.limits).map(|()| ids)
+    }
+
+    /// The same for a rollout, whose context no option can stretch.
+    pub fn rollout_ids(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        let context = self.limits.context;
+        let too_long = |len: String| {
+            Error::Input(format!(
+                "the prompt has {len} tokens, and the model's context holds {context} with its answer; shorten it"
+            ))
+        };
+        let ids = self.vocabulary.encode_within(prompt, context)?.ok_or_else(|| too_long(format!("over {context}")))?;
+        if ids.len() >= context {
+            return Err(too_long(ids.len().to_string()));
+        }
         check_prompt(&ids, self.limits).map(|()| ids)
     }
 

@@ -50,7 +50,7 @@ impl Tuner {
         let sampling = Sampling { max_tokens: new_tokens, temperature: 0.0, ignore_eos: true, ..Sampling::default() };
         // The reward is the sum of an answer's ids. The first member's also gets 1, so that nearly every pair votes.
         let mut advantages = vec![1; pairs as usize];
-        let _ = self.generate(&rollouts, &sampling, 0, &mut |answers, _| {
+        let _ = self.generate(&rollouts, &sampling, 0, &mut |answers, _, _| {
             for answer in answers {
                 let reward = answer.token_ids.iter().fold(0, |sum: i32, &id| sum.wrapping_add(id as i32)) % 1000;
                 advantages[answer.index / 2] += if answer.index % 2 == 0 { reward } else { -reward };

@@ -8,6 +8,7 @@ mod base;
 mod bench;
 mod divergence;
 mod export;
+mod inspect;
 mod recipe;
 mod rollouts;
 
@@ -21,8 +22,9 @@ pub use brood_kernels::llm::{MAX_PAIRS, Member, Traffic, TunedMatrix, Update};
 pub use self::base::Base;
 pub use self::bench::{StepTiming, StepWorkload};
 use self::divergence::Probe;
+pub use self::inspect::{Inspection, inspect};
 pub use self::recipe::{Recipe, default_population};
-pub use self::rollouts::{Answer, Rollout, common_prefix};
+pub use self::rollouts::{Answer, Queue, Rollout, common_prefix};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::{self, Decoder, LoadOptions, PoolSize};
 use crate::error::{Error, Result};

@@ -48,8 +48,17 @@ pub fn common_prefix<'a>(prompts: impl IntoIterator<Item = &'a [u32]>) -> usize 
     common.map_or(0, <[u32]>::len)
 }
 
+/// Rollouts are started in their order.
+#[derive(Clone, Copy, Debug)]
+pub struct Queue {
+    /// How many have been.
+    pub started: usize,
+    /// None from this one on will be. The caller may lower it.
+    pub end: usize,
+}
+
 /// Called after each pass with the answers that it finished, and with the decoder for the caller's own slots.
-pub type AfterPass<'a> = dyn FnMut(Vec<Answer>, &mut dyn Decoder) -> ControlFlow<()> + 'a;
+pub type AfterPass<'a> = dyn FnMut(Vec<Answer>, &mut Queue, &mut dyn Decoder) -> ControlFlow<()> + 'a;
 
 impl Tuner {
     /// How many rollouts of so many tokens in all run at once. It is at least 1.
@@ -111,9 +120,10 @@ impl Tuner {
     ) -> Result<ControlFlow<()>> {
         // The text and the ids of each rollout that has been added.
         let mut made: Vec<(String, Vec<u32>)> = Vec::with_capacity(rollouts.len());
-        let mut unfinished = rollouts.len();
-        while unfinished > 0 {
-            for rollout in rollouts[made.len()..].iter().take(scheduler.free_slots()) {
+        let mut queue = Queue { started: 0, end: rollouts.len() };
+        let mut ended = 0;
+        while ended < queue.end.clamp(made.len(), rollouts.len()) {
+            for rollout in rollouts.iter().take(queue.end).skip(made.len()).take(scheduler.free_slots()) {
                 sampling.seed = Some(rollout.seed);
                 let start = RolloutStart { prefix: prefix.clone(), member: rollout.member };
                 scheduler.add(Request { rollout: Some(start), ..Request::new(&rollout.prompt, &sampling) })?;
@@ -139,8 +149,9 @@ impl Tuner {
                     Event::CachedTokens(_) | Event::TopLogprobs(_) => {}
                 }
             }
-            unfinished -= finished.len();
-            if after_pass(finished, &mut self.engine).is_break() {
+            ended += finished.len();
+            queue.started = made.len();
+            if after_pass(finished, &mut queue, &mut self.engine).is_break() {
                 return Ok(ControlFlow::Break(()));
             }
         }

@@ -193,7 +193,7 @@ fn answers(tuner: &mut Tuner, rollouts: &[Rollout], prefix_tokens: usize) -> Vec
     let mut sampling = Sampling::default();
     (sampling.max_tokens, sampling.temperature, sampling.stop_ids) = (6, 0.8, (0..12).collect());
     let mut all = Vec::new();
-    let flow = tuner.generate(rollouts, &sampling, prefix_tokens, &mut |finished, _| {
+    let flow = tuner.generate(rollouts, &sampling, prefix_tokens, &mut |finished, _, _| {
         all.extend(finished);
         ControlFlow::Continue(())
     });
@@ -271,7 +271,7 @@ pub fn rollouts_share_their_prefix_and_run_in_waves(device: &Device) {
         let mut greedy = Sampling::default();
         (greedy.max_tokens, greedy.temperature, greedy.ignore_eos) = (4, 0.0, true);
         let mut found = Vec::new();
-        let _ = tuner.generate(&rollouts[5..], &greedy, 21, &mut |finished, _| {
+        let _ = tuner.generate(&rollouts[5..], &greedy, 21, &mut |finished, _, _| {
             found.extend(finished.into_iter().flat_map(|answer| answer.token_ids));
             ControlFlow::Continue(())
         });

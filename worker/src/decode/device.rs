@@ -22,13 +22,13 @@ const CPU_PREFILL_BUDGET: usize = 64;
 #[derive(Default)]
 pub(super) struct DecodeLoop {
     /// By the number of their version.
-    batches: BTreeMap<u64, Batch>,
+    batches: BTreeMap<u64, (Batch, Box<dyn Decoder>)>,
     /// Made since the last handoff.
     output: Vec<ProgressEntry>,
 }
 
-struct Batch {
-    decoder: Box<dyn Decoder>,
+/// The requests for one model. Its decoder is lent to it for each call.
+pub(super) struct Batch {
     vocabulary: Arc<Vocabulary>,
     scheduler: Scheduler,
     /// A copy's batch is dropped when it is empty.
@@ -59,7 +59,7 @@ impl DecodeLoop {
     /// Holds a model for as long as the worker lives.
     pub fn add_resident(&mut self, model: Model) -> Version {
         let version = Version::of(&model);
-        self.batches.insert(version.number, Batch::new(model, true));
+        self.batches.insert(version.number, Batch::of(model, true));
         version
     }
 
@@ -69,67 +69,76 @@ impl DecodeLoop {
         // Even after a panic, or the session would go on taking requests that nobody decodes.
         handoff.close();
         result.unwrap_or_else(|panic| resume_unwind(panic))?;
-        self.batches.values_mut().for_each(|batch| batch.cancel(|_| true));
+        self.batches.values_mut().for_each(|(batch, decoder)| batch.cancel(None, decoder.as_mut()));
         self.output.clear();
         Ok(())
     }
 
     fn work(&mut self, handoff: &Handoff) -> Result<(), Error> {
         loop {
-            self.batches.retain(|_, batch| batch.resident || !batch.is_idle());
-            let idle = self.batches.values().all(Batch::is_idle);
+            self.batches.retain(|_, (batch, _)| batch.resident || !batch.is_idle());
+            let idle = self.batches.values().all(|(batch, _)| batch.is_idle());
             let Some(inbox) = handoff.swap(&mut self.output, idle) else { return Ok(()) };
             for id in inbox.cancelled {
-                self.batches.values_mut().for_each(|batch| batch.cancel(|choice| choice.request == id));
+                self.batches.values_mut().for_each(|(batch, decoder)| batch.cancel(Some(id), decoder.as_mut()));
             }
             inbox.requests.into_iter().try_for_each(|prepared| self.accept(prepared))?;
-            for batch in self.batches.values_mut().filter(|batch| !batch.is_idle()) {
-                batch.admit(&mut self.output);
-                batch.step(&mut self.output)?;
+            for (batch, decoder) in self.batches.values_mut().filter(|(batch, _)| !batch.is_idle()) {
+                batch.step(decoder.as_mut(), &mut self.output)?;
             }
         }
     }
 
     fn accept(&mut self, prepared: PreparedRequest) -> Result<(), Error> {
-        let PreparedRequest { id, version, starts, n, sampling, top_logprobs } = prepared;
-        let batch = match self.batches.entry(version.number) {
+        let (batch, _) = match self.batches.entry(prepared.version.number) {
             Entry::Occupied(found) => found.into_mut(),
             Entry::Vacant(vacant) => {
-                let (_, open) = version.copy.expect("only a copy's batch is ever dropped");
-                vacant.insert(Batch::new(open(RUN_SLOTS).map_err(|error| Error::Failure(error.to_string()))?, false))
+                let open = prepared.version.copy.as_ref().expect("only a copy's batch is ever dropped");
+                vacant.insert(Batch::of(open(RUN_SLOTS).map_err(|error| Error::Failure(error.to_string()))?, false))
             }
         };
-        for (start, first) in starts.into_iter().zip((0..).map(|prompt| prompt * n)) {
-            let ids: Arc<[u32]> = start.prompt_ids[..].into();
-            let choice = |place| Choice { request: id, index: first + place, place, top_logprobs };
-            batch.waiting.extend((0..n).map(|place| (choice(place), ids.clone(), sampling.clone())));
-            self.output.push(response(id, first, generate_response::Kind::Start(start)));
-        }
+        batch.accept(prepared, &mut self.output);
         Ok(())
     }
 }
 
 impl Batch {
-    fn new(model: Model, resident: bool) -> Self {
-        let is_on_cpu = !is_on_gpu(&model);
+    fn of(model: Model, resident: bool) -> (Self, Box<dyn Decoder>) {
+        let is_on_gpu = is_on_gpu(&model);
         let (decoder, vocabulary) = into_parts(model);
         let scheduler = Scheduler::new(decoder.as_ref(), vocabulary.clone());
-        let scheduler = if is_on_cpu { scheduler.with_prefill_budget(CPU_PREFILL_BUDGET) } else { scheduler };
-        Self { decoder, vocabulary, scheduler, resident, waiting: VecDeque::new(), running: BTreeMap::new() }
+        (Self { resident, ..Self::new(scheduler, vocabulary, is_on_gpu) }, decoder)
     }
 
-    fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty()
+    pub fn new(scheduler: Scheduler, vocabulary: Arc<Vocabulary>, is_on_gpu: bool) -> Self {
+        let scheduler = if is_on_gpu { scheduler } else { scheduler.with_prefill_budget(CPU_PREFILL_BUDGET) };
+        Self { vocabulary, scheduler, resident: true, waiting: VecDeque::new(), running: BTreeMap::new() }
     }
 
-    fn cancel(&mut self, is_cancelled: impl Fn(&Choice) -> bool) {
-        self.waiting.retain(|(choice, ..)| !is_cancelled(choice));
-        for (sequence_id, _) in self.running.extract_if(.., |_, choice| is_cancelled(choice)) {
-            self.scheduler.cancel(sequence_id, self.decoder.as_mut());
+    pub fn accept(&mut self, prepared: PreparedRequest, output: &mut Vec<ProgressEntry>) {
+        let PreparedRequest { id, starts, n, sampling, top_logprobs, .. } = prepared;
+        for (start, first) in starts.into_iter().zip((0..).map(|prompt| prompt * n)) {
+            let ids: Arc<[u32]> = start.prompt_ids[..].into();
+            let choice = |place| Choice { request: id, index: first + place, place, top_logprobs };
+            self.waiting.extend((0..n).map(|place| (choice(place), ids.clone(), sampling.clone())));
+            output.push(response(id, first, generate_response::Kind::Start(start)));
         }
     }
 
-    fn admit(&mut self, output: &mut Vec<ProgressEntry>) {
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// One request, or with `None` all of them.
+    pub fn cancel(&mut self, request: Option<u64>, decoder: &mut dyn Decoder) {
+        let is_cancelled = |choice: &Choice| request.is_none_or(|request| choice.request == request);
+        self.waiting.retain(|(choice, ..)| !is_cancelled(choice));
+        for (sequence_id, _) in self.running.extract_if(.., |_, choice| is_cancelled(choice)) {
+            self.scheduler.cancel(sequence_id, decoder);
+        }
+    }
+
+    fn admit(&mut self, decoder: &mut dyn Decoder, output: &mut Vec<ProgressEntry>) {
         while self.scheduler.free_slots() > 0
             && let Some((choice, ids, sampling)) = self.waiting.pop_front()
         {
@@ -141,16 +150,18 @@ impl Batch {
                 Ok(sequence_id) => drop(self.running.insert(sequence_id, choice)),
                 Err(error) => {
                     output.push(entry(choice.request, progress_entry::Kind::Refused(error.to_string())));
-                    self.cancel(|other| other.request == choice.request);
+                    self.cancel(Some(choice.request), decoder);
                 }
             }
         }
     }
 
-    fn step(&mut self, output: &mut Vec<ProgressEntry>) -> Result<(), Error> {
-        let events = match self.scheduler.step(self.decoder.as_mut()) {
+    /// Admits what there are slots for, and takes one forward pass.
+    pub fn step(&mut self, decoder: &mut dyn Decoder, output: &mut Vec<ProgressEntry>) -> Result<(), Error> {
+        self.admit(decoder, output);
+        let events = match self.scheduler.step(decoder) {
             Ok(events) => events,
-            Err(error) => return self.fail(&error.to_string(), output),
+            Err(error) => return self.fail(&error.to_string(), decoder, output),
         };
         let mut likeliest = Vec::new();
         for (sequence_id, event) in events {
@@ -168,7 +179,14 @@ impl Batch {
                 }
                 Event::Token(brood_models::Token { id, logprob, text, .. }) => {
                     let likeliest = std::mem::take(&mut likeliest);
-                    generate_response::Kind::Token(wire::Token { id, logprob, text, bytes: spell(id), likeliest })
+                    generate_response::Kind::Token(wire::Token {
+                        id,
+                        logprob,
+                        text,
+                        bytes: spell(id),
+                        likeliest,
+                        step: None,
+                    })
                 }
                 Event::End(reason) => {
                     self.running.remove(&sequence_id);
@@ -183,17 +201,16 @@ impl Batch {
     }
 
     /// The scheduler has ended every sequence that had a slot.
-    fn fail(&mut self, cause: &str, output: &mut Vec<ProgressEntry>) -> Result<(), Error> {
+    fn fail(&mut self, cause: &str, decoder: &mut dyn Decoder, output: &mut Vec<ProgressEntry>) -> Result<(), Error> {
         // A step may fail for want of memory, and then the next request can do well. A lost device fails every one.
         let mut probe = Sampling::default();
         probe.max_tokens = 1;
-        let tried =
-            self.scheduler.add(Request::new(&[0], &probe)).and_then(|_| self.scheduler.step(self.decoder.as_mut()));
+        let tried = self.scheduler.add(Request::new(&[0], &probe)).and_then(|_| self.scheduler.step(decoder));
         tried.map_err(|_| Error::Failure(format!("the device can no longer decode: {cause}")))?;
         tracing::warn!("a step of decoding failed: {cause}");
         while let Some(&Choice { request, .. }) = self.running.values().next() {
             output.push(entry(request, progress_entry::Kind::Failed(cause.into())));
-            self.cancel(|choice| choice.request == request);
+            self.cancel(Some(request), decoder);
         }
         Ok(())
     }
@@ -231,16 +248,15 @@ mod tests {
     /// Two slots, and a request for each of these prompt lengths. Returns the first `steps` steps' entries.
     fn run(room: usize, lengths: &[usize], steps: usize) -> Result<Vec<ProgressEntry>, Error> {
         let model = crate::egg::loader(State::initial(Shape::new(32, 1).unwrap(), 0).model())(2).unwrap();
-        let mut batch = Batch::new(model, true);
+        let (mut batch, decoder) = Batch::of(model, true);
         let mut output = Vec::new();
-        batch.decoder = Box::new(OutOfMemory(batch.decoder, room));
+        let mut decoder = OutOfMemory(decoder, room);
         for (request, &length) in (0..).zip(lengths) {
             let choice = Choice { request, index: 0, place: 0, top_logprobs: None };
             batch.waiting.push_back((choice, vec![1; length].into(), Arc::default()));
         }
         for _ in 0..steps {
-            batch.admit(&mut output);
-            batch.step(&mut output)?;
+            batch.step(&mut decoder, &mut output)?;
         }
         Ok(output)
     }

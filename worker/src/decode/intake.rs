@@ -26,7 +26,7 @@ pub(super) fn prepare(id: u64, request: GenerateRequest, sources: &Sources) -> R
     let n = request.choices_each();
     let top_logprobs = request.top_logprobs;
     version.reader.check(&sampling).map_err(|error| error.to_string())?;
-    let step = version.copy.as_ref().map(|(step, _)| *step);
+    let step = version.step;
     let ids_only = !version.reader.has_text();
     let mut starts = Vec::new();
     let mut tokens = 0;

@@ -7,6 +7,7 @@ mod device;
 mod handoff;
 mod intake;
 mod session;
+mod shared;
 mod weights;
 
 use std::sync::{Arc, mpsc};
@@ -19,8 +20,9 @@ use brood_proto::{Error, Stop};
 
 use self::device::DecodeLoop;
 use self::session::Sessions;
+pub(crate) use self::shared::SharedDecoding;
 pub use self::weights::{ModelLoader, WeightStore};
-use self::weights::{Source, Sources};
+use self::weights::{Source, Sources, Version};
 use crate::session::{Exit, Options};
 
 /// The least time between two reports. What is made meanwhile travels in one, and a token waits no longer than this.
@@ -48,12 +50,15 @@ pub enum Served {
         /// Decode only with what other threads leave of a core.
         low_priority: bool,
     },
+    /// The model that a tuning run has ended on, as [`LIVE`].
+    #[allow(missing_docs)]
+    FinishedRun { model: Model, step: u64 },
 }
 
 /// Decodes for a coordinator on this thread, reconnecting as needed. Once `stop` is cancelled it takes no more
 /// requests, and has `drain_timeout` to finish those that it holds.
 pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: &Stop) -> Result<Exit, Error> {
-    let serves_run = matches!(served, Served::Run { .. });
+    let serves_run = !matches!(served, Served::Models { .. });
     let low_priority = matches!(served, Served::Run { low_priority: true, .. });
     let logs_reconnects = matches!(served, Served::Models { local: false, .. });
     let mut device = DecodeLoop::default();
@@ -62,6 +67,11 @@ pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: 
         Served::Run { store, .. } => {
             sources.insert(LIVE.into(), Source::WeightStore(store));
             (RUN_SLOTS, "CPU".to_owned())
+        }
+        Served::FinishedRun { model, step } => {
+            let described = (Reader::of(&model).slots(), device_name(&model).to_owned());
+            sources.insert(LIVE.into(), Source::Resident(Version { step: Some(step), ..device.add_resident(model) }));
+            described
         }
         Served::Models { models, .. } => {
             let first = models.first().ok_or_else(|| Error::Usage("a decode worker needs a model".into()))?;

@@ -98,6 +98,7 @@ impl Sessions {
             let pause = match end {
                 SessionEnd::Finished => return Ok(Exit::Finished),
                 SessionEnd::Fatal(error) => return Err(error),
+                SessionEnd::BadInput(reason) | SessionEnd::Aborted(reason) => return Ok(Exit::BadInput(reason)),
                 SessionEnd::Lost(cause) if !self.stop.is_cancelled() => backoff.pause(&self.options, log_as, &cause)?,
                 SessionEnd::Lost(_) | SessionEnd::Stopped => return Ok(Exit::Stopped),
             };

@@ -19,19 +19,25 @@ pub(super) struct Version {
     /// Sequences are batched together if they have the same.
     pub number: u64,
     pub reader: Reader,
-    /// For a copy of a run's weights: their step, and how to open them.
-    pub copy: Option<(u64, ModelLoader)>,
+    /// For a run's weights.
+    pub step: Option<u64>,
+    /// For a copy of them: how to open it.
+    pub copy: Option<ModelLoader>,
 }
 
 impl Version {
     pub fn of(model: &Model) -> Self {
+        Self::new(Reader::of(model))
+    }
+
+    pub fn new(reader: Reader) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        Self { number: COUNT.fetch_add(1, Relaxed), reader: Reader::of(model), copy: None }
+        Self { number: COUNT.fetch_add(1, Relaxed), reader, step: None, copy: None }
     }
 
     fn copied(step: u64, loader: ModelLoader) -> brood_models::Result<Self> {
         let version = Self::of(&loader(RUN_SLOTS)?);
-        Ok(Self { copy: Some((step, loader)), ..version })
+        Ok(Self { step: Some(step), copy: Some(loader), ..version })
     }
 }
 

@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 
 use brood_corpus::{Corpus, Split, Watch};
 use brood_egg::loss::SCORE_WINDOW;
-use brood_egg::{Settings, Shard, State};
-use brood_es::{Applied, Fitness, PairRange, StepSeed, Total};
+use brood_egg::{Settings, State};
+use brood_es::{Advantages, Applied, Fitness, PairRange, StepSeed};
 use brood_kernels::{Device, Error, Result, Text, Trainer, Votes};
 use brood_models::{Prompt, Sampling, internal as models};
-use brood_proto::wire::Sample;
+use brood_proto::wire::{EvaluateResult, Sample, ScoreResult};
 
-use super::{Evaluation, Sampler, Snapshot, Speed, SplitUpdate, Task, TaskSpec};
+use super::{Position, Sampler, Shard, Snapshot, Speed, SplitUpdate, Task, TaskResult, TaskSpec};
 use crate::decode::ModelLoader;
+use crate::monitor::Monitor;
 use crate::orders::from_device;
 
 const PROMPT_BYTES: usize = 48;
@@ -76,14 +77,14 @@ pub struct EggTask {
 }
 
 impl EggTask {
-    pub(super) fn on(device: &Device, spec: TaskSpec<'_>) -> Result<Self> {
+    pub(super) fn on(device: &Device, spec: &TaskSpec<'_>) -> Result<Self> {
         let granule = if device.is_gpu() { device.granule().max(1) } else { 1 };
         Self::new(spec, granule, |state| device.trainer(state))
     }
 
     /// `trainer` is given the first state, and runs `granule` pairs at once.
     pub fn new(
-        spec: TaskSpec<'_>,
+        spec: &TaskSpec<'_>,
         granule: u32,
         trainer: impl FnOnce(&State) -> Result<Box<dyn Trainer>>,
     ) -> Result<Self> {
@@ -97,9 +98,22 @@ impl EggTask {
         Ok(Self { trainer: trainer(&first)?, untouched: Some(first.digest()), granule, settings, texts })
     }
 
+    fn run_pairs(&mut self, seed: StepSeed, pairs: PairRange) -> Result<brood_egg::Evaluation> {
+        let shard = brood_egg::Shard { seed, ..self.settings.shard(0, pairs) };
+        let mut is_repeat = false;
+        let evaluate = || {
+            if is_repeat {
+                self.texts.train = Arc::new(Reread(self.texts.train.clone()));
+            }
+            is_repeat = true;
+            self.trainer.evaluate(&shard, &self.texts.train)
+        };
+        self.texts.watch.read(evaluate).map_err(from_corpus)?
+    }
+
     fn time_shard(&mut self, pairs: u32) -> Result<Duration> {
         let began = Instant::now();
-        self.evaluate(StepSeed(0), PairRange::new(0, pairs))?;
+        self.run_pairs(StepSeed(0), PairRange::new(0, pairs))?;
         Ok(began.elapsed())
     }
 }
@@ -130,7 +144,7 @@ impl Task for EggTask {
     }
 
     /// Times ever larger shards. That also warms the device up, so its first real shard is not taken for overdue.
-    fn measure_speed(&mut self) -> Result<Speed> {
+    fn measure_speed(&mut self) -> TaskResult<Speed> {
         let granule = self.granule;
         let all = self.pairs();
         self.time_shard(1)?;
@@ -146,13 +160,13 @@ impl Task for EggTask {
                     took = took.min(self.time_shard(pairs)?);
                 }
                 let seconds_per_pair = took.as_secs_f64().max(1e-9) / f64::from(pairs.next_multiple_of(granule));
-                return Ok(Speed { seconds_per_pair, granule });
+                return Ok(Speed { seconds_per_pair, granule, overhead_pairs: 0.0 });
             }
             pairs = all.min(4 * pairs);
         }
     }
 
-    fn restore(&mut self, state: Option<&[u8]>) -> Result<u64> {
+    fn restore(&mut self, state: Option<&[u8]>) -> TaskResult<u64> {
         if let (Some(digest), None) = (self.untouched.take(), state) {
             return Ok(digest);
         }
@@ -161,52 +175,51 @@ impl Task for EggTask {
         Ok(state.digest())
     }
 
-    fn evaluate(&mut self, seed: StepSeed, pairs: PairRange) -> Result<Evaluation> {
-        let shard = Shard { seed, ..self.settings.shard(0, pairs) };
-        let mut is_repeat = false;
-        let evaluate = || {
-            if is_repeat {
-                self.texts.train = Arc::new(Reread(self.texts.train.clone()));
-            }
-            is_repeat = true;
-            self.trainer.evaluate(&shard, &self.texts.train)
-        };
-        let result = self.texts.watch.read(evaluate).map_err(from_corpus)??;
-        Ok(Evaluation { advantages: result.advantages, objective_sum: result.loss as f64 })
+    fn evaluate(&mut self, _: Position, shard: Shard, _: &mut Monitor<'_>) -> TaskResult<EvaluateResult> {
+        let result = self.run_pairs(shard.seed, shard.pairs)?;
+        let advantages = Advantages::encode(result.advantages).into();
+        Ok(EvaluateResult { advantages, objective_sum: result.loss as f64, ..EvaluateResult::default() })
     }
 
-    fn update(&mut self, step: u64, seed: StepSeed, fitness: &[i8], energy: u64) -> Result<Applied> {
-        self.sum_votes(seed, 0, fitness)?;
-        self.apply(step, energy)
+    fn update(&mut self, at: Position, seed: StepSeed, fitness: &Fitness) -> TaskResult<Applied> {
+        self.sum_votes(seed, 0, &fitness.values())?;
+        Ok(self.apply(at.step, fitness.energy())?)
     }
 
     fn split_update(&mut self) -> Option<&mut dyn SplitUpdate> {
         Some(self)
     }
 
-    fn snapshot(&mut self) -> Result<Snapshot> {
+    fn snapshot(&mut self) -> TaskResult<Snapshot> {
         let state = self.trainer.state()?;
         let model = state.model();
         Ok(Snapshot {
             state: state.to_bytes(),
-            digest: state.digest(),
+            digest: Some(state.digest()),
             model: models::to_bytes(&model),
             weights_hash: models::weights_hash(&model),
         })
     }
 
-    fn score(&mut self, windows: Range<usize>, stride: usize) -> Result<Total> {
+    fn score(
+        &mut self,
+        _: Position,
+        windows: Range<usize>,
+        stride: usize,
+        _: &mut Monitor<'_>,
+    ) -> TaskResult<ScoreResult> {
         let score = || {
             let text = sampled((*self.texts.held_out).as_ref(), windows.clone(), stride);
-            Ok(Total { sum: self.trainer.score(&text)? as f64, count: text.len().saturating_sub(1) as u64 })
+            let objective_sum = self.trainer.score(&text)? as f64;
+            Ok(ScoreResult { objective_sum, terms: text.len().saturating_sub(1) as u64, ..ScoreResult::default() })
         };
         self.texts.watch.read(score).map_err(from_corpus)?
     }
 
-    fn sampler(&mut self, seed: u64) -> Result<Sampler> {
+    fn sampler(&mut self, seed: u64) -> TaskResult<Option<Sampler>> {
         let state = self.trainer.state()?;
         let held_out = self.texts.held_out.clone();
-        Ok(Box::new(move || {
+        Ok(Some(Box::new(move || {
             let text = (*held_out).as_ref();
             let text = &text[(seed % text.len().saturating_sub(PROMPT_BYTES + SAMPLE_BYTES).max(1) as u64) as usize..];
             let (prompt, truth) = text.split_at(PROMPT_BYTES.min(text.len() / 2));
@@ -218,11 +231,11 @@ impl Task for EggTask {
             let text = models::generate(&state.model(), &ids, &sampling).ok()?.complete().ok()?.text;
             let [prompt, truth] = [prompt, &truth[..SAMPLE_BYTES.min(truth.len())]].map(String::from_utf8_lossy);
             Some(Sample { step: 0, prompt: prompt.into(), text, truth: truth.into() })
-        }))
+        })))
     }
 
-    fn copy_model(&mut self) -> Result<ModelLoader> {
-        Ok(loader(self.trainer.state()?.model()))
+    fn copy_model(&mut self) -> TaskResult<Option<ModelLoader>> {
+        Ok(Some(loader(self.trainer.state()?.model())))
     }
 }
 
@@ -297,11 +310,12 @@ mod tests {
         let corpus = brood_corpus::Cache::new(cache.path()).store(&[0; 100]).unwrap();
         let is_loaded_after = |history: &dyn Fn(&mut EggTask)| {
             let json = serde_json::to_string(&settings).unwrap();
-            let spec = TaskSpec { task: brood_egg::TASK, settings: &json, datasets: vec![corpus.clone(); 2] };
-            let mut task = EggTask::new(spec, 1, |_| device.trainer(&planted)).unwrap();
+            let spec =
+                TaskSpec { task: brood_egg::TASK, settings: &json, facts: "", datasets: vec![corpus.clone(); 2] };
+            let mut task = EggTask::new(&spec, 1, |_| device.trainer(&planted)).unwrap();
             history(&mut task);
             assert_eq!(task.restore(None), Ok(first));
-            task.snapshot().unwrap().digest == first
+            task.snapshot().unwrap().digest == Some(first)
         };
         assert!(!is_loaded_after(&|_| {}));
         assert!(is_loaded_after(&|task| assert!(task.apply(0, 1).is_ok())));

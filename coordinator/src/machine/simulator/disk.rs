@@ -1,6 +1,7 @@
 //! A run folder in memory, which checks all that is written to it.
 
 use brood_es::Profile;
+use brood_proto::wire::Votes;
 
 use super::scenario::Rng;
 use crate::machine::{Entry, History, Record, Snapshot};
@@ -12,11 +13,14 @@ use crate::toy;
 pub(super) struct Disk {
     /// The states of the undisturbed run.
     pub truth: Vec<u64>,
+    /// Whether there is no such run, as answers are random or the steps go by the clock. The journal then decides them.
+    pub follows_journal: bool,
     /// Whether a corrupt worker may be the only one to confirm a step, in which case nothing is promised.
     pub may_be_misled: bool,
     pub entries: Vec<Entry>,
     pub snapshots: Vec<Snapshot>,
     pub last_metrics: u64,
+    pub scored_steps: Vec<u64>,
     pub summary: Option<Summary>,
     pub rewinds: usize,
 }
@@ -44,13 +48,22 @@ impl Disk {
                 let train = toy::term(profile, evaluated) / profile.objective.scale;
                 assert_eq!(metrics.train, train, "the mean of step {head}");
                 self.last_metrics = head;
+                self.scored_steps.extend(metrics.valid.map(|_| head));
             }
             Record::Entry(entry) => {
                 assert_eq!((entry.from.step, self.last_metrics), (head, head), "a step out of order");
                 let excused = self.may_be_misled && (entry.confirmations == 1 || self.was_misled());
                 assert!(self.is_true(&entry) || excused, "step {head} was journaled from wrong weights");
+                if self.follows_journal {
+                    let fitness = entry.fitness.clone();
+                    let votes = Votes { seed: profile.step_seed(head).0, first: 0, pairs: entry.pairs, fitness };
+                    let steps = entry.steps.unwrap_or(profile.steps);
+                    self.truth.truncate(head as usize + 1);
+                    self.truth.push(toy::apply(self.truth[head as usize], toy::votes(&votes), entry.energy, steps));
+                }
                 self.entries.push(entry);
             }
+            Record::Rollouts(_) => {}
             Record::Snapshot { snapshot, .. } => {
                 assert!(profile.has_snapshots);
                 let SavedState { digest, bytes } = snapshot.state.as_ref().unwrap();
@@ -65,7 +78,7 @@ impl Disk {
                 self.last_metrics = step - 1;
                 self.rewinds += 1;
             }
-            Record::Summary(summary) => self.summary = Some(summary),
+            Record::Summary(summary) => self.summary = Some(*summary),
         }
     }
 

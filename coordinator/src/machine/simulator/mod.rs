@@ -3,8 +3,10 @@
 mod disk;
 mod faults;
 mod network;
+mod rollouts;
 mod scenario;
 mod tests;
+mod tuning_tests;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -34,6 +36,7 @@ enum SimEvent {
     // These happen on the worker of a session, so they wait while it is frozen.
     Ordered(WorkerId, order::Kind),
     Computed(WorkerId, Vec<report::Kind>),
+    Polled(WorkerId),
     Heartbeat(WorkerId),
     Closed(WorkerId),
 }
@@ -58,6 +61,12 @@ struct Simulation {
     events: Vec<(Seconds, Event)>,
     /// The parts of all-reduces that were summed again.
     checksums: usize,
+    cancelled_jobs: usize,
+    shortened_jobs: usize,
+    /// The coordinator sends one order at a time.
+    sending_until: Seconds,
+    /// With their sum.
+    latest_votes: Option<(wire::Votes, u64)>,
 }
 
 impl Simulation {
@@ -68,7 +77,8 @@ impl Simulation {
         };
         let workers: Vec<SimWorker> = scenario.step_times.iter().map(worker).collect();
         let audited = scenario.options.audit == 1.0 && workers.len() > 1;
-        let truth = toy::states(&scenario.plan.spec.profile);
+        let follows_journal = scenario.answers_differ || scenario.plan.spec.profile.time_budget.is_some();
+        let truth = if follows_journal { vec![toy::FIRST_STATE] } else { toy::states(&scenario.plan.spec.profile) };
         let may_be_misled = scenario.corruption == Some(Corruption::Weights) && !audited;
         let mut simulation = Self {
             scenario,
@@ -80,12 +90,16 @@ impl Simulation {
             machine: None,
             incarnation: 0,
             started: 0.0,
-            disk: Disk { truth, may_be_misled, ..Disk::default() },
+            disk: Disk { truth, follows_journal, may_be_misled, ..Disk::default() },
             workers,
             sessions: Vec::new(),
             collectives: BTreeMap::new(),
             events: Vec::new(),
             checksums: 0,
+            cancelled_jobs: 0,
+            shortened_jobs: 0,
+            sending_until: 0.0,
+            latest_votes: None,
         };
         simulation.at(0.0, SimEvent::Restart);
         simulation.at(0.0, SimEvent::Tick);
@@ -135,7 +149,7 @@ impl Simulation {
         self.run_until(|simulation| simulation.disk.summary.is_some());
         self.run_until(|simulation| simulation.workers.iter().all(|worker| worker.finished));
         let summary = self.disk.summary.as_ref().unwrap();
-        let truth = self.disk.truth.last().unwrap();
+        let truth = self.disk.truth[summary.steps as usize];
         assert!(summary.weights_hash == format!("{truth:064x}") || self.disk.was_misled());
         assert_eq!(self.disk.last_metrics, summary.steps);
     }
@@ -154,7 +168,11 @@ impl Simulation {
                 self.handle(input)
             }
             SimEvent::Arrives(..) => {}
-            SimEvent::Ordered(id, _) | SimEvent::Computed(id, _) | SimEvent::Heartbeat(id) | SimEvent::Closed(id) => {
+            SimEvent::Ordered(id, _)
+            | SimEvent::Computed(id, _)
+            | SimEvent::Polled(id)
+            | SimEvent::Heartbeat(id)
+            | SimEvent::Closed(id) => {
                 if let Some(index) = self.worker_of(id) {
                     self.process_on_worker(index, event);
                 }
@@ -168,6 +186,7 @@ impl Simulation {
             _ if thaw > self.now => self.at(thaw, event),
             SimEvent::Ordered(_, order) => self.deliver(index, order),
             SimEvent::Heartbeat(id) => self.heartbeat(id),
+            SimEvent::Polled(_) => self.poll_rollouts(index),
             SimEvent::Computed(id, reports) => {
                 reports.into_iter().for_each(|report| self.report(id, report));
                 self.workers[index].busy = false;

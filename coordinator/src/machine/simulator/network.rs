@@ -25,7 +25,11 @@ pub(super) struct Session {
 impl Simulation {
     pub(super) fn transmit(&mut self, id: WorkerId, direction: usize, message: SimEvent) {
         let resent = self.now < self.scenario.faults_end && self.scenario.faults > 0 && self.rng.chance(0.005);
-        let delay = self.rng.between(0.0001, if resent { 0.4 } else { 0.0005 });
+        let mut delay = self.rng.between(0.0001, if resent { 0.4 } else { 0.0005 });
+        if let SimEvent::Ordered(_, order::Kind::Work(_)) = message {
+            self.sending_until = self.sending_until.max(self.now) + self.scenario.order_time;
+            delay += self.sending_until - self.now;
+        }
         let session = &mut self.sessions[id.0 as usize];
         session.arrives[direction] = session.arrives[direction].max(self.now + delay);
         if !session.cut[direction] {
@@ -105,6 +109,8 @@ impl Simulation {
         let worker = &mut self.workers[index];
         match order {
             order::Kind::AbortGroup(group) => worker.aborted_group = worker.aborted_group.max(group),
+            order::Kind::Cancel(work) => _ = worker.cancelled.insert(work),
+            order::Kind::Shorten(shorten) => worker.shorten = Some(shorten),
             order::Kind::Finish(_) => worker.finished = true,
             order::Kind::Dismiss(reason) => {
                 let fair = worker.misbehaved || reason.starts_with("the run has stopped") || self.disk.may_be_misled;

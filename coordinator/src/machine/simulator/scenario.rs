@@ -3,8 +3,10 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use brood_es::Profile;
 use brood_es::noise::split_mix;
 
+use super::rollouts::RolloutCosts;
 use crate::machine::{Plan, Seconds};
 use crate::options::{FleetOptions, UpdateMode};
 use crate::{RunOptions, toy};
@@ -55,6 +57,12 @@ pub(super) struct Scenario {
     /// An update's share of that.
     pub update_share: f64,
     pub restore_time: Seconds,
+    /// The coordinator's time for each order.
+    pub order_time: Seconds,
+    /// For a task with rollouts.
+    pub rollout_costs: RolloutCosts,
+    /// No two answers to a shard are the same, as with a random reward or devices of several kinds.
+    pub answers_differ: bool,
     pub corruption: Option<Corruption>,
     pub nccl_missing: bool,
     /// Crashes, freezes, cuts and slowdowns, which all come before `faults_end`.
@@ -75,6 +83,9 @@ impl Scenario {
             step_times,
             update_share: 0.05,
             restore_time: 0.005,
+            order_time: 0.0,
+            rollout_costs: RolloutCosts::toy(pairs),
+            answers_differ: false,
             corruption: None,
             nccl_missing: false,
             faults: 0,
@@ -87,6 +98,13 @@ impl Scenario {
         let profile = &self.plan.spec.profile;
         self.plan = Plan::new(toy::spec(toy::reward_profile(profile.pairs, profile.steps)), self.plan.options);
         self.options.update = UpdateMode::Broadcast;
+        self
+    }
+
+    /// The same, until its steps have taken so many `seconds`.
+    pub fn with_time_budget(mut self, seconds: Seconds) -> Self {
+        let profile = Profile { time_budget: Some(seconds), ..self.plan.spec.profile.clone() };
+        self.plan = Plan::new(toy::spec(profile), self.plan.options);
         self
     }
 

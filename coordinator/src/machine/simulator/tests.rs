@@ -11,7 +11,6 @@ use super::{SimEvent, Simulation};
 use crate::event::Event;
 use crate::machine::Seconds;
 use crate::options::UpdateMode;
-use crate::toy;
 
 /// What a thousand seeds must all have led to, or they test less than they seem to.
 const RARE_EVENTS: [&str; 12] = [
@@ -30,7 +29,7 @@ const RARE_EVENTS: [&str; 12] = [
 ];
 
 /// `SIMULATOR_SEEDS=FIRST..END` picks others.
-fn seeds() -> Option<Range<u64>> {
+pub(super) fn seeds() -> Option<Range<u64>> {
     let range = std::env::var("SIMULATOR_SEEDS").ok()?;
     let (first, end) = range.split_once("..").expect("SIMULATOR_SEEDS is FIRST..END");
     Some(first.parse().unwrap()..end.parse().unwrap())
@@ -55,56 +54,26 @@ fn every_seed_ends_on_the_undisturbed_state() {
     assert!(unseen.is_empty() || seeds().is_some(), "no seed led to {unseen:?}");
 }
 
-#[test]
-fn a_task_with_a_reward_and_no_snapshots_ends_on_the_undisturbed_state_too() {
-    for seed in seeds().unwrap_or(0..300) {
-        println!("seed {seed}");
-        let mut rng = Rng(seed);
-        let mut simulation = Simulation::new(Scenario::random(&mut rng).for_reward(), rng);
-        simulation.finish();
-        let disk = &simulation.disk;
-        let reward = toy::term(&simulation.scenario.plan.spec.profile, *disk.truth.last().unwrap());
-        assert!(reward < 0.0 && (disk.summary.as_ref().unwrap().valid == reward || disk.was_misled()));
-    }
-}
-
-#[test]
-fn without_snapshots_a_late_worker_replays_the_whole_journal_in_steps_of_minutes() {
-    let mut scenario = Scenario::healthy(vec![180.0; 2], 100, 40).for_reward();
-    scenario.update_share = 0.01;
-    let mut simulation = Simulation::healthy(scenario);
-    simulation.stall_limit = 600.0;
-    simulation.run_to_step(20);
-    simulation.inject(Fault::Kill(1));
-    simulation.run_to_step(30);
-    assert!(simulation.shares().iter().all(|&share| share > 0.4), "{:?}", simulation.shares());
-    let status = simulation.machine().status();
-    let objective = status.any_objective();
-    assert!(objective.maximize && objective.train.unwrap() < 0.0 && status.train_bits_per_byte.is_none());
-    simulation.finish();
-    assert_eq!(simulation.sessions.len(), 3, "only the killed worker connects again");
-}
-
 impl Simulation {
-    fn healthy(scenario: Scenario) -> Self {
+    pub(super) fn healthy(scenario: Scenario) -> Self {
         Self::new(scenario, Rng(1))
     }
 
-    fn has_said(&self, words: &str) -> bool {
+    pub(super) fn has_said(&self, words: &str) -> bool {
         let says = |event: &Event| matches!(event, Event::Warning(text) | Event::Left { reason: text, .. } if text.contains(words));
         self.events.iter().any(|(_, event)| says(event))
     }
 
-    fn run_to_step(&mut self, step: usize) {
+    pub(super) fn run_to_step(&mut self, step: usize) {
         self.run_until(|simulation| simulation.disk.entries.len() >= step);
     }
 
     /// The longest of the steps from `first` on.
-    fn longest_step(&self, first: usize) -> Seconds {
+    pub(super) fn longest_step(&self, first: usize) -> Seconds {
         self.disk.entries[first..].iter().map(|entry| entry.cost.step).fold(0.0, f64::max)
     }
 
-    fn shares(&self) -> Vec<f64> {
+    pub(super) fn shares(&self) -> Vec<f64> {
         let mut workers = self.machine().status().workers;
         workers.sort_by(|a, b| a.name.cmp(&b.name));
         workers.iter().map(|worker| worker.share).collect()

@@ -1,12 +1,13 @@
 //! A simulated worker: it follows the protocol on the toy task, in simulated time.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
-use brood_es::Advantages;
 use brood_proto::wire::{
-    Bytes, Chunk, Done, EvaluateResult, Ready, ScoreResult, SnapshotResult, StateId, Work, done, order, report, work,
+    Bytes, Chunk, Done, EvaluateResult, Ready, ScoreResult, Shorten, SnapshotResult, StateId, Votes, Work, done, order,
+    report, work,
 };
 
+use super::rollouts::{self, RolloutJob};
 use super::scenario::Corruption;
 use super::{SimEvent, Simulation};
 use crate::machine::{Seconds, WorkerId};
@@ -47,6 +48,10 @@ pub(super) struct SimWorker {
     pub chunks: Vec<u8>,
     pub name: Option<StateId>,
     pub state: u64,
+    pub job: Option<RolloutJob>,
+    /// By the numbers of their orders.
+    pub cancelled: BTreeSet<u64>,
+    pub shorten: Option<Shorten>,
 }
 
 fn skipped() -> Done {
@@ -72,7 +77,13 @@ impl Simulation {
                     let state = worker.name;
                     let digest = worker.state;
                     let compile = if state.is_some() { 0.0 } else { self.rng.pick(&[0.01, 0.01, 0.01, 0.05, 1.2]) };
-                    let ready = Ready { run: run.id, state, seconds_per_pair: self.pair_time(index), granule, digest };
+                    let seconds_per_pair = self.pair_time(index);
+                    let mut ready = Ready { run: run.id, state, seconds_per_pair, granule, digest, ..Ready::default() };
+                    if self.scenario.plan.spec.profile.has_rollouts {
+                        (ready.seconds_per_pair, ready.overhead_pairs) = self.scenario.rollout_costs.speed();
+                        ready.seconds_per_pair *= self.workers[index].step_time;
+                        ready.granule = 1;
+                    }
                     self.reply(index, compile, vec![report::Kind::Ready(ready)]);
                 }
                 order::Kind::Restore(restore) => {
@@ -111,7 +122,7 @@ impl Simulation {
         let Some(update) = &work.update else { return self.job(index, work, Done::default(), 0.0) };
         let votes = update.votes.as_ref().unwrap();
         let time = self.pair_time(index) * f64::from(votes.pairs) * self.scenario.update_share;
-        let mut own_votes = toy::votes(votes);
+        let mut own_votes = self.sum_of(votes);
         if update.group == 0 {
             return self.apply(index, work, Done::default(), own_votes, time);
         }
@@ -122,6 +133,12 @@ impl Simulation {
         let sent = own_votes ^ u64::from(self.corrupts(index, Corruption::HiddenVotes));
         let call = (self.incarnation, group, work.state.map(|state| state.step));
         self.enter_collective(index, call, ranks, sent, work, Done { own_votes, ..Done::default() });
+    }
+
+    /// A large fleet would sum the same votes a thousand times over.
+    fn sum_of(&mut self, votes: &Votes) -> u64 {
+        self.latest_votes.take_if(|(known, _)| known != votes);
+        self.latest_votes.get_or_insert_with(|| (votes.clone(), toy::votes(votes))).1
     }
 
     fn enter_collective(&mut self, index: usize, call: CallId, ranks: u32, value: u64, work: Work, done: Done) {
@@ -163,32 +180,58 @@ impl Simulation {
         let from = work.state.unwrap();
         let flip = if self.corrupts(index, Corruption::Weights) { self.rng.next_u64() } else { 0 };
         let worker = &mut self.workers[index];
-        worker.state = toy::apply(worker.state, votes, update.energy) ^ flip;
+        worker.state = toy::apply(worker.state, votes, update.energy, update.steps) ^ flip;
         worker.name = Some(StateId { step: from.step + 1, chain: update.chain, ..from });
         done.update_nanos += (time * 1e9) as u64;
         self.job(index, work, done, time);
     }
 
+    /// What an order's shard gives in the worker's state. Any rollouts have so many `tokens`.
+    pub(super) fn shard_result(&mut self, index: usize, work: &Work, tokens: u64) -> done::Result {
+        let state = self.workers[index].state;
+        let spec = self.scenario.plan.spec.clone();
+        let term = toy::term(&spec.profile, state);
+        let stats = |rollouts| spec.profile.has_rollouts.then(|| rollouts::stats(rollouts, tokens));
+        match &work.job {
+            Some(work::Job::Evaluate(shard)) => {
+                let lie = u64::from(self.corrupts(index, Corruption::Advantages));
+                let luck = if self.scenario.answers_differ { self.rng.next_u64() } else { 0 };
+                let advantages = toy::advantages(state ^ lie ^ luck, shard.seed, shard.first, shard.pairs);
+                done::Result::Evaluation(EvaluateResult {
+                    advantages: toy::encode(&spec.profile, advantages).into(),
+                    objective_sum: term * f64::from(2 * shard.pairs),
+                    stats: stats(2 * shard.pairs),
+                    shown: Vec::new(),
+                })
+            }
+            Some(work::Job::Score(score)) => {
+                // This makes totals differ, and leaves their mean as it is.
+                let terms = score.items + u32::from(self.scenario.answers_differ && self.rng.chance(0.5));
+                let objective_sum = term * f64::from(terms);
+                let stats = stats(score.items);
+                done::Result::Score(ScoreResult { objective_sum, terms: terms.into(), stats, kl_from_base: None })
+            }
+            _ => unreachable!("no other job has a shard of pairs or items"),
+        }
+    }
+
     fn job(&mut self, index: usize, work: Work, mut done: Done, update_time: Seconds) {
         let SimWorker { state, granule, .. } = self.workers[index];
         let spec = self.scenario.plan.spec.clone();
-        let term = toy::term(&spec.profile, state);
         let mut pairs = 0;
         let mut reports = Vec::new();
         done.digest = state;
         match work.job.clone() {
             None => {}
+            Some(work::Job::Evaluate(_) | work::Job::Score(_)) if spec.profile.has_rollouts => {
+                return self.begin_rollouts(index, work, done, update_time);
+            }
             Some(work::Job::Evaluate(shard)) => {
-                let lie = u64::from(self.corrupts(index, Corruption::Advantages));
-                let advantages = toy::advantages(state ^ lie, shard.seed, shard.first, shard.pairs);
-                let objective_sum = term * f64::from(2 * shard.pairs);
-                let result = EvaluateResult { advantages: Advantages::encode(advantages).into(), objective_sum };
-                done.result = Some(done::Result::Evaluation(result));
+                done.result = Some(self.shard_result(index, &work, 0));
                 pairs = shard.pairs.next_multiple_of(granule);
             }
-            Some(work::Job::Score(score)) => {
-                let result = ScoreResult { objective_sum: term * f64::from(score.items), terms: score.items.into() };
-                done.result = Some(done::Result::Score(result));
+            Some(work::Job::Score(_)) => {
+                done.result = Some(self.shard_result(index, &work, 0));
                 pairs = 1;
             }
             Some(work::Job::Snapshot(_)) => {
@@ -216,7 +259,7 @@ impl Simulation {
         self.reply(index, update_time + time, reports);
     }
 
-    fn answer(&mut self, index: usize, time: Seconds, done: Done) {
+    pub(super) fn answer(&mut self, index: usize, time: Seconds, done: Done) {
         self.reply(index, time, vec![report::Kind::Done(done)]);
     }
 

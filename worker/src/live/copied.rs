@@ -1,4 +1,4 @@
-//! Serves the run from a training worker: the device's thread copies the weights now and then, and another decodes.
+//! Serves a small model: the device's thread copies the weights now and then, and another decodes.
 //!
 //! The copies are made whether or not anyone asks for text, so a request never makes a step wait.
 
@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use brood_proto::Stop;
 
-use crate::decode::{Served, WeightStore, decode};
+use super::{DRAIN_TIMEOUT, unusable};
+use crate::decode::{ModelLoader, Served, WeightStore, decode};
 use crate::link::SessionEnd;
 use crate::session::Options;
 use crate::tasks::Task;
@@ -19,11 +20,8 @@ const MIN_PAUSE: Duration = Duration::from_millis(100);
 /// The first copies only wait for the least pause. One that was interrupted would set a long pause by itself.
 const TIMED_COPIES: u64 = 3;
 
-/// The coordinator's own limit on draining ends the session first.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
-
 /// Dropping it drains the decoding thread, without waiting for that.
-pub(crate) struct LiveServer {
+pub(super) struct CopiedLive {
     store: WeightStore,
     step: u64,
     copied: Instant,
@@ -35,15 +33,15 @@ pub(crate) struct LiveServer {
     ended: mpsc::Receiver<()>,
 }
 
-fn unusable(error: impl ToString) -> SessionEnd {
-    SessionEnd::Fatal(brood_proto::Error::Failure(format!("cannot serve the run's model: {}", error.to_string())))
+fn copy(task: &mut dyn Task) -> Result<ModelLoader, SessionEnd> {
+    task.copy_model()?.ok_or_else(|| unusable("it cannot be copied"))
 }
 
-impl LiveServer {
+impl CopiedLive {
     /// Starts serving the weights of `step`. A `low_priority` thread decodes only with what the others leave of a core.
     pub fn start(task: &mut dyn Task, step: u64, options: &Options, low_priority: bool) -> Result<Self, SessionEnd> {
         let began = Instant::now();
-        let store = WeightStore::new(step, task.copy_model()?).map_err(unusable)?;
+        let store = WeightStore::new(step, copy(task)?).map_err(unusable)?;
         let cost = began.elapsed();
         let stop = Stop::new();
         let (alive, ended) = mpsc::sync_channel(0);
@@ -65,7 +63,7 @@ impl LiveServer {
         if step != self.step && self.copied.elapsed() >= pause {
             self.copies += 1;
             let began = Instant::now();
-            self.store.replace(step, task.copy_model()?).map_err(unusable)?;
+            self.store.replace(step, copy(task)?).map_err(unusable)?;
             self.step = step;
             self.copied = Instant::now();
             self.cost = self.cost.min(began.elapsed());
@@ -80,7 +78,7 @@ impl LiveServer {
     }
 }
 
-impl Drop for LiveServer {
+impl Drop for CopiedLive {
     fn drop(&mut self) {
         self.stop.cancel();
     }
