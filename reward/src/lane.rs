@@ -13,8 +13,12 @@ use crate::job::{Answer, JobState};
 use crate::pool::Settings;
 use crate::runner;
 
-/// A new process may import for seconds and take gigabytes, so one is added only when an answer has waited this long.
-const GROW_AFTER: Duration = Duration::from_millis(50);
+/// A runner is added once an answer has waited for this share of the time that the first runner took to start, within
+/// these limits. So a process that imports for seconds and takes gigabytes is copied only if that is needed, and a bare
+/// Python is copied soon enough for a GPU that finishes thousands of answers in one pass.
+const PATIENCE_PER_START: f64 = 0.1;
+const MIN_PATIENCE: Duration = Duration::from_millis(3);
+const MAX_PATIENCE: Duration = Duration::from_millis(50);
 /// Batches start small, since a whole batch must fit into the timeout, and double while they do.
 const FIRST_BATCH_LIMIT: usize = 8;
 const MAX_BATCH_LIMIT: usize = 256;
@@ -26,6 +30,7 @@ pub(crate) struct Lane {
     /// The indices of its rewards among those of the pool.
     pub(crate) rewards: Vec<usize>,
     pub(crate) backend: Box<dyn Backend>,
+    started: Instant,
     state: Mutex<State>,
     has_work: Condvar,
 }
@@ -42,6 +47,8 @@ struct State {
     idle: usize,
     starting: usize,
     max_runners: usize,
+    /// How long an answer waits before runners are added.
+    patience: Duration,
     threads: Vec<JoinHandle<()>>,
     /// Of each reward, as the first runner found it.
     hashes: Option<Vec<Hash>>,
@@ -82,13 +89,20 @@ impl Lane {
             idle: 0,
             starting: 0,
             max_runners: backend.max_callers(),
+            patience: MAX_PATIENCE,
             threads: Vec::new(),
             hashes: None,
             error: None,
             is_closed: false,
         };
-        let state = Mutex::new(state);
-        let lane = Arc::new(Self { settings: settings.clone(), rewards, backend, state, has_work: Condvar::new() });
+        let lane = Arc::new(Self {
+            settings: settings.clone(),
+            rewards,
+            backend,
+            started: Instant::now(),
+            state: Mutex::new(state),
+            has_work: Condvar::new(),
+        });
         lane.add_runner(&mut lane.state()).map_err(Error::system)?;
         Ok(lane)
     }
@@ -108,7 +122,7 @@ impl Lane {
     pub(crate) fn grow_if_behind(self: &Arc<Self>) {
         let mut state = self.state();
         state.drop_abandoned();
-        let is_behind = state.queue.front().is_some_and(|oldest| oldest.since.elapsed() >= GROW_AFTER);
+        let is_behind = state.queue.front().is_some_and(|oldest| oldest.since.elapsed() >= state.patience);
         if !is_behind || state.idle > 0 || state.is_closed {
             return;
         }
@@ -125,7 +139,10 @@ impl Lane {
         let mut state = self.state();
         state.starting -= 1;
         state.ready += 1;
-        state.hashes.get_or_insert(hashes);
+        if state.hashes.is_none() {
+            state.hashes = Some(hashes);
+            state.patience = self.started.elapsed().mul_f64(PATIENCE_PER_START).clamp(MIN_PATIENCE, MAX_PATIENCE);
+        }
     }
 
     /// A runner could not connect. Only the first one must: a further copy of a reward may not fit into memory.

@@ -27,6 +27,7 @@ pub(crate) fn run(lane: &Arc<Lane>) {
             Err(error) => batch.job.fail(error),
         }
         lane.finish(batch.answers.len(), &scorer.pace);
+        lane.grow_if_behind();
     }
 }
 
