@@ -9,7 +9,7 @@ import { paint, seriesColour } from "./theme.js";
 
 /**
  * @typedef {import("./chart.js").Line} Line
- * @typedef {{index: number, name: string, points: Points}} Curve
+ * @typedef {{index: number, name: string, points: Points, base: number | null}} Curve
  */
 
 const PIXELS_PER_POINT = 2;
@@ -83,8 +83,8 @@ export async function showCurves(runs, { detailed, hidden }, events) {
   const xRange = zoom ?? (logarithmic ? [Math.min(...xs), Math.max(...xs) * 1.01] : [0, Math.max(...xs) * 1.005]);
   const frame = { axis, logarithmic: logarithmic && xs.length > 0, xRange: xs.length > 0 ? xRange : EMPTY };
   const results = curves.flatMap((curve) => objectiveLines(curve, overlaid));
-  const skipped =
-    zoom || logarithmic ? 0 : STEEP_START * Math.min(...curves.map(({ points }) => points.x.at(-1) ?? Infinity));
+  const showsStart = zoom || logarithmic || leading.tuning;
+  const skipped = showsStart ? 0 : STEEP_START * Math.min(...curves.map(({ points }) => points.x.at(-1) ?? Infinity));
   charts.objective.draw({ ...frame, lines: results, yRange: rangeOf(results, skipped), marks: [] });
   const speeds = curves.map((curve) => speedLine(curve, overlaid));
   const marks = overlaid || curves.length === 0 ? [] : marksOf(events, curves[0].points);
@@ -105,7 +105,7 @@ async function fetchCurve(index, run, query) {
     known = { query, revision: run.curves_revision, points: await get(`dashboard/runs/${index}/curves?${query}`) };
     fetched.set(index, known);
   }
-  return { index, name: run.name, points: known.points };
+  return { index, name: run.name, points: known.points, base: run.tuning?.base_valid ?? null };
 }
 
 /**
@@ -113,12 +113,13 @@ async function fetchCurve(index, run, query) {
  * @param {boolean} overlaid
  * @returns {Line[]}
  */
-function objectiveLines({ index, name, points }, overlaid) {
+function objectiveLines({ index, name, points, base }, overlaid) {
   const [showsTrain, showsValid] = [byId("show-train").checked, byId("show-valid").checked];
   /** @type {Line} */
   const train = { label: "Training", colour: seriesColour(0), x: points.x, y: points.train, look: "plain" };
   /** @type {Line} */
   const valid = { label: "Held-out", colour: seriesColour(1), x: points.valid_x, y: points.valid, look: "dots" };
+  if (base !== null && !view.logarithmic && !view.zoom) Object.assign(valid, { x: [0, ...valid.x], y: [base, ...valid.y] });
   if (overlaid) {
     Object.assign(train, {
       label: `${name}, training`,
@@ -155,7 +156,7 @@ function speedLine({ index, name, points }, overlaid) {
  * @param {number} from Values to the left of this are left out.
  * @returns {[number, number]}
  */
-function rangeOf(lines, from) {
+export function rangeOf(lines, from) {
   let [low, high] = [Infinity, -Infinity];
   for (const { x, y } of lines) {
     for (const value of y.filter((_, at) => x[at] >= from)) {

@@ -10,6 +10,7 @@ import { showRuns } from "./runs.js";
 import { showSamples } from "./samples.js";
 import { get } from "./server.js";
 import { startTheme } from "./theme.js";
+import { showTuning } from "./tuning.js";
 import { showWorkers } from "./workers.js";
 
 const REFRESH_MS = 1000;
@@ -35,7 +36,7 @@ async function showTimeline(run) {
   if (shown.run === index && shown.revision === run.timeline_revision) return;
   /** @type {Timeline} */
   const timeline = await get(`dashboard/runs/${index}/story`);
-  showSamples(timeline, shown.run !== index);
+  showSamples(timeline, shown.run !== index, run.tuning !== null);
   shown = { run: index, revision: run.timeline_revision, events: timeline.events };
 }
 
@@ -63,6 +64,7 @@ async function refresh() {
     await showTimeline(run);
     await showCurves(runs, choice, shown.events);
   }
+  await showTuning(run, choice.detailed);
   showEvents([...(run ? shown.events : []), ...(fleet?.events ?? [])]);
   await showPrompt(fleet);
   return unread.length > 0;

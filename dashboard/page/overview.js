@@ -36,7 +36,7 @@ export function showOverview({ fleet, runs }, run) {
 
   byId("overview").hidden = !alone;
   byId("progress").value = done;
-  const figures = alone ? figuresOf(alone, phase, done) : [];
+  const figures = alone ? figuresOf(alone, phase, done, fleet?.round ?? null) : [];
   fill(byId("figures"), figures, () =>
     figures.map(([name, value, hint]) =>
       make("div", make("dt", name), make("dd.figure", value), make("dd.hint", hint)),
@@ -53,22 +53,24 @@ export function showOverview({ fleet, runs }, run) {
  * @param {Run} run
  * @param {string} phase
  * @param {number} done
+ * @param {Round | null} round
  * @returns {string[][]} The name, value and hint of each.
  */
-function figuresOf(run, phase, done) {
+function figuresOf(run, phase, done, round) {
   const moving = phase === "training" && run.read === 1;
   const left = moving ? run.seconds_left : null;
   const ends = left === null ? "" : `ends at ${clock(new Date(Date.now() + 1000 * left))}`;
-  const speed = moving || phase === "finished" ? short(run.tokens_per_second) : MISSING;
+  const hasSpeed = moving || phase === "finished";
+  const speed = hasSpeed ? short(run.tokens_per_second) : MISSING;
+  const rollouts = run.tuning && hasSpeed ? `, in ${short(run.tuning.rollouts_per_second)} rollouts` : "";
+  const planned = run.steps ? `of ${grouped(run.steps)}, ${Math.floor(100 * done)}% done` : "not started";
+  const answers = round && `${round.scoring ? "scoring" : "next"}: ${grouped(round.finished)} of ${grouped(round.rollouts)}`;
+  const validHint = run.tuning ? `the base has ${score(run.tuning.base_valid)}` : (run.objective?.unit ?? "");
   return [
-    [
-      "Step",
-      grouped(run.step),
-      run.steps ? `of ${grouped(run.steps)}, ${Math.floor(100 * done)}% done` : "not started",
-    ],
-    [`Held-out ${objectiveName(run)}`, score(run.valid), run.objective?.unit ?? ""],
+    ["Step", grouped(run.step), answers ? `of ${grouped(run.steps)}; ${answers} answers` : planned],
+    [`Held-out ${objectiveName(run)}`, score(run.valid), validHint],
     [`Training ${objectiveName(run)}`, score(run.train), run.objective?.unit ?? ""],
-    ["Speed", speed, "tokens a second"],
+    ["Speed", speed, `tokens a second${rollouts}`],
     ["Tokens", short(run.tokens), `in ${time(run.seconds)}`],
     ["Time left", phase === "finished" ? "Done" : time(left), ends],
   ];

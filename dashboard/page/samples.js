@@ -1,4 +1,4 @@
-// The model's samples along the run, each beside the text that truly follows its prompt.
+// The model's samples along the run, each beside the text that truly follows its prompt, or the base's answer.
 
 import { byId, fill, make, passage } from "./dom.js";
 import { grouped } from "./format.js";
@@ -7,6 +7,7 @@ import { grouped } from "./format.js";
 let samples = [];
 /** @type {Sample | null} The one that the user has slid back to. Without one, the newest is shown. */
 let held = null;
+let isTuning = false;
 
 const slider = byId("sample-slider");
 slider.oninput = () => {
@@ -17,8 +18,10 @@ slider.oninput = () => {
 /**
  * @param {Timeline} timeline
  * @param {boolean} anotherRun
+ * @param {boolean} tuning
  */
-export function showSamples(timeline, anotherRun) {
+export function showSamples(timeline, anotherRun, tuning) {
+  isTuning = tuning;
   samples = timeline.samples;
   if (anotherRun) held = null;
   draw();
@@ -30,12 +33,12 @@ function draw() {
   slider.max = Math.max(0, samples.length - 1);
   slider.value = samples.findLastIndex((each) => each.step <= (sample?.step ?? 0));
   byId("sample-step").textContent = sample ? `at step ${grouped(sample.step)}${held ? "" : ", the newest"}` : "";
+  const [own, other] = isTuning ? ["Tuned", "Base"] : ["Model", "Held-out text"];
+  // An answer is no continuation of its question, so it starts a line.
+  const given = (sample?.prompt ?? "") + (isTuning ? "\n" : "");
   fill(byId("sample"), sample, () =>
     sample
-      ? [
-          passage("Model", sample.prompt, sample.text, true),
-          passage("Held-out text", sample.prompt, sample.truth, false),
-        ]
+      ? [passage(own, given, sample.text, true), passage(other, given, sample.truth, false)]
       : [make("p.empty", "None so far. ", make("code", "--sample-every"), " sets how often one is taken.")],
   );
 }

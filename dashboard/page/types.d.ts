@@ -15,6 +15,7 @@ interface FleetWorker {
 interface Fleet {
   phase: string;
   update: string;
+  round: Round | null;
   /** The unhealthy first, and not all of a huge fleet. */
   workers: FleetWorker[];
   worker_count: number;
@@ -22,6 +23,13 @@ interface Fleet {
   usage: [string, Usage][];
   /** The joins and losses of decode workers. */
   events: LoggedEvent[];
+}
+
+/** How far the rollouts of the step in hand have come, or those of a held-out score. */
+interface Round {
+  scoring: boolean;
+  finished: number;
+  rollouts: number;
 }
 
 interface Usage {
@@ -56,11 +64,26 @@ interface Run {
   tokens_per_second: number | null;
   seconds_left: number | null;
   weights_hash: string | null;
+  tuning: Tuning | null;
   workers: FleetWorker[];
   read: number;
   curves_revision: string;
   timeline_revision: string;
   problem: string | null;
+}
+
+/** What only a tuning run has. */
+interface Tuning {
+  base_valid: number | null;
+  rollouts_per_second: number | null;
+  truncated: number | null;
+  /** Of each series, by its key in `metrics.jsonl`. */
+  latest: Record<string, number>;
+}
+
+interface Series {
+  step: number[];
+  mean: number[];
 }
 
 interface State {

@@ -32,6 +32,8 @@ const ASSETS: &[(&str, &str)] = embed![
     "server.js",
     "theme.css",
     "theme.js",
+    "tuning.css",
+    "tuning.js",
     "vendor/uplot-1.6.32/LICENSE",
     "vendor/uplot-1.6.32/uPlot.iife.min.js",
     "vendor/uplot-1.6.32/uPlot.min.css",

@@ -14,6 +14,7 @@ mod routes;
 mod run;
 mod tail;
 mod timeline;
+mod tuning;
 
 use brood_coordinator::{Fleet, Manifest};
 use brood_es::Profile;

@@ -53,6 +53,7 @@ pub(super) fn routes(fleet: Option<CachedFleet>, runs: Vec<WatchedRun>) -> Route
     let router = Router::new()
         .route("/dashboard/state", get(state))
         .route("/dashboard/runs/{run}/curves", get(curves))
+        .route("/dashboard/runs/{run}/tuning", get(tuning))
         .route("/dashboard/runs/{run}/story", get(timeline));
     let router = if fleet.is_some() { router.route("/metrics", get(metrics)) } else { router };
     let clients = router.with_state(Arc::new(Watched { fleet, runs: Arc::new(Mutex::new(runs)) }));
@@ -113,6 +114,7 @@ fn describe(FleetStatus { status, decoders }: &FleetStatus, gateway: &Gateway) -
     json!({
         "phase": status.phase,
         "update": status.update,
+        "round": status.round,
         "workers": listed.into_iter().flatten().collect::<Vec<_>>(),
         "worker_count": status.workers.len() + decoders.len(),
         "models": status.models,
@@ -123,6 +125,10 @@ fn describe(FleetStatus { status, decoders }: &FleetStatus, gateway: &Gateway) -
 
 async fn curves(State(watched): Shared, Path(run): Path<usize>, window: Query<Window>) -> Result<Response, HttpError> {
     watched.read(move |runs, _| json_answer(&run_at(runs, run)?.points(window.0)?)).await
+}
+
+async fn tuning(State(watched): Shared, Path(run): Path<usize>) -> Result<Response, HttpError> {
+    watched.read(move |runs, _| json_answer(&run_at(runs, run)?.tuning_series())).await
 }
 
 async fn timeline(State(watched): Shared, Path(run): Path<usize>) -> Result<Response, HttpError> {

@@ -1,5 +1,6 @@
 //! A run folder as the dashboard knows it. It is only read, so the run may be this process's, another's, or over.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -13,8 +14,9 @@ use super::ProfileOf;
 use super::curves::{self, Curves, LineParser, Points, Window};
 use super::tail::Tail;
 use super::timeline::Timeline;
+use super::tuning::{Series, TuningMetrics, TuningOverview};
 
-/// An unfinished run whose metrics have not grown for this long is taken for stopped.
+/// An unfinished run that has given no sign of life for this long is taken for stopped.
 const STALE_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) struct WatchedRun {
@@ -23,6 +25,8 @@ pub(super) struct WatchedRun {
     profile_of: ProfileOf,
     curves: Tail<Curves>,
     timeline: Tail<Timeline>,
+    /// Of a run with rollouts.
+    tuning: Option<Tail<TuningMetrics>>,
 }
 
 /// Where a run stands.
@@ -44,6 +48,7 @@ pub(super) struct Overview {
     tokens_per_second: Option<f64>,
     seconds_left: Option<f64>,
     weights_hash: Option<String>,
+    tuning: Option<TuningOverview>,
     /// Those at the end of a finished run.
     workers: Vec<WorkerStatus>,
     /// The share of the metrics that is read so far.
@@ -65,7 +70,7 @@ impl WatchedRun {
     pub fn new(name: String, dir: &Path, profile_of: ProfileOf) -> Self {
         let curves = Tail::new(dir.join(METRICS_FILE), Curves::new(LineParser::default()));
         let timeline = Tail::new(dir.join(EVENTS_FILE), Timeline::default());
-        Self { name, dir: dir.to_owned(), profile_of, curves, timeline }
+        Self { name, dir: dir.to_owned(), profile_of, curves, timeline, tuning: None }
     }
 
     /// Reads what is new until `deadline`. A folder that cannot be read is shown with its problem, beside the others.
@@ -81,6 +86,10 @@ impl WatchedRun {
     pub fn timeline(&mut self, deadline: Instant) -> Result<&Timeline, Error> {
         self.timeline.catch_up(deadline)?;
         Ok(&self.timeline.lines)
+    }
+
+    pub fn tuning_series(&self) -> Option<&BTreeMap<String, Series>> {
+        self.tuning.as_ref().map(|tail| &tail.lines.series)
     }
 
     pub fn dir(&self) -> &Path {
@@ -99,6 +108,11 @@ impl WatchedRun {
         let parser = profile.as_ref().map(|profile| LineParser::new(&profile.objective)).unwrap_or_default();
         if parser != self.curves.lines.parser {
             self.curves = Tail::new(self.dir.join(METRICS_FILE), Curves::new(parser));
+            let tuning = profile.as_ref().filter(|profile| profile.has_rollouts);
+            self.tuning = tuning.map(|it| Tail::new(self.dir.join(METRICS_FILE), TuningMetrics::new(&it.objective)));
+        }
+        if let Some(tuning) = &mut self.tuning {
+            read = read.min(tuning.catch_up(deadline)?);
         }
         if profile.is_some() {
             read = read.min(self.curves.catch_up(deadline)?);
@@ -120,20 +134,27 @@ impl WatchedRun {
         let curves = &self.curves.lines;
         let step = curves.latest.map_or(0, |line| line.step);
         let speed = curves.recent_speed();
-        let tokens_left = profile.steps.saturating_sub(step) as f64 * profile.tokens_per_step() as f64;
+        let tuning = self.tuning.as_ref().map(|tail| &tail.lines);
+        let steps = tuning.and_then(|tuning| tuning.steps).unwrap_or(profile.steps);
+        // The tokens of a step of rollouts vary.
+        let step_seconds = match tuning {
+            Some(tuning) => tuning.step_seconds,
+            None => speed.map(|speed| profile.tokens_per_step() as f64 / speed),
+        };
         let Objective { name, unit, direction, .. } = profile.objective;
         let overview = Overview {
             phase: self.unfinished_phase(),
             settings: profile.shown_settings,
             step,
-            steps: profile.steps,
+            steps,
             tokens: curves.latest.map_or(0, |line| line.tokens),
             seconds: curves.latest.map_or(0.0, |line| line.seconds),
             objective: Some(ObjectiveLabel { name, unit, direction }),
             train: curves.latest.map(|line| line.train),
             valid: curves.latest_valid,
             tokens_per_second: speed,
-            seconds_left: speed.map(|speed| tokens_left / speed),
+            seconds_left: step_seconds.map(|seconds| steps.saturating_sub(step) as f64 * seconds),
+            tuning: tuning.map(|tuning| tuning.overview.clone()),
             ..overview
         };
         let Some(summary) = folder::read_summary(&self.dir, &profile.objective)? else { return Ok(overview) };
@@ -150,8 +171,8 @@ impl WatchedRun {
     }
 
     fn unfinished_phase(&self) -> &'static str {
-        let written = self.dir.join(METRICS_FILE).metadata().and_then(|file| file.modified());
-        let fresh = written.is_ok_and(|time| time.elapsed().unwrap_or_default() < STALE_AFTER);
+        let fresh =
+            folder::last_sign_of_life(&self.dir).is_some_and(|time| time.elapsed().unwrap_or_default() < STALE_AFTER);
         let stopped = self.timeline.lines.events.back().is_some_and(|last| last.kind == EventKind::Stopped);
         if fresh && !stopped { "training" } else { "stopped" }
     }

@@ -167,6 +167,17 @@ def overlaid(page: Page, loss: str, weights: str) -> None:
     expect(page.locator("body")).not_to_have_css("background-color", light)
 
 
+def tuned(page: Page, base: str, reward: str, divergence: str) -> None:
+    expect(figure(page, "Held-out reward")).to_have_text(reward)
+    expect(page.locator("#figures")).to_contain_text(f"the base has {base}")
+    expect(readout_at(page, 0)).to_contain_text(re.compile(f"step 0.*Held-out{base}"))
+    each = re.compile(r"constant1\.0000low0\.\d{4}")
+    expect(page.locator("#tuning .latest")).to_have_text([each, re.compile(r"\d+%"), re.compile(r"\d\.\d"), divergence])
+    expect(page.locator("#tuning .uplot")).to_have_count(4)
+    expect(page.locator("#sample small")).to_have_text(["Tuned", "Base"])
+    expect(page.locator("#sample .given").first).to_contain_text("Count to")
+
+
 def main(scene: str, url: str, *facts: str) -> None:
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
@@ -181,7 +192,7 @@ def main(scene: str, url: str, *facts: str) -> None:
         page.on("console", lambda it: it.type != "error" or "Failed to load" in it.text or faults.append(it.text))
         try:
             assert "default-src 'none'" in page.goto(url).headers["content-security-policy"]
-            {"live": live, "overlaid": overlaid}[scene](page, *facts)
+            {"live": live, "overlaid": overlaid, "tuned": tuned}[scene](page, *facts)
             assert page.locator("main img, main script, td b").count() == 0
             page.set_viewport_size({"width": 360, "height": 800})
             for chart in ["#objective .uplot", "#speed .uplot"]:

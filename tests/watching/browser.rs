@@ -6,11 +6,11 @@ use crate::clients::{has_program, has_python_package, output_of};
 use crate::harness::{Sandbox, wait_until};
 use crate::server::{ODD_NAME, Server, endless, start_worker, wait_for_steps};
 
-fn has_browser() -> bool {
+pub fn has_browser() -> bool {
     has_program("chromium") && has_python_package("playwright")
 }
 
-fn play(scene: &str, server: &Server, facts: &[&str]) {
+pub fn play(scene: &str, server: &Server, facts: &[&str]) {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/watching/browser.py");
     output_of(Command::new("python3").args([script, scene, &format!("http://{}/", server.address)]).args(facts));
 }

@@ -4,6 +4,10 @@
 mod clients;
 #[path = "../harness/mod.rs"]
 mod harness;
+#[path = "../tuning/task.rs"]
+mod task;
+#[path = "../../models/tests/tiny/mod.rs"]
+mod tiny;
 
 mod banner;
 mod browser;
@@ -13,3 +17,4 @@ mod logs;
 mod prometheus;
 mod server;
 mod tensorboard;
+mod tuning;
