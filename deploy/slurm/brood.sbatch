@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# Trains one run on a Slurm job: a coordinator on the first node, and a worker on each GPU. Use it unedited:
+# Trains or tunes one run on a Slurm job: a coordinator on the first node, and a worker on each GPU. Use it unedited:
 #
 #     sbatch [Slurm flags] brood.sbatch --data PATH... --out DIR [flags of brood coordinator]
 #
-# --device, --threads, --connect-timeout and --tls-ca go to the workers. --model MODEL gives the job's last GPU, or the
-# last --decode-workers N, to decode workers, which also get --dtype, --tokenizer, --context, --sinks and --batch.
+# --device, --threads, --kv-cache-bytes, --connect-timeout and --tls-ca go to the workers. --serve-model MODEL gives the
+# job's last GPU, or the last --decode-workers N, to decode workers, which also get --context, --sinks and --batch.
+# With --reward the job tunes --model, and ends by exporting DIR/model. Without it, --model is the same as --serve-model,
+# and --dtype and --tokenizer are for the decode workers too.
 # BROOD_BIN names the program if it is not on PATH. See docs/launching.md.
 #
 #SBATCH --job-name=brood
@@ -27,13 +29,16 @@ alive() { [[ -n $1 ]] && kill -0 "$1" 2>/dev/null; }
 read_flags() {
     out=${BROOD_OUT-} device=${BROOD_DEVICE:-auto} decoders=''
     token_file=${BROOD_TOKEN_FILE-} key_file=${BROOD_API_KEY_FILE-}
-    coordinator_flags=() worker_flags=() models=() model_flags=()
+    coordinator_flags=() worker_flags=() reward_flags=() export_flags=() models=() model_flags=()
     local flag value
+    tuning=${BROOD_REWARD:+1}
+    for flag; do [[ ${flag%%=*} != --reward ]] || tuning=1; done
     while (($#)); do
         flag=${1%%=*}
         case $flag in
             --out | --device | --threads | --connect-timeout | --tls-ca | --cache-dir | --config | --token-file) ;;
             --api-key-file | --model | --decode-workers | --dtype | --tokenizer | --context | --sinks | --batch) ;;
+            --reward | --python | --serve-model | --kv-cache-bytes) ;;
             *) coordinator_flags+=("$1"); shift; continue ;;
         esac
         if [[ $1 == *=* ]]; then
@@ -44,20 +49,28 @@ read_flags() {
             value=$1
         fi
         shift
+        if ((tuning)) && [[ $flag =~ ^--(model|dtype|tokenizer)$ ]]; then
+            coordinator_flags+=("$flag=$value")
+            continue
+        fi
+        # --reward takes every word up to the next flag.
+        if [[ $flag == --reward && $# -gt 0 && $1 != -* ]]; then set -- --reward "$@"; fi
         case $flag in
             --out) out=$value ;;
+            --reward | --python) reward_flags+=("$flag=$value") ;;
             --device) device=$value ;;
             --decode-workers) decoders=$value ;;
-            --model) models+=("$flag=$value") ;;
+            --model | --serve-model) models+=("--model=$value") ;;
             --dtype | --tokenizer | --context | --sinks | --batch) model_flags+=("$flag=$value") ;;
             --token-file) token_file=$value ;;
             --api-key-file) key_file=$value ;;
         esac
         case $flag in --out | --cache-dir | --config | --*-file) coordinator_flags+=("$flag=$value") ;; esac
         case $flag in
-            --threads | --connect-timeout | --tls-ca | --cache-dir | --config | --token-file)
+            --threads | --kv-cache-bytes | --connect-timeout | --tls-ca | --cache-dir | --config | --token-file)
                 worker_flags+=("$flag=$value") ;;
         esac
+        case $flag in --threads | --cache-dir) export_flags+=("$flag=$value") ;; esac
     done
 }
 
@@ -66,8 +79,9 @@ check_flags() {
     [[ $device =~ ^(auto|cpu|cuda)$ ]] || refuse "--device must be auto, cpu or cuda: each worker is given its own GPU"
     : "${decoders:=$((${#models[@]} > 0))}"
     [[ $decoders =~ ^(0|[1-9][0-9]{0,5})$ ]] || refuse "--decode-workers must be a whole number"
-    (((decoders > 0) == (${#models[@]} > 0))) || refuse "decode workers need a --model, and a --model needs one of them"
-    ((decoders > 0 || ${#model_flags[@]} == 0)) || refuse "${model_flags[0]%%=*} is for decode workers; give a --model"
+    local model="a --${tuning:+serve-}model"
+    (((decoders > 0) == (${#models[@]} > 0))) || refuse "decode workers need $model, and $model needs one of them"
+    ((decoders > 0 || ${#model_flags[@]} == 0)) || refuse "${model_flags[0]%%=*} is for decode workers; give $model"
     models+=("${model_flags[@]}")
 }
 
@@ -130,15 +144,19 @@ place_workers() {
         refuse "--decode-workers $decoders leaves none to train; the job has room for ${#places[@]} in all"
 }
 
-# Arguments: the program, the places, how many of them train, the number of decode workers' flags, those, and the rest.
+# Arguments: the program, the places and how many of them train. Then the flags that only those get, and the flags that
+# only decode workers get, each after their number. The rest are for all.
 # shellcheck disable=SC2317,SC2329 # runs through srun
 run_workers() {
-    local brood=$1 table=$2 trainers=$3 models=("${@:5:$4}") flags=("${@:5+$4}")
+    local brood=$1 table=$2 trainers=$3 rewards=("${@:5:$4}")
+    shift $((4 + $4))
+    local models=("${@:2:$1}") flags=("${@:2+$1}")
     local node task name device role pids=() pid status=0
     trap 'kill "${pids[@]}" 2>/dev/null; wait; exit 143' TERM USR1
     while IFS=, read -r node task name device; do
-        role=()
-        ((trainers-- > 0)) || role=("${models[@]}")
+        role=("${rewards[@]}")
+        # Decode workers come last. With a reward they would tune.
+        ((trainers-- > 0)) || { role=("${models[@]}"); unset BROOD_REWARD BROOD_PYTHON; }
         [[ $node == "$SLURM_NODEID" && $task == "$SLURM_LOCALID" ]] || continue
         "$brood" worker --name "$name" --device "$device" "${flags[@]}" "${role[@]}" </dev/null &
         pids+=($!)
@@ -178,7 +196,8 @@ address_version() { stat -c '%i %y' -- "$out/address" 2>/dev/null; }
 start_coordinator() {
     first_step=`steps_done` old_address=`address_version`
     BROOD_LISTEN=${BROOD_LISTEN:-0.0.0.0:0} BROOD_WORKERS=${BROOD_WORKERS:-$trainers} \
-        BROOD_START_TIMEOUT=${BROOD_START_TIMEOUT:-300} "$brood" coordinator "${coordinator_flags[@]}" &
+        BROOD_START_TIMEOUT=${BROOD_START_TIMEOUT:-300} \
+        "$brood" coordinator "${coordinator_flags[@]}" "${reward_flags[@]}" &
     coordinator=$!
 }
 
@@ -188,9 +207,31 @@ start_workers() {
     printf -v table '%s\n' "${places[@]}"
     read -r address <"$out/address"
     say "starting $trainers training and $decoders decode workers; watch: brood status --server ${out@Q}/address"
-    become_srun run_workers "$brood" "${table%$'\n'}" "$trainers" "${#models[@]}" "${models[@]}" \
-        "--coordinator=$address" "${worker_flags[@]}" &
+    become_srun run_workers "$brood" "${table%$'\n'}" "$trainers" "${#reward_flags[@]}" "${reward_flags[@]}" \
+        "${#models[@]}" "${models[@]}" "--coordinator=$address" "${worker_flags[@]}" &
     workers=$!
+}
+
+# After a finished run the training workers leave by themselves.
+let_workers_leave() {
+    local i
+    for ((i = 0; i < 30; i++)); do alive "$workers" && sleep 0.1; done
+}
+
+# Rebuilds a finished tuning run's model on this node, which sees the run folder. Sets `export_status`, once.
+# If time runs out, the job's next start has all of its own for this.
+export_model() {
+    ((tuning)) && [[ -z $export_status ]] && has_finished && [[ ! -e $out/model/config.json ]] || return 0
+    let_workers_leave
+    say "exporting the model to $out/model"
+    "$brood" export "--model=$out" "--out=$out/model" "--device=$device" "${export_flags[@]}" &
+    local exporter=$!
+    while alive "$exporter"; do
+        if ((stopping)) || { ((warned)) && has_advanced; }; then kill "$exporter" 2>/dev/null; fi
+        sleep 0.1
+    done
+    wait "$exporter"
+    export_status=$?
 }
 
 # Returns when the coordinator has ended, or should be stopped.
@@ -205,6 +246,8 @@ watch() {
             if (($? == 143)); then stopping=1; else deserted=1; fi
             return
         fi
+        # Under --keep-serving the coordinator outlasts the run. Before it has workers, the folder may not be this job's.
+        [[ -z $workers ]] || export_model
         # The warning may come a minute early. Leaving before the first step would requeue a short job for ever.
         if ((warned)) && { has_finished || has_advanced; }; then return; fi
         sleep 0.2
@@ -213,13 +256,11 @@ watch() {
 
 # Sets `status` to the coordinator's.
 stop_all() {
-    local i
     kill "$coordinator" 2>/dev/null
     while alive "$coordinator"; do sleep 0.1; done
     wait "$coordinator"
     status=$?
-    # After a finished run the workers leave by themselves.
-    for ((i = 0; status == 0 && i < 30; i++)); do alive "$workers" && sleep 0.1; done
+    ((status != 0)) || let_workers_leave
     if alive "$workers"; then kill "$workers"; fi
     wait
 }
@@ -240,7 +281,7 @@ main() {
     [[ -n ${SLURM_JOB_ID-} ]] || refuse "submit this script: sbatch [Slurm flags] brood.sbatch --data PATH --out DIR"
     # The id of an array's last task also stands for the whole array.
     job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
-    warned=0 stopping=0 deserted=0 workers=''
+    warned=0 stopping=0 deserted=0 workers='' export_status=''
     trap 'warned=1' USR1
     trap 'stopping=1' TERM INT
     read_flags "$@"
@@ -251,6 +292,10 @@ main() {
     start_coordinator
     watch
     stop_all
+    if ((status == 0)); then
+        export_model
+        status=${export_status:-0}
+    fi
     if ((deserted && (status == 143 || status == 130))); then
         say "every worker has ended before the run; mend what they report above, and submit the same command to resume"
         status=1

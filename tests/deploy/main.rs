@@ -8,6 +8,8 @@ mod harness;
 mod image;
 mod release;
 mod slurm;
+#[path = "../tuning/task.rs"]
+mod task;
 #[path = "../../models/tests/tiny/mod.rs"]
 mod tiny;
 

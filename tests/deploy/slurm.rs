@@ -8,6 +8,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::harness::{BROOD, Exited, Process, QUICK, Sandbox, wait_until};
+use crate::task::{self, CALM, STEPS, TASK};
 use crate::{AWKWARD, tiny};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/slurm/brood.sbatch");
@@ -108,6 +109,41 @@ fn decode_workers_take_the_last_gpus_and_are_not_waited_for() {
     let both = vec!["--model=a", "--model=b=c d"];
     assert_eq!(calls[1..].iter().map(models).collect::<Vec<Vec<_>>>(), [vec![], vec![], both.clone(), both]);
     assert_eq!(gpus(&calls[3..]), ["n1/0", "n1/1"]);
+}
+
+#[test]
+fn with_a_reward_the_model_is_the_base_and_only_training_workers_get_the_reward() {
+    let sandbox = Sandbox::new();
+    let flags = "--model base --dtype int8 --reward a.py:f b.py:g --out out --python=py --serve-model chat --batch 2";
+    let calls = record(&sandbox, &mut job(&sandbox, TWO_CPUS, flags), 2);
+    let rewards = "--reward=a.py:f --reward=b.py:g --python=py";
+    let expected = [
+        format!("coordinator --model=base --dtype=int8 --out=out {rewards} 1"),
+        "export --model=out --out=out/model --device=cpu".into(),
+        format!("worker --name n0-0 --device cpu --coordinator=127.0.0.1:1 {rewards} n0 "),
+        "worker --name n1-0 --device cpu --coordinator=127.0.0.1:1 --model=chat --batch=2 n1 ".into(),
+    ];
+    assert_eq!(calls.iter().map(|call| call.join(" ")).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_tuning_job_is_requeued_and_ends_with_the_exported_model_of_the_same_hash() {
+    let sandbox = task::sandbox();
+    let flags = format!("{TASK} --reward rewards.py:gated --steps {STEPS} --out run");
+    sandbox.hold_at(4);
+    let first = Running::start(&mut job(&sandbox, TWO_CPUS, &flags));
+    sandbox.advance_to(4);
+    first.signal("USR1").exits(143);
+    assert_eq!(requeues(&sandbox), "requeue 7\n");
+    sandbox.open_gate();
+    let finish = || {
+        Process::start(&mut job(&sandbox, TWO_CPUS, &flags)).wait().exits(0).says("exporting the model");
+        assert_eq!(sandbox.hash_of("run/model"), *CALM);
+    };
+    finish();
+    // As after a job whose time ran out during the export.
+    fs::remove_dir_all(sandbox.path("run/model")).unwrap();
+    finish();
 }
 
 #[test]
@@ -218,6 +254,7 @@ fn a_failure_ends_the_job_without_a_requeue() {
         ("--out run --device cuda:1", 2, "its own GPU"),
         ("--out run --device cuda", 2, "the job has no GPU"),
         ("--out run --decode-workers 1", 2, "need a --model"),
+        ("--out run --reward a.py:f --model m --decode-workers 1", 2, "need a --serve-model"),
         ("--out run --dtype f16", 2, "--dtype is for decode workers"),
         ("--out run --model m --decode-workers x", 2, "whole number"),
         ("--out run --model m --decode-workers 2", 2, "leaves none"),
