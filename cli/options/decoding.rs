@@ -120,10 +120,10 @@ pub(super) struct DistributionFlags {
     /// Divides the logits; 0 is greedy
     #[arg(long, value_name = "X", default_value_t = Sampling::default().temperature)]
     temperature: f64,
-    /// Choose among the N likeliest tokens; 0 is all
+    /// Choose among the N most probable tokens; 0 is all
     #[arg(long, value_name = "N", value_parser = values::size, default_value_t = Sampling::default().top_k)]
     top_k: usize,
-    /// Choose among the likeliest tokens that together have this probability
+    /// Choose among the most probable tokens that together have this probability
     #[arg(long, value_name = "X", default_value_t = Sampling::default().top_p)]
     top_p: f64,
 }

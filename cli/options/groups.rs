@@ -84,13 +84,13 @@ pub struct RunFlags {
     /// The recipe's version: 1 or 2 [default: 2, or 1 under the threshold rule]
     #[arg(long, value_name = "N")]
     recipe: Option<Recipe>,
-    /// The first step's rate, which falls to 0 [default: one that suits the steps and population]
+    /// The first step's learning rate, which falls to 0 [default: one that suits the steps and population]
     #[arg(long, value_name = "X")]
     rate: Option<Q16>,
     /// The size of perturbations, relative to the recipe's [default: 1]
     #[arg(long, value_name = "X")]
     noise_scale: Option<Q16>,
-    /// The share of a weight that a step at a rate of 1 takes away [default: the recipe's]
+    /// The share of a weight that a step at a learning rate of 1 takes away [default: the recipe's]
     #[arg(long, value_name = "X")]
     weight_decay: Option<Q16>,
     /// Decides the first weights, the noise and the windows [default: 0]

@@ -75,7 +75,7 @@ pub struct Settings {
     pub rate: Q16,
     /// The size of perturbations.
     pub noise_scale: Q16,
-    /// The share of a matrix's weight that a step at a rate of 1 takes away; 0 under the threshold rule.
+    /// The share of a matrix's weight that a step at a learning rate of 1 takes away; 0 under the threshold rule.
     pub weight_decay: Q16,
     /// Decides the first weights, the noise and the windows.
     pub seed: u64,

@@ -81,9 +81,9 @@ fn a_decode_pod_serves_the_models_on_its_claim_and_drains_within_the_grace() {
     }
     let sandbox = Sandbox::new();
     sandbox.write("books/text.txt", fs::read(sandbox.path("text.txt")).unwrap());
-    tiny::write(&sandbox.path("shelf/llama"), &tiny::byte_level());
+    tiny::write(&sandbox.path("stored-models/llama"), &tiny::byte_level());
     let args = ["--device", "cpu", "--context", "8"];
-    let decode = json!({"count": 1, "claim": "shelf", "models": ["/models/llama"], "args": args});
+    let decode = json!({"count": 1, "claim": "stored-models", "models": ["/models/llama"], "args": args});
     let release = Release::render("brood", json!({"decode": decode, "graceSeconds": 300}));
     assert_eq!(
         ["coordinator", "decode"].map(|role| release.variables(role)["BROOD_DRAIN_TIMEOUT"].clone()),
@@ -103,7 +103,7 @@ fn a_decode_pod_serves_the_models_on_its_claim_and_drains_within_the_grace() {
     let mut pod = Process::start(&mut start_pod("b"));
     wait_until("the pod to be ready", is_ready);
     let mut ask = sandbox.command("generate --server brood-run/run --prompt abc --ignore-eos --json --model");
-    ask.arg(sandbox.path("shelf/llama")).env("BROOD_API_KEY", &release.variables("coordinator")["BROOD_API_KEY"]);
+    ask.arg(sandbox.path("stored-models/llama")).env("BROOD_API_KEY", &release.variables("coordinator")["BROOD_API_KEY"]);
     assert_eq!(Process::start(&mut ask).wait().json()["token_ids"].as_array().unwrap().len(), 5);
     pod.signal("TERM");
     pod.wait().exits(143);

@@ -16,9 +16,9 @@ pub(crate) fn random_text(len: u64) -> Text {
     Arc::new((0..len).map(|index| split_mix(11, index) as u8).collect::<Vec<u8>>())
 }
 
-/// Master weights uniform within ±`reach`: at 127, most activations saturate.
-pub(crate) fn random_state(shape: Shape, reach: u64) -> State {
-    let master = |index| (split_mix(reach, index as u64) % (reach << 17)) as i32 - (reach << 16) as i32;
+/// Master weights uniform within ±`limit`: at 127, most activations saturate.
+pub(crate) fn random_state(shape: Shape, limit: u64) -> State {
+    let master = |index| (split_mix(limit, index as u64) % (limit << 17)) as i32 - (limit << 16) as i32;
     State::new(shape, (0..shape.parameters()).map(master).collect()).unwrap()
 }
 

@@ -1,4 +1,4 @@
-//! The plain model of `brood-es` as a back end, for the others to be checked against.
+//! The scalar model of `brood-egg` as a back end, for the others to be checked against.
 
 use brood_egg::{Evaluation, Shard, State, Update, member};
 use brood_es::{Applied, StepSeed};

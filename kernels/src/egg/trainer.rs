@@ -19,8 +19,8 @@ pub trait Trainer: Send {
     /// A copy of the state.
     fn state(&mut self) -> Result<State>;
 
-    /// Runs both members of each of the shard's pairs, in parts if they do not fit at once. `text` must be longer
-    /// than the shard's `seq_len`.
+    /// Runs both members of each of the shard's antithetic pairs, in micro-batches if they do not fit at once. `text`
+    /// must be longer than the shard's `seq_len`.
     fn evaluate(&mut self, shard: &Shard, text: &Text) -> Result<Evaluation>;
 
     /// Sets the votes to those of pairs `first..first + fitness.len()`. Each fitness is within ±4.

@@ -14,11 +14,11 @@ const MAX_STOP_BYTES: usize = 1024;
 pub struct Sampling {
     /// The most new tokens; 256 by default.
     pub max_tokens: usize,
-    /// Divides the logits; 1 by default. At 0 the likeliest token is taken, and the lowest id among equals.
+    /// Divides the logits; 1 by default. At 0 the most probable token is taken, and the lowest id among equals.
     pub temperature: f64,
-    /// Keeps only this many of the likeliest tokens; 0, the default, keeps all.
+    /// Keeps only this many of the most probable tokens; 0, the default, keeps all.
     pub top_k: usize,
-    /// Then keeps the fewest of the likeliest tokens that hold this share of the probability; 1 by default.
+    /// Then keeps the fewest of the most probable tokens that hold this share of the probability; 1 by default.
     pub top_p: f64,
     /// Makes the draws repeatable. Without it each generation differs.
     pub seed: Option<u64>,

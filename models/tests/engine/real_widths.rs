@@ -9,7 +9,7 @@ use crate::fixture::{self, distance};
 /// Both devices multiply the same weights in `f32`, and only add in another order. A sum of 14,336 terms then differs
 /// by about √14336 · 2⁻²⁴ ≈ 10⁻⁵ of their size. Logits are of size 1, and the worst of 10⁶ after a few layers is taken.
 const F32_TOLERANCE: f32 = 2e-4;
-/// The GPU rounds the rows of some 20 products to bf16, by about 2⁻⁹ each. That adds up to 2⁻⁷ for a typical logit, and
+/// The GPU rounds the inputs of some 20 GEMMs to bf16, by about 2⁻⁹ each. That adds up to 2⁻⁷ for a typical logit, and
 /// to five times as much for the worst.
 const BF16_TOLERANCE: f32 = 1.0 / 16.0;
 

@@ -1,36 +1,39 @@
-//! One token through one layer, for two vectors of members. `brood_egg::member` has the same steps in plain words.
+//! One token through one layer, for two vectors of members. `brood_egg::member` has the same steps in scalar code.
 
-use super::matrix::Packed;
+use super::gemm::PackedMatrix;
 use super::norm::Norm;
-use super::perturbation::{Factors, LayerPerturbation};
-use super::simd::{Block, Both, Isa, Lanes, each};
+use super::perturbation::{LayerPerturbation, Rank1Noise};
+use super::simd::{Block, Isa, Lanes, Sides, each};
+use super::weights::Linears;
 
-/// The activations between a layer's products.
+/// The activations between a layer's GEMMs.
 pub struct Activations<I: Isa> {
-    /// The state, the norm's output and the gated state, [3][hidden / 4]: each GRU product reads two neighbours.
-    inputs: Vec<Both<I::Quad>>,
+    /// The state, the norm's output and the gated state, [3][hidden / 4]: each of the GRU's GEMMs reads two
+    /// neighbours.
+    inputs: Vec<Sides<I::Quad>>,
     /// The gate, from 0 to 255, [hidden / 4].
     gate: Vec<Block<I::V>>,
-    /// The MLP's wide activations, [hidden].
-    wide: Vec<Both<I::Quad>>,
+    /// The MLP's intermediate activations, [hidden].
+    intermediate: Vec<Sides<I::Quad>>,
 }
 
-/// Gives `finish`, which must be `#[inline(always)]`, each block of (W·x ± (x·b)·a) >> shift with its index.
+/// A perturbed linear layer. It gives `epilogue`, which must be `#[inline(always)]`, each block of
+/// (W·x ± (x·b)·a) >> shift with its index.
 #[inline(always)]
-pub fn product<I: Isa>(
-    matrix: &Packed,
-    factors: &Factors<I>,
-    x: &[Both<I::Quad>],
-    mut finish: impl FnMut(usize, Block<I::V>),
+pub fn linear<I: Isa>(
+    matrix: &PackedMatrix,
+    noise: &Rank1Noise<I>,
+    x: &[Sides<I::Quad>],
+    mut epilogue: impl FnMut(usize, Block<I::V>),
 ) {
     I::enter(
         #[inline(always)]
         move || {
-            let gains = factors.gains(x);
-            matrix.multiply::<I>(
+            let gains = noise.gains(x);
+            matrix.gemm::<I>(
                 x,
                 #[inline(always)]
-                |block, sums| finish(block, factors.finish(block, sums, gains)),
+                |block, sums| epilogue(block, noise.add_and_shift(block, sums, gains)),
             );
         },
     );
@@ -40,17 +43,17 @@ impl<I: Isa> Activations<I> {
     pub fn new(hidden: usize) -> Self {
         let zeros = [I::V::splat(0); 4];
         let quads = |len| vec![[I::pack(zeros); 2]; len];
-        Self { inputs: quads(3 * hidden / 4), gate: vec![[zeros; 2]; hidden / 4], wide: quads(hidden) }
+        Self { inputs: quads(3 * hidden / 4), gate: vec![[zeros; 2]; hidden / 4], intermediate: quads(hidden) }
     }
 
-    /// Takes consecutive tokens' residual streams through a layer whose GRU has the given `state`.
+    /// Takes consecutive tokens' residual stream through a layer whose GRU has the given `state`.
     pub fn run(
         &mut self,
         norm: &Norm,
-        matrices: &[Packed; 4],
-        own: &LayerPerturbation<I>,
+        matrices: &Linears<PackedMatrix>,
+        perturbation: &LayerPerturbation<I>,
         state: &mut [Block<I::V>],
-        streams: &mut [Block<I::V>],
+        residuals: &mut [Block<I::V>],
     ) {
         let quads = state.len();
         I::enter(
@@ -61,25 +64,27 @@ impl<I: Isa> Activations<I> {
                 }
             },
         );
-        for x in streams.chunks_exact_mut(quads) {
-            norm.run::<I>(x, &own.gru_norm, &mut self.inputs[quads..]);
-            self.open_gate(&matrices[0], own, state);
-            self.update_state(&matrices[1], own, state, x);
-            norm.run::<I>(x, &own.mlp_norm, &mut self.inputs[quads..]);
-            self.mlp(matrices, own, x);
+        for x in residuals.chunks_exact_mut(quads) {
+            norm.run::<I>(x, &perturbation.gru_norm, &mut self.inputs[quads..]);
+            self.compute_gate(&matrices.gate, perturbation, state);
+            self.update_state(&matrices.candidate, perturbation, state, x);
+            norm.run::<I>(x, &perturbation.mlp_norm, &mut self.inputs[quads..]);
+            self.mlp(matrices, perturbation, x);
         }
     }
 
-    fn open_gate(&mut self, matrix: &Packed, own: &LayerPerturbation<I>, state: &[Block<I::V>]) {
+    fn compute_gate(&mut self, matrix: &PackedMatrix, perturbation: &LayerPerturbation<I>, state: &[Block<I::V>]) {
         let (input, gated) = self.inputs.split_at_mut(2 * state.len());
-        let (gate, biases) = (&mut self.gate[..], &own.bf[..]);
-        product(
+        let gate = &mut self.gate[..];
+        let biases = &perturbation.bf[..];
+        linear(
             matrix,
-            &own.factors[0],
+            &perturbation.linears.gate,
             input,
             #[inline(always)]
             move |block, y| {
-                let (bias, h) = (&biases[block], &state[block]);
+                let bias = &biases[block];
+                let h = &state[block];
                 let f = each!(side < 2 => each!(i < 4 => y[side][i].add(bias[side][i]).sat().add(I::V::splat(128))));
                 gated[block] = each!(side < 2 => I::pack(each!(i < 4 => h[side][i].mul_short(f[side][i]).shr(8))));
                 gate[block] = f;
@@ -89,20 +94,23 @@ impl<I: Isa> Activations<I> {
 
     fn update_state(
         &mut self,
-        matrix: &Packed,
-        own: &LayerPerturbation<I>,
+        matrix: &PackedMatrix,
+        perturbation: &LayerPerturbation<I>,
         state: &mut [Block<I::V>],
         x: &mut [Block<I::V>],
     ) {
         let (packed_state, input) = self.inputs.split_at_mut(state.len());
-        let (gate, biases) = (&self.gate[..], &own.bh[..]);
-        product(
+        let gate = &self.gate[..];
+        let biases = &perturbation.bh[..];
+        linear(
             matrix,
-            &own.factors[1],
+            &perturbation.linears.candidate,
             input,
             #[inline(always)]
             move |block, y| {
-                let (bias, f, old) = (&biases[block], &gate[block], &state[block]);
+                let bias = &biases[block];
+                let f = &gate[block];
+                let old = &state[block];
                 let h = each!(side < 2 => each!(i < 4 => {
                     let n = y[side][i].add(bias[side][i]).sat();
                     old[side][i].add(n.sub(old[side][i]).mul_short(f[side][i]).shr(8))
@@ -114,19 +122,19 @@ impl<I: Isa> Activations<I> {
         );
     }
 
-    fn mlp(&mut self, matrices: &[Packed; 4], own: &LayerPerturbation<I>, x: &mut [Block<I::V>]) {
-        let wide = &mut self.wide[..];
-        product(
-            &matrices[2],
-            &own.factors[2],
+    fn mlp(&mut self, matrices: &Linears<PackedMatrix>, perturbation: &LayerPerturbation<I>, x: &mut [Block<I::V>]) {
+        let intermediate = &mut self.intermediate[..];
+        linear(
+            &matrices.up,
+            &perturbation.linears.up,
             &self.inputs[x.len()..2 * x.len()],
             #[inline(always)]
-            move |block, y| wide[block] = each!(side < 2 => I::pack(y[side])),
+            move |block, y| intermediate[block] = each!(side < 2 => I::pack(y[side])),
         );
-        product(
-            &matrices[3],
-            &own.factors[3],
-            &self.wide,
+        linear(
+            &matrices.down,
+            &perturbation.linears.down,
+            &self.intermediate,
             #[inline(always)]
             move |block, y| add_residual(&mut x[block], y),
         );

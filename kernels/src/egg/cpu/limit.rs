@@ -1,20 +1,20 @@
-//! Measures the most that the cores' int8 dot product can do.
+//! Measures a core's peak int8 throughput.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use super::simd::{Isa, Lanes};
 
-/// Independent sums, enough to hide the latency of two dot-product units.
-const SUMS: usize = 10;
-/// Turns in one trial: well under a millisecond, so that some trials fit between a busy machine's interruptions.
-const TURNS: u32 = 50_000;
-/// A few tenths of a second in all: a neighbour on the same core can slow every trial for 50 ms.
+/// Independent accumulators, enough to hide the latency of two dot-product units.
+const ACCUMULATORS: usize = 10;
+/// A trial takes well under a millisecond, so that some trials fit between a busy machine's interruptions.
+const ITERATIONS: u32 = 50_000;
+/// The trials take a few tenths of a second, since a neighbour on the same core can slow every trial for 50 ms.
 const TRIALS: u32 = 2000;
 
 /// One core's int8 operations per second, two to a multiply-add: the best of many short trials.
 pub fn one_core<I: Isa>() -> f64 {
-    let operations = f64::from(TURNS) * (SUMS * I::V::LEN * 4 * 2) as f64;
+    let operations = f64::from(ITERATIONS) * (ACCUMULATORS * I::V::LEN * 4 * 2) as f64;
     (0..TRIALS).map(|_| operations / seconds::<I>()).fold(0.0, f64::max)
 }
 
@@ -24,8 +24,8 @@ fn seconds<I: Isa>() -> f64 {
         #[inline(always)]
         || {
             let (x, weights) = black_box((I::V::splat(1), I::V::splat(1)));
-            let mut sums = [I::V::splat(0); SUMS];
-            for _ in 0..TURNS {
+            let mut sums = [I::V::splat(0); ACCUMULATORS];
+            for _ in 0..ITERATIONS {
                 for sum in &mut sums {
                     *sum = I::limit_dot(*sum, x, weights);
                 }

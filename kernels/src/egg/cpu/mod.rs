@@ -3,10 +3,10 @@
 #![allow(unsafe_code)]
 
 mod batch;
+mod gemm;
 mod isa;
 mod layer;
 mod limit;
-mod matrix;
 mod norm;
 mod perturbation;
 mod simd;
@@ -53,7 +53,7 @@ impl WithIsa for MakeDispatch {
 
 impl Dispatch {
     fn best() -> Self {
-        let best = isa::survey(&MakeDispatch).into_iter().find_map(|(_, dispatch)| dispatch);
+        let best = isa::on_each(&MakeDispatch).into_iter().find_map(|isa| isa.output);
         best.expect("the portable code runs anywhere")
     }
 }

@@ -1,6 +1,6 @@
 //! The L1 norm before each part of a layer and before the head.
 
-use super::simd::{Block, Both, Isa, Lanes, each};
+use super::simd::{Block, Isa, Lanes, Sides, each};
 
 /// The norm of one width.
 pub struct Norm {
@@ -15,7 +15,7 @@ impl Norm {
     }
 
     /// Sets the start of `out` to `x` over its mean magnitude, times `gains`.
-    pub fn run<I: Isa>(&self, x: &[Block<I::V>], gains: &[Block<I::V>], out: &mut [Both<I::Quad>]) {
+    pub fn run<I: Isa>(&self, x: &[Block<I::V>], gains: &[Block<I::V>], out: &mut [Sides<I::Quad>]) {
         I::enter(
             #[inline(always)]
             || {

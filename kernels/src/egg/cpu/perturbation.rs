@@ -1,11 +1,11 @@
-//! A batch's noise, turned so that each pair has a lane.
+//! A batch's noise, transposed so that each antithetic pair has a lane.
 
 use brood_egg::noise::{linear_gain, vector_offset};
 use brood_egg::{ByRole, Matrix, Shape, Vector, round_master};
 use brood_es::Q16;
 
-use super::simd::{Block, Both, Isa, Lanes, each, word};
-use super::weights::products;
+use super::simd::{Block, Isa, Lanes, Sides, each, word};
+use super::weights::Linears;
 
 /// Each lane's noise as the recipe gives it.
 pub struct Noise {
@@ -16,7 +16,7 @@ pub struct Noise {
 }
 
 impl Noise {
-    /// Four values of each lane, from place `at` on.
+    /// Four values of each lane, from index `at` of its noise on.
     #[inline(always)]
     fn quad<V: Lanes>(&self, at: usize) -> [V; 4] {
         let quads = self.values.as_chunks::<4>().0;
@@ -30,28 +30,31 @@ pub fn signed<V: Lanes>(side: usize, base: V, offset: V) -> V {
     if side == 0 { base.add(offset) } else { base.sub(offset) }
 }
 
-/// A product's rank-1 perturbation.
-pub struct Factors<I: Isa> {
+/// A linear layer's rank-1 perturbation, ±a·bᵀ.
+pub struct Rank1Noise<I: Isa> {
     /// [rows / 4].
     a: Vec<[I::V; 4]>,
     /// [columns / 4].
     b: Vec<I::Quad>,
-    /// −OFFSET·Σb.
-    start: I::V,
+    /// What x·b starts from: −OFFSET·Σb, which takes the activations' offset back out.
+    zero_point_term: I::V,
     scale: Q16,
-    /// In every lane: a shift lane by lane is the cheaper one on x86.
+    /// The requantizing shift. It is in every lane, since x86 shifts faster by a vector than by a scalar.
     shift: I::V,
 }
 
-impl<I: Isa> Factors<I> {
-    fn new() -> Self {
-        Self { a: Vec::new(), b: Vec::new(), start: I::V::splat(0), scale: Q16(0), shift: I::V::splat(0) }
+impl<I: Isa> Default for Rank1Noise<I> {
+    fn default() -> Self {
+        Self { a: Vec::new(), b: Vec::new(), zero_point_term: I::V::splat(0), scale: Q16(0), shift: I::V::splat(0) }
     }
+}
 
+impl<I: Isa> Rank1Noise<I> {
     fn load(&mut self, matrices: &[Matrix], noise: &Noise) {
-        // Of two side by side, the one over the input comes first among the weights and has the noise scale.
-        let first = matrices.iter().min_by_key(|matrix| matrix.at).expect("a product has a matrix");
-        (self.scale, self.shift) = (noise.scales[first.role], I::V::splat(first.shift() as i32));
+        // Of two concatenated matrices, the one over the input comes first among the weights and has the noise scale.
+        let first = matrices.iter().min_by_key(|matrix| matrix.at).expect("a GEMM has a matrix");
+        self.scale = noise.scales[first.role];
+        self.shift = I::V::splat(first.shift() as i32);
         self.a.clear();
         self.b.clear();
         I::enter(
@@ -61,22 +64,24 @@ impl<I: Isa> Factors<I> {
                     self.a.push(noise.quad(first.a + row));
                 }
                 let mut sum = I::V::splat(0);
-                for at in matrices.iter().flat_map(|matrix| (matrix.b..matrix.b + matrix.columns).step_by(4)) {
-                    let b = noise.quad(at);
-                    sum = sum.add(b[0]).add(b[1]).add(b[2]).add(b[3]);
-                    self.b.push(I::pack(b));
+                for matrix in matrices {
+                    for at in (matrix.b..matrix.b + matrix.columns).step_by(4) {
+                        let b = noise.quad(at);
+                        sum = sum.add(b[0]).add(b[1]).add(b[2]).add(b[3]);
+                        self.b.push(I::pack(b));
+                    }
                 }
-                self.start = sum.mul(I::V::splat(-I::OFFSET));
+                self.zero_point_term = sum.mul(I::V::splat(-I::OFFSET));
             },
         );
     }
 
-    /// What each member adds to its product with `x`, in units of `a`, as a [`Lanes::short`] factor.
+    /// What each member adds to W·x, in units of `a`, as a [`Lanes::short`] factor.
     #[inline(always)]
-    pub fn gains(&self, x: &[Both<I::Quad>]) -> Both<I::V> {
-        // Four sums a side, to hide the dot product's latency.
+    pub fn gains(&self, x: &[Sides<I::Quad>]) -> Sides<I::V> {
+        // Each side has four accumulators, to hide the dot product's latency.
         let zero = I::V::splat(0);
-        let mut sums = [[self.start, zero, zero, zero]; 2];
+        let mut sums = [[self.zero_point_term, zero, zero, zero]; 2];
         for (x, b) in x.as_chunks::<4>().0.iter().zip(self.b.as_chunks::<4>().0) {
             sums = each!(side < 2 => each!(quad < 4 => I::dot_lanes(sums[side][quad], x[quad][side], b[quad])));
         }
@@ -86,9 +91,9 @@ impl<I: Isa> Factors<I> {
         })
     }
 
-    /// A block of W·x, perturbed and shifted.
+    /// Adds the rank-1 term to a block of W·x, and shifts it back to the activations' scale.
     #[inline(always)]
-    pub fn finish(&self, block: usize, sums: Block<I::V>, gains: Both<I::V>) -> Block<I::V> {
+    pub fn add_and_shift(&self, block: usize, sums: Block<I::V>, gains: Sides<I::V>) -> Block<I::V> {
         let a = &self.a[block];
         each!(side < 2 => each!(row < 4 => sums[side][row].add(a[row].mul_short(gains[side])).shr_each(self.shift)))
     }
@@ -102,8 +107,7 @@ pub struct LayerPerturbation<I: Isa> {
     pub bf: Perturbed<I::V>,
     pub bh: Perturbed<I::V>,
     pub mlp_norm: Perturbed<I::V>,
-    /// In the order of [`products`].
-    pub factors: [Factors<I>; 4],
+    pub linears: Linears<Rank1Noise<I>>,
 }
 
 /// How the members of a batch differ from the model.
@@ -113,15 +117,18 @@ pub struct Perturbation<I: Isa> {
     pub embedding: Vec<[I::V; 4]>,
     pub layers: Vec<LayerPerturbation<I>>,
     pub head_norm: Perturbed<I::V>,
-    pub head: Factors<I>,
+    pub head: Rank1Noise<I>,
 }
 
 impl<I: Isa> Perturbation<I> {
     /// Empty until it is [loaded](Self::load).
     pub fn new(shape: Shape) -> Self {
-        let layer = |_| {
-            let [gru_norm, bf, bh, mlp_norm] = Default::default();
-            LayerPerturbation { gru_norm, bf, bh, mlp_norm, factors: std::array::from_fn(|_| Factors::new()) }
+        let layer = |_| LayerPerturbation {
+            gru_norm: Vec::new(),
+            bf: Vec::new(),
+            bh: Vec::new(),
+            mlp_norm: Vec::new(),
+            linears: Linears::default(),
         };
         Self {
             noise: Noise {
@@ -132,31 +139,33 @@ impl<I: Isa> Perturbation<I> {
             embedding: Vec::new(),
             layers: (0..shape.layers()).map(layer).collect(),
             head_norm: Vec::new(),
-            head: Factors::new(),
+            head: Rank1Noise::default(),
         }
     }
 
-    /// Makes all else from `self.noise`.
+    /// Computes the other fields from `self.noise`.
     pub fn load(&mut self, shape: Shape, master: &[i32]) {
         let noise = &self.noise;
-        let places = (shape.embedding().b..).step_by(4).take(shape.hidden() / 4);
+        let indices = (shape.embedding().b..).step_by(4).take(shape.hidden() / 4);
         self.embedding.clear();
         I::enter(
             #[inline(always)]
             || {
-                for at in places {
+                for at in indices {
                     self.embedding.push(noise.quad(at));
                 }
             },
         );
         let load = |perturbed: &mut Perturbed<I::V>, vector| perturb::<I>(perturbed, vector, master, noise);
-        for (index, own) in self.layers.iter_mut().enumerate() {
+        for (index, perturbation) in self.layers.iter_mut().enumerate() {
             let layer = shape.layer(index);
-            load(&mut own.gru_norm, layer.gru_norm);
-            load(&mut own.bf, layer.bf);
-            load(&mut own.bh, layer.bh);
-            load(&mut own.mlp_norm, layer.mlp_norm);
-            own.factors.iter_mut().zip(products(&layer)).for_each(|(factors, matrices)| factors.load(&matrices, noise));
+            load(&mut perturbation.gru_norm, layer.gru_norm);
+            load(&mut perturbation.bf, layer.bf);
+            load(&mut perturbation.bh, layer.bh);
+            load(&mut perturbation.mlp_norm, layer.mlp_norm);
+            for (linear, matrices) in perturbation.linears.with_matrices(&layer) {
+                linear.load(&matrices, noise);
+            }
         }
         load(&mut self.head_norm, shape.head_norm());
         self.head.load(&[shape.head()], noise);

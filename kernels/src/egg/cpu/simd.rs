@@ -3,11 +3,12 @@
 //! A vector's lanes are different members of the population, never different channels. So norms, x·b and the softmax
 //! need no sum across lanes, and every width fits every vector length.
 
-/// A value for each of the two vectors of members that run together: in training, the + and the − members.
-pub type Both<T> = [T; 2];
+/// A value for each *side*: the two vectors of members that run together. In training they are the + and the − members
+/// of the same antithetic pairs. Scoring has no noise, and gives them different windows.
+pub type Sides<T> = [T; 2];
 
-/// Four consecutive channels of both vectors of members.
-pub type Block<V> = Both<[V; 4]>;
+/// Four consecutive channels of both sides.
+pub type Block<V> = Sides<[V; 4]>;
 
 /// Four rows of four columns of a matrix.
 pub type WeightBlock = [[i8; 4]; 4];
@@ -46,7 +47,8 @@ pub unsafe trait Lanes: Copy + Send + Sync {
     /// The entries of `table` that the low four bits name.
     fn look_up(self, table: &[u16; 16]) -> Self;
 
-    /// Turns lanes within i16 into the second factor of [`Self::mul_short`]. Those from 0 up need no turning.
+    /// Prepares lanes within i16 to be the second factor of [`Self::mul_short`]. Lanes that are not negative can be
+    /// used as they are.
     #[inline(always)]
     fn short(self) -> Self {
         self
@@ -87,7 +89,7 @@ pub unsafe trait Lanes: Copy + Send + Sync {
         unsafe { std::slice::from_raw_parts_mut(std::ptr::from_mut(self).cast(), Self::LEN) }
     }
 
-    /// From scalar code, lane by lane.
+    /// Builds a vector lane by lane, in scalar code.
     #[inline(always)]
     fn from_fn(mut value: impl FnMut(usize) -> i32) -> Self {
         let mut vector = Self::splat(0);
@@ -104,13 +106,13 @@ pub unsafe trait Lanes: Copy + Send + Sync {
 /// generic code only on a CPU that has the instructions.
 pub trait Isa: 'static {
     type V: Lanes;
-    /// Four int8 activations in each lane, each plus [`Self::OFFSET`].
+    /// One K step: four int8 activations in each lane, each plus [`Self::OFFSET`].
     type Quad: Copy + Send + Sync;
 
     const NAME: &str;
     /// 128 where the instruction takes unsigned activations, else 0.
     const OFFSET: i32;
-    /// Blocks of sums that fit in registers: 1 or 2.
+    /// How many blocks of accumulators fit in registers: 1 or 2.
     const BLOCKS: usize;
     /// Whether the dot product is wrong once an even column's product plus the next column's leaves i16.
     const SATURATES: bool = false;
@@ -127,14 +129,14 @@ pub trait Isa: 'static {
     /// Adds Σ (x + `OFFSET`)·b to each lane, with that lane's `b`, which is noise and so within ±31.
     fn dot_lanes(sum: Self::V, x: Self::Quad, b: Self::Quad) -> Self::V;
 
-    /// [`Self::dot`] of both vectors of members with four rows of weights.
+    /// [`Self::dot`] of both sides with four rows of weights.
     #[inline(always)]
-    fn dot_block(sums: &mut Block<Self::V>, x: &Both<Self::Quad>, rows: &WeightBlock) {
+    fn dot_block(sums: &mut Block<Self::V>, x: &Sides<Self::Quad>, rows: &WeightBlock) {
         let by_row = each!(row < 4 => each!(side < 2 => Self::dot(sums[side][row], x[side], rows[row])));
         *sums = each!(side < 2 => each!(row < 4 => by_row[row][side]));
     }
 
-    /// One turn of the loop that measures the limit: the best int8 dot product, four multiply-adds a lane, on
+    /// One iteration of the loop that measures the peak: the best int8 dot product, four multiply-adds a lane, on
     /// registers alone, in a way that the compiler cannot hoist or merge.
     fn limit_dot(sum: Self::V, x: Self::V, weights: Self::V) -> Self::V;
 }

@@ -6,12 +6,13 @@ use brood_egg::{Shape, Shard, State};
 use brood_es::noise::split_mix;
 use brood_es::{PairRange, Q16, StepSeed};
 
+use super::votes::Voter;
 use super::{Cpu, Dispatch, MakeDispatch, isa};
 use crate::egg::conformance::{check_evaluation, check_scoring, check_training, random_state, random_text};
 use crate::{Error, ScalarTrainer, Trainer, Votes};
 
 fn dispatches() -> impl Iterator<Item = Dispatch> {
-    isa::survey(&MakeDispatch).into_iter().filter_map(|(_, dispatch)| dispatch)
+    isa::on_each(&MakeDispatch).into_iter().filter_map(|isa| isa.output)
 }
 
 fn assert_scalar_bits<T: PartialEq + Debug>(state: &State, threads: usize, run: impl Fn(&mut dyn Trainer) -> T) {
@@ -29,8 +30,8 @@ fn state_of(hidden: u64, layers: u64, values: &[i32]) -> State {
     State::new(shape, (0..shape.parameters()).map(master).collect()).unwrap()
 }
 
-fn uniform(hidden: u64, layers: u64, reach: u64) -> State {
-    random_state(Shape::new(hidden, layers).unwrap(), reach)
+fn uniform(hidden: u64, layers: u64, limit: u64) -> State {
+    random_state(Shape::new(hidden, layers).unwrap(), limit)
 }
 
 fn fitness(len: u64) -> Vec<i8> {
@@ -133,11 +134,12 @@ fn votes_past_32_bits() {
         i64::from(values[0])
     };
     let products = (0..PAIRS).map(|pair| first(pair, matrix.a) * first(pair, matrix.b));
-    let voters: Vec<(u32, i8)> = (0..).zip(products.clone().map(|product| 4 * product.signum() as i8)).collect();
+    let voter = |(pair, product): (u32, i64)| Voter { pair, fitness: 4 * product.signum() as i8 };
+    let voters: Vec<Voter> = (0..).zip(products.clone()).map(voter).collect();
     let expected: i64 = products.map(|product| 4 * product.abs()).sum();
     assert!(expected > i32::MAX.into());
 
-    struct Corner<'a>(brood_egg::Matrix, StepSeed, &'a [(u32, i8)]);
+    struct Corner<'a>(brood_egg::Matrix, StepSeed, &'a [Voter]);
     impl isa::WithIsa for Corner<'_> {
         type Output = i64;
 
@@ -147,7 +149,7 @@ fn votes_past_32_bits() {
             votes[0]
         }
     }
-    for (name, found) in isa::survey(&Corner(matrix, seed, &voters)) {
-        assert!(found.is_none_or(|found| found == expected), "{name}");
+    for isa in isa::on_each(&Corner(matrix, seed, &voters)) {
+        assert!(isa.output.is_none_or(|found| found == expected), "{}", isa.name);
     }
 }

@@ -21,7 +21,7 @@ pub struct CpuTrainer<I: Isa> {
     votes: Vec<i64>,
     weights: Weights,
     /// Whether `weights` lag `master`. Replaying a journal never packs them.
-    stale: bool,
+    is_stale: bool,
     /// One for each thread, made when it first runs a batch.
     batches: Vec<Option<Batch<I>>>,
 }
@@ -41,7 +41,7 @@ impl<I: Isa> CpuTrainer<I> {
             master: state.master().to_vec(),
             votes: vec![0; shape.parameters()],
             weights: Weights::new(shape),
-            stale: true,
+            is_stale: true,
         })
     }
 
@@ -51,8 +51,9 @@ impl<I: Isa> CpuTrainer<I> {
         jobs: impl ExactSizeIterator<Item = J> + Send,
         work: impl Fn(&mut Batch<I>, &Weights, &[i32], J) + Sync,
     ) {
-        if std::mem::take(&mut self.stale) {
+        if self.is_stale {
             self.weights.load::<I>(&self.master, &self.threads);
+            self.is_stale = false;
         }
         let (weights, master) = (&self.weights, &self.master);
         self.threads.share(&mut self.batches, jobs, &|batch, job| {
@@ -71,7 +72,7 @@ impl<I: Isa> Trainer for CpuTrainer<I> {
             )));
         }
         self.master.copy_from_slice(state.master());
-        self.stale = true;
+        self.is_stale = true;
         Ok(())
     }
 
@@ -98,7 +99,9 @@ impl<I: Isa> Trainer for CpuTrainer<I> {
             batch.perturbation.load(weights.shape, master);
             let windows: Vec<&[u8]> = pairs.iter().map(|pair| shard.window(pair, text)).collect();
             let [plus, minus] = batch.losses(weights, [&windows; 2]);
-            losses.iter_mut().zip(plus.into_iter().zip(minus)).for_each(|(losses, both)| *losses = both.into());
+            for (lane, losses) in losses.iter_mut().enumerate() {
+                *losses = [plus[lane], minus[lane]];
+            }
         });
         Ok(Evaluation::from_losses(losses))
     }
@@ -117,7 +120,7 @@ impl<I: Isa> Trainer for CpuTrainer<I> {
     }
 
     fn apply(&mut self, update: Update) -> Result<Applied> {
-        self.stale = true;
+        self.is_stale = true;
         Ok(update::apply::<I>(&self.threads, self.weights.shape, update, &mut self.master, &self.votes))
     }
 

@@ -7,17 +7,18 @@ use super::simd::Isa;
 use crate::runtime::cpu::ThreadPool;
 
 /// Weights in one job.
-const PART: usize = 1 << 14;
+const JOB_WEIGHTS: usize = 1 << 14;
 
 /// Moves some consecutive weights of one tensor, given the first one's index.
-type Part = fn(Move, usize, &mut [i32], &[i64]) -> Applied;
+type ApplyPart = fn(Move, usize, &mut [i32], &[i64]) -> Applied;
 
 pub fn apply<I: Isa>(threads: &ThreadPool, shape: Shape, update: Update, master: &mut [i32], votes: &[i64]) -> Applied {
     apply_by(apply_part::<I>, threads, shape, update, master, votes)
 }
 
+/// This is not generic, so that it is compiled once for all instruction sets.
 fn apply_by(
-    part: Part,
+    apply_part: ApplyPart,
     threads: &ThreadPool,
     shape: Shape,
     update: Update,
@@ -26,13 +27,15 @@ fn apply_by(
 ) -> Applied {
     let mut jobs = Vec::new();
     for (_, tensor) in shape.tensors() {
-        let own = master.split_off_mut(..tensor.range().len()).expect("the tensors tile the weights");
-        let how = update.of(tensor.role());
-        jobs.extend(own.chunks_mut(PART).zip(tensor.range().step_by(PART)).map(|(part, at)| (part, at, how)));
+        let weights = master.split_off_mut(..tensor.range().len()).expect("the tensors tile the weights");
+        let rule = update.of(tensor.role());
+        for (part, at) in weights.chunks_mut(JOB_WEIGHTS).zip(tensor.range().step_by(JOB_WEIGHTS)) {
+            jobs.push((part, at, rule));
+        }
     }
     let mut totals = vec![Applied::default(); threads.len()];
-    threads.share(&mut totals, jobs.into_iter(), &|total, (master, at, how)| {
-        *total = add(*total, part(how, at, master, &votes[at..]));
+    threads.share(&mut totals, jobs.into_iter(), &|total, (master, at, rule)| {
+        *total = add(*total, apply_part(rule, at, master, &votes[at..]));
     });
     totals.into_iter().fold(Applied::default(), add)
 }
@@ -41,14 +44,14 @@ fn add(a: Applied, b: Applied) -> Applied {
     Applied { up: a.up + b.up, down: a.down + b.down, digest: a.digest.wrapping_add(b.digest) }
 }
 
-fn apply_part<I: Isa>(how: Move, at: usize, master: &mut [i32], votes: &[i64]) -> Applied {
+fn apply_part<I: Isa>(rule: Move, at: usize, master: &mut [i32], votes: &[i64]) -> Applied {
     I::enter(
         #[inline(always)]
         || {
             let mut applied = Applied::default();
             for (index, (master, &votes)) in master.iter_mut().zip(votes).enumerate() {
                 let before = round_master(*master);
-                *master = how.moved(*master, votes);
+                *master = rule.moved(*master, votes);
                 let after = round_master(*master);
                 let digest = (*master as u64).wrapping_mul(digest_weight(at + index));
                 applied = add(applied, Applied { up: (after > before).into(), down: (after < before).into(), digest });
@@ -61,10 +64,10 @@ fn apply_part<I: Isa>(how: Move, at: usize, master: &mut [i32], votes: &[i64]) -
 /// [`brood_es::votes_checksum`], on all threads.
 pub fn checksum(threads: &ThreadPool, votes: &[i64]) -> u64 {
     let mut totals = vec![0_u64; threads.len()];
-    threads.share(&mut totals, votes.chunks(PART).enumerate(), &|total, (part, votes)| {
-        let terms =
-            votes.iter().zip(part * PART..).map(|(&vote, index)| (vote as u64).wrapping_mul(digest_weight(index)));
-        *total = terms.fold(*total, u64::wrapping_add);
+    threads.share(&mut totals, votes.chunks(JOB_WEIGHTS).enumerate(), &|total, (part, votes)| {
+        for (&vote, index) in votes.iter().zip(part * JOB_WEIGHTS..) {
+            *total = total.wrapping_add((vote as u64).wrapping_mul(digest_weight(index)));
+        }
     });
     totals.into_iter().fold(0, u64::wrapping_add)
 }

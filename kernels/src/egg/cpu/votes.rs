@@ -1,21 +1,25 @@
-//! Sums the votes. A matrix's are one int8 product over the pairs: (fitness·a)ᵀ times b.
+//! Sums the votes. A matrix's are one int8 GEMM whose K dimension is the antithetic pairs: (fitness·a)ᵀ times b.
 
 use std::ops::Range;
 
 use brood_egg::{Matrix, Shape, Tensor, Vector};
 use brood_es::StepSeed;
 
-use super::matrix::Packed;
-use super::simd::{Both, Isa, Lanes, each, word};
+use super::gemm::PackedMatrix;
+use super::simd::{Isa, Lanes, Sides, each, word};
 use crate::runtime::cpu::ThreadPool;
 
 /// Pairs summed in 32 bits before the sum is widened; few enough for their noise to stay in the cache.
-const PAIRS: usize = 256;
-/// The most rows and columns of a matrix in one product.
-const SIDE: usize = 256;
+const BLOCK_PAIRS: usize = 256;
+/// The most rows and columns of a matrix in one GEMM.
+const TILE_SIDE: usize = 256;
 
 /// A pair and its fitness.
-type Voter = (u32, i8);
+#[derive(Clone, Copy, Default)]
+pub struct Voter {
+    pub pair: u32,
+    pub fitness: i8,
+}
 
 /// Sets `votes` to those of pairs `first..first + fitness.len()`.
 pub fn sum<I: Isa>(threads: &ThreadPool, shape: Shape, seed: StepSeed, first: u32, fitness: &[i8], votes: &mut [i64]) {
@@ -29,11 +33,11 @@ pub fn sum<I: Isa>(threads: &ThreadPool, shape: Shape, seed: StepSeed, first: u3
     });
 }
 
-/// The pairs that have a say, padded to a multiple of four.
+/// The pairs whose fitness is not zero, padded to whole K steps of four.
 fn voters(first: u32, fitness: &[i8]) -> Vec<Voter> {
-    let mut voters: Vec<Voter> = fitness.iter().zip(first..).map(|(&fitness, pair)| (pair, fitness)).collect();
-    voters.retain(|&(_, fitness)| fitness != 0);
-    voters.resize(voters.len().next_multiple_of(4), (0, 0));
+    let mut voters: Vec<Voter> = fitness.iter().zip(first..).map(|(&fitness, pair)| Voter { pair, fitness }).collect();
+    voters.retain(|voter| voter.fitness != 0);
+    voters.resize(voters.len().next_multiple_of(4), Voter::default());
     voters
 }
 
@@ -43,49 +47,56 @@ fn jobs(shape: Shape, threads: usize, mut votes: &mut [i64]) -> Vec<(Tensor, &mu
     let job_size = shape.parameters() / (4 * threads);
     let mut jobs = Vec::new();
     for (_, tensor) in shape.tensors() {
-        let own = votes.split_off_mut(..tensor.range().len()).expect("there is a vote for each weight");
+        let job_votes = votes.split_off_mut(..tensor.range().len()).expect("there is a vote for each weight");
         let Tensor::Matrix(matrix) = tensor else {
-            jobs.push((tensor, own));
+            jobs.push((tensor, job_votes));
             continue;
         };
-        let height = (job_size / matrix.columns).next_multiple_of(32).clamp(32, SIDE);
-        jobs.extend(own.chunks_mut(height * matrix.columns).enumerate().map(|(index, own)| {
-            let part = Matrix { a: matrix.a + index * height, rows: own.len() / matrix.columns, ..matrix };
-            (Tensor::Matrix(part), own)
-        }));
+        let height = (job_size / matrix.columns).next_multiple_of(32).clamp(32, TILE_SIDE);
+        for (index, job_votes) in job_votes.chunks_mut(height * matrix.columns).enumerate() {
+            let part = Matrix { a: matrix.a + index * height, rows: job_votes.len() / matrix.columns, ..matrix };
+            jobs.push((Tensor::Matrix(part), job_votes));
+        }
     }
     jobs.sort_by_key(|(_, votes)| std::cmp::Reverse(votes.len()));
     jobs
 }
 
 fn add_vector<I: Isa>(vector: Vector, seed: StepSeed, voters: &[Voter], votes: &mut [i64]) {
-    let (mut e, mut sums) = (vec![0; vector.len], vec![0_i16; vector.len]);
+    let mut e = vec![0; vector.len];
+    let mut sums = vec![0_i16; vector.len];
     I::enter(
         #[inline(always)]
         || {
             // 256 terms of at most 4·31 fit i16.
             for voters in voters.chunks(256) {
-                for &(pair, fitness) in voters {
+                for &Voter { pair, fitness } in voters {
                     seed.fill(pair, vector.e, &mut e);
-                    sums.iter_mut().zip(&e).for_each(|(sum, &e)| *sum += i16::from(fitness) * i16::from(e));
+                    for (sum, &e) in sums.iter_mut().zip(&e) {
+                        *sum += i16::from(fitness) * i16::from(e);
+                    }
                 }
-                votes.iter_mut().zip(&mut sums).for_each(|(vote, sum)| *vote += i64::from(std::mem::take(sum)));
+                for (vote, sum) in votes.iter_mut().zip(&mut sums) {
+                    *vote += i64::from(std::mem::take(sum));
+                }
             }
         },
     );
 }
 
 pub fn add_matrix<I: Isa>(matrix: Matrix, seed: StepSeed, voters: &[Voter], votes: &mut [i64]) {
-    let (mut noise, mut weighted_a, mut b) = (Vec::new(), Packed::default(), Vec::new());
-    for voters in voters.chunks(PAIRS) {
+    let mut noise = Vec::new();
+    let mut weighted_a = PackedMatrix::default();
+    let mut b = Vec::new();
+    for voters in voters.chunks(BLOCK_PAIRS) {
         interleave::<I>(&mut noise, seed, voters, matrix.a..matrix.a + matrix.rows, true);
         let blocks = noise.as_chunks::<4>().0;
         I::enter(
             #[inline(always)]
             || weighted_a.fill::<I>(matrix.rows, voters.len(), |block, quad| blocks[quad * matrix.rows / 4 + block]),
         );
-        for start in (0..matrix.columns).step_by(SIDE) {
-            let width = SIDE.min(matrix.columns - start);
+        for start in (0..matrix.columns).step_by(TILE_SIDE) {
+            let width = TILE_SIDE.min(matrix.columns - start);
             interleave::<I>(&mut noise, seed, voters, matrix.b + start..matrix.b + start + width, false);
             for column in (0..width).step_by(2 * I::V::LEN) {
                 add_strip::<I>(
@@ -100,20 +111,20 @@ pub fn add_matrix<I: Isa>(matrix: Matrix, seed: StepSeed, voters: &[Voter], vote
     }
 }
 
-/// Sets `out` to some `places` of the voters' noise, times their fitness if `weighted`, as [voters / 4][places][4].
-fn interleave<I: Isa>(out: &mut Vec<[i8; 4]>, seed: StepSeed, voters: &[Voter], places: Range<usize>, weighted: bool) {
-    out.resize(voters.len() / 4 * places.len(), [0; 4]);
+/// Sets `out` to a `range` of the voters' noise, times their fitness if `weighted`, as [voters / 4][range][4].
+fn interleave<I: Isa>(out: &mut Vec<[i8; 4]>, seed: StepSeed, voters: &[Voter], range: Range<usize>, weighted: bool) {
+    out.resize(voters.len() / 4 * range.len(), [0; 4]);
     I::enter(
         #[inline(always)]
         || {
-            let mut noise = [[0; SIDE]; 4];
-            for (out, voters) in out.chunks_exact_mut(places.len()).zip(voters.as_chunks::<4>().0) {
-                for (noise, &(pair, _)) in noise.iter_mut().zip(voters) {
-                    seed.fill(pair, places.start, &mut noise[..places.len()]);
+            let mut noise = [[0; TILE_SIDE]; 4];
+            for (out, voters) in out.chunks_exact_mut(range.len()).zip(voters.as_chunks::<4>().0) {
+                for (noise, voter) in noise.iter_mut().zip(voters) {
+                    seed.fill(voter.pair, range.start, &mut noise[..range.len()]);
                 }
-                let factors = each!(voter < 4 => if weighted { voters[voter].1 } else { 1 });
-                for (place, out) in out.iter_mut().enumerate().take(SIDE) {
-                    *out = each!(voter < 4 => factors[voter] * noise[voter][place]);
+                let factors = each!(voter < 4 => if weighted { voters[voter].fitness } else { 1 });
+                for (index, out) in out.iter_mut().enumerate().take(TILE_SIDE) {
+                    *out = each!(voter < 4 => factors[voter] * noise[voter][index]);
                 }
             }
         },
@@ -122,9 +133,9 @@ fn interleave<I: Isa>(out: &mut Vec<[i8; 4]>, seed: StepSeed, voters: &[Voter], 
 
 /// Adds the votes of two vectors of columns, whose `b` starts each item of `noise`, to rows that lie `stride` apart.
 fn add_strip<'a, I: Isa>(
-    weighted_a: &Packed,
+    weighted_a: &PackedMatrix,
     noise: impl Iterator<Item = &'a [[i8; 4]]>,
-    b: &mut Vec<Both<I::Quad>>,
+    b: &mut Vec<Sides<I::Quad>>,
     votes: &mut [i64],
     stride: usize,
 ) {
@@ -138,14 +149,16 @@ fn add_strip<'a, I: Isa>(
                     I::pack(I::V::from_fn(|lane| word(columns[lane])).unpack())
                 }));
             }
-            weighted_a.multiply::<I>(
+            weighted_a.gemm::<I>(
                 b,
                 #[inline(always)]
                 |block, sums| {
                     for row in 0..4 {
                         let votes = &mut votes[(4 * block + row) * stride..][..2 * I::V::LEN];
                         for (votes, sums) in votes.chunks_exact_mut(I::V::LEN).zip(&sums) {
-                            votes.iter_mut().zip(sums[row].lanes()).for_each(|(vote, &sum)| *vote += i64::from(sum));
+                            for (vote, &sum) in votes.iter_mut().zip(sums[row].lanes()) {
+                                *vote += i64::from(sum);
+                            }
                         }
                     }
                 },

@@ -2,24 +2,39 @@
 
 use brood_egg::{Layer, Matrix, Shape, round_master};
 
-use super::matrix::Packed;
+use super::gemm::PackedMatrix;
 use super::norm::Norm;
 use super::simd::{Isa, each};
 use crate::runtime::cpu::ThreadPool;
 
-/// The matrices behind each of a layer's products: gate, candidate, up and down. Two in one product lie side by side,
-/// in the order in which the forward pass keeps their inputs.
-pub fn products(layer: &Layer) -> [Vec<Matrix>; 4] {
-    [vec![layer.uf, layer.wf], vec![layer.wh, layer.uh], vec![layer.up], vec![layer.down]]
+/// Something for each of a layer's four GEMMs.
+#[derive(Default)]
+pub struct Linears<T> {
+    pub gate: T,
+    pub candidate: T,
+    pub up: T,
+    pub down: T,
+}
+
+impl<T> Linears<T> {
+    /// Each with the matrices behind it. Two in one GEMM are concatenated along K, in the order in which the forward
+    /// pass keeps their inputs.
+    pub fn with_matrices(&mut self, layer: &Layer) -> [(&mut T, Vec<Matrix>); 4] {
+        [
+            (&mut self.gate, vec![layer.uf, layer.wf]),
+            (&mut self.candidate, vec![layer.wh, layer.uh]),
+            (&mut self.up, vec![layer.up]),
+            (&mut self.down, vec![layer.down]),
+        ]
+    }
 }
 
 pub struct Weights {
     pub shape: Shape,
     /// [256][hidden].
     pub embedding: Vec<i8>,
-    /// In the order of [`products`].
-    pub layers: Vec<[Packed; 4]>,
-    pub head: Packed,
+    pub layers: Vec<Linears<PackedMatrix>>,
+    pub head: PackedMatrix,
     pub norm: Norm,
 }
 
@@ -27,7 +42,7 @@ impl Weights {
     /// Empty until it is [loaded](Self::load).
     pub fn new(shape: Shape) -> Self {
         let layers = (0..shape.layers()).map(|_| Default::default()).collect();
-        Self { shape, embedding: Vec::new(), layers, head: Packed::default(), norm: Norm::new(shape.hidden()) }
+        Self { shape, embedding: Vec::new(), layers, head: PackedMatrix::default(), norm: Norm::new(shape.hidden()) }
     }
 
     /// Rounds and packs the master weights.
@@ -35,20 +50,24 @@ impl Weights {
         self.load_by(pack::<I>, master, threads);
     }
 
-    fn load_by(&mut self, pack: fn(&mut Packed, &[Matrix], &[i32]), master: &[i32], threads: &ThreadPool) {
+    /// This is not generic, so that it is compiled once for all instruction sets.
+    fn load_by(&mut self, pack: fn(&mut PackedMatrix, &[Matrix], &[i32]), master: &[i32], threads: &ThreadPool) {
         let shape = self.shape;
         self.embedding.clear();
         self.embedding.extend(master[shape.embedding().range()].iter().map(|&master| round_master(master)));
-        let layers = self.layers.iter_mut().enumerate();
-        let layers = layers.flat_map(|(index, packed)| packed.iter_mut().zip(products(&shape.layer(index))));
-        let jobs = layers.chain([(&mut self.head, vec![shape.head()])]);
-        threads.for_each(jobs.collect(), &|(packed, matrices)| pack(packed, &matrices, master));
+        let mut jobs = Vec::new();
+        for (index, linears) in self.layers.iter_mut().enumerate() {
+            jobs.extend(linears.with_matrices(&shape.layer(index)));
+        }
+        jobs.push((&mut self.head, vec![shape.head()]));
+        threads.for_each(jobs, &|(packed, matrices)| pack(packed, &matrices, master));
     }
 }
 
-fn pack<I: Isa>(packed: &mut Packed, matrices: &[Matrix], master: &[i32]) {
+fn pack<I: Isa>(packed: &mut PackedMatrix, matrices: &[Matrix], master: &[i32]) {
     let Matrix { rows, columns, .. } = matrices[0];
-    let [left, right] = [0, matrices.len() - 1].map(|index| master[matrices[index].range()].as_chunks::<4>().0);
+    let left = master[matrices[0].range()].as_chunks::<4>().0;
+    let right = master[matrices[matrices.len() - 1].range()].as_chunks::<4>().0;
     let quads = columns / 4;
     I::enter(
         #[inline(always)]

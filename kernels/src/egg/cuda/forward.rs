@@ -6,7 +6,7 @@ use brood_egg::loss::{EXP2, LOG2};
 use brood_egg::{Matrix, Shape, Shard, Vector};
 use cudarc::driver::{CudaSlice, CudaStream};
 
-use super::plan::{self, BLOCK_PAIRS, Cut, Plan};
+use super::tiling::{self, BLOCK_PAIRS, Tiling, Tilings};
 use crate::error::Result;
 use crate::runtime::cuda::{Arguments, Build, Kernel, Limits, Ptr, Scratch, device_types, download, launch};
 
@@ -14,7 +14,7 @@ use crate::runtime::cuda::{Arguments, Build, Kernel, Limits, Ptr, Scratch, devic
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Batch {
-    stream: Ptr<u8>,
+    residual: Ptr<u8>,
     weights: Ptr<i8>,
     text: Ptr<u8>,
     starts: Ptr<u32>,
@@ -41,6 +41,7 @@ struct VectorOffsets {
     scale: u32,
 }
 
+/// `GateTensors` of `gru.cu`.
 #[repr(C)]
 struct GateTensors {
     input: MatrixOffsets,
@@ -62,7 +63,7 @@ fn vector(vector: Vector, shard: &Shard) -> VectorOffsets {
     VectorOffsets { at: vector.at as u32, e: vector.e as u32, scale: shard.noise[vector.role].0 }
 }
 
-fn gate(input: Matrix, state: Matrix, biases: Vector, shard: &Shard) -> GateTensors {
+fn gate_tensors(input: Matrix, state: Matrix, biases: Vector, shard: &Shard) -> GateTensors {
     GateTensors { input: matrix(input, shard), state: matrix(state, shard), biases: vector(biases, shard) }
 }
 
@@ -74,15 +75,15 @@ pub(super) struct ForwardKernels {
 }
 
 impl ForwardKernels {
-    pub(super) fn declare(build: &mut Build, plan: &Plan) -> Self {
-        fn kernel<A: Arguments>(build: &mut Build, cut: &Cut, name: &'static str) -> Kernel<A> {
-            build.module(cut.source, &cut.constants()).kernel(name, 4 * BLOCK_PAIRS, cut.shared_bytes)
+    pub(super) fn declare(build: &mut Build, tilings: &Tilings) -> Self {
+        fn kernel<A: Arguments>(build: &mut Build, tiling: &Tiling, name: &'static str) -> Kernel<A> {
+            build.module(tiling.source, &tiling.constants()).kernel(name, 4 * BLOCK_PAIRS, tiling.shared_bytes)
         }
         Self {
-            embed: kernel(build, &plan.embed, "embed"),
-            gru: kernel(build, &plan.gru, "gru"),
-            mlp: kernel(build, &plan.mlp, "mlp"),
-            head: kernel(build, &plan.head, "head"),
+            embed: kernel(build, &tilings.embed, "embed"),
+            gru: kernel(build, &tilings.gru, "gru"),
+            mlp: kernel(build, &tilings.mlp, "mlp"),
+            head: kernel(build, &tilings.head, "head"),
         }
     }
 }
@@ -92,7 +93,7 @@ pub(super) struct Windows<'a> {
     /// Holds the text in its first `text_len` bytes, of which there must be some.
     pub(super) text: &'a CudaSlice<u8>,
     pub(super) text_len: usize,
-    /// Where each starts. Bytes that it would predict past the text's end cost nothing.
+    /// Where each window starts. Positions past the text's end add nothing to its loss.
     pub(super) starts: Vec<u32>,
 }
 
@@ -101,7 +102,7 @@ pub(super) struct Forward {
     shape: Shape,
     limits: Limits,
     /// The most bytes that the residual stream may take.
-    room: usize,
+    budget_bytes: usize,
     kernels: ForwardKernels,
     tables: CudaSlice<u32>,
     residual: Scratch<u8>,
@@ -114,14 +115,14 @@ impl Forward {
         stream: &Arc<CudaStream>,
         shape: Shape,
         limits: Limits,
-        room: usize,
+        budget_bytes: usize,
         kernels: ForwardKernels,
     ) -> Result<Self> {
         Ok(Self {
             stream: stream.clone(),
             shape,
             limits,
-            room,
+            budget_bytes,
             kernels,
             tables: stream.clone_htod(&[&EXP2[..], &LOG2[..]].concat())?,
             residual: Scratch::default(),
@@ -131,8 +132,8 @@ impl Forward {
     }
 
     /// The most pairs to give [`Self::losses`] at once.
-    pub(super) fn part_pairs(&self, seq_len: usize) -> usize {
-        plan::part_pairs(self.pair_bytes(seq_len), self.room, &self.limits)
+    pub(super) fn micro_batch_pairs(&self, seq_len: usize) -> usize {
+        tiling::micro_batch_pairs(self.pair_bytes(seq_len), self.budget_bytes, &self.limits)
     }
 
     fn pair_bytes(&self, seq_len: usize) -> usize {
@@ -146,13 +147,14 @@ impl Forward {
         shard: &Shard,
         mut windows: Windows<'_>,
     ) -> Result<Vec<[u32; 2]>> {
-        let (stream, shape) = (&self.stream, self.shape);
+        let stream = &self.stream;
+        let shape = self.shape;
         let blocks = shard.pairs.len().div_ceil(BLOCK_PAIRS);
         let padded = blocks * BLOCK_PAIRS;
         windows.starts.resize(padded, 0);
         let residual_bytes = padded * self.pair_bytes(shard.seq_len);
         let batch = Batch {
-            stream: Ptr::to(self.residual.reserve(stream, residual_bytes)?),
+            residual: Ptr::to(self.residual.reserve(stream, residual_bytes)?),
             weights: Ptr::to(weights),
             text: Ptr::to(windows.text),
             starts: Ptr::to(self.starts.upload(stream, &windows.starts)?),
@@ -166,18 +168,25 @@ impl Forward {
         let mut losses = losses.slice_mut(..2 * padded);
         stream.memset_zeros(&mut losses)?;
 
-        // A kernel with no state shares out the times too, until each multiprocessor has as many blocks as it holds.
-        let spread = |held: usize| [blocks, (held * self.limits.multiprocessors / blocks).clamp(1, shard.seq_len)];
+        // A kernel without a recurrent state also spreads the positions over blocks, until they fill the GPU.
+        let spread = |blocks_per_multiprocessor: usize| {
+            let wave = blocks_per_multiprocessor * self.limits.multiprocessors;
+            [blocks, (wave / blocks).clamp(1, shard.seq_len)]
+        };
         // SAFETY: every buffer was just sized for the padded pairs.
         unsafe {
             launch!(stream, self.kernels.embed, spread(3), batch, matrix(shape.embedding(), shard))?;
-            for layer in (0..shape.layers()).map(|index| shape.layer(index)) {
-                let (f, h) = (gate(layer.wf, layer.uf, layer.bf, shard), gate(layer.wh, layer.uh, layer.bh, shard));
-                launch!(stream, self.kernels.gru, [blocks, 1], batch, vector(layer.gru_norm, shard), f, h)?;
-                let (up, down) = (matrix(layer.up, shard), matrix(layer.down, shard));
+            for index in 0..shape.layers() {
+                let layer = shape.layer(index);
+                let gate = gate_tensors(layer.wf, layer.uf, layer.bf, shard);
+                let candidate = gate_tensors(layer.wh, layer.uh, layer.bh, shard);
+                launch!(stream, self.kernels.gru, [blocks, 1], batch, vector(layer.gru_norm, shard), gate, candidate)?;
+                let up = matrix(layer.up, shard);
+                let down = matrix(layer.down, shard);
                 launch!(stream, self.kernels.mlp, spread(1), batch, vector(layer.mlp_norm, shard), up, down)?;
             }
-            let (gains, head) = (vector(shape.head_norm(), shard), matrix(shape.head(), shard));
+            let gains = vector(shape.head_norm(), shard);
+            let head = matrix(shape.head(), shard);
             launch!(stream, self.kernels.head, spread(1), batch, gains, head, Ptr::to(&self.tables).cast(), totals)?;
         }
         Ok(download(stream, &losses)?.as_chunks().0[..shard.pairs.len()].to_vec())

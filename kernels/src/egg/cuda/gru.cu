@@ -1,71 +1,80 @@
-// Adds one layer's GRU to the residual stream. A block keeps its pairs' states and walks their windows in order.
+// Adds one layer's GRU to the residual stream. A block keeps its pairs' hidden states and walks their windows in order.
+//
+// With u the normed input and h the hidden state, the gate is f = Wf·u + Uf·h + bf, the candidate is
+// n = Wh·u + Uh·(f·h) + bh, and the next state is h + f·(n − h).
+#include "gemm.cuh"
 #include "perturbation.cuh"
-#include "product.cuh"
 
-constexpr int SHIFT = product_shift(HIDDEN);
+constexpr int SHIFT = linear_shift(HIDDEN);
 constexpr int GATE_BYTES = 2 * HIDDEN * HIDDEN;
 
-// Where the gate's or the candidate's tensors lie. Its matrices over input and state are one on the tape.
+// Where the gate's or the candidate's tensors lie. Its matrices over the input and the state are concatenated along K
+// in the weight stream, so they take one GEMM.
 struct GateTensors {
     Matrix input, state;
     Vector biases;
 };
 
+// The noise of the gate or of the candidate, and its GEMM.
 struct Gate {
-    Factor<GROUPS> a, input_b, state_b;
+    NoiseVector<GROUPS> a, input_b, state_b;
 
     DEVICE Gate(const Batch& batch, const GateTensors& tensors)
         : a(batch, tensors.input.a), input_b(batch, tensors.input.b), state_b(batch, tensors.state.b) {}
 
-    // Calls finish(group, fragment) with sat(((W·u + U·h) >> SHIFT) + biases).
-    template <class Weights, class Finish>
-    DEVICE void run(u32 scale, Weights& tape, int offset, const Fragment (&u)[GROUPS], const Fragment (&h)[GROUPS],
-                    const Fragment (&biases)[GROUPS], Finish finish) {
-        const Both gain = linear_gain(scale, state_b.dot(h, input_b.dot(u)));
-        product<GROUPS, 2 * GROUPS>(
-            tape, offset, [&](int group) { return group < GROUPS ? u[group] : h[group - GROUPS]; },
-            [&](int group) {
-                return [noise = perturbation(gain, a[group]), bias = biases[group]](int word) {
-                    return add_shifted<SHIFT>(noise(word), bias.word[word]);
-                };
-            },
-            [&](int group, auto sums) { finish(group, narrow_group<SHIFT>(sums)); });
+    // Calls epilogue(group, fragment) with each group of saturate(((W·u + U·h) >> SHIFT) + biases).
+    template <class Weights, class Epilogue>
+    DEVICE void run(u32 scale, Weights& weights, int offset, const Fragment (&u)[GROUPS], const Fragment (&h)[GROUPS],
+                    const Fragment (&biases)[GROUPS], Epilogue epilogue) {
+        const PerMember gain = linear_gain(scale, state_b.dot(h, input_b.dot(u)));
+        const auto input = [&](int k_step) { return k_step < GROUPS ? u[k_step] : h[k_step - GROUPS]; };
+        const auto noise_and_bias = [&](int group) {
+            return [noise = rank1_term(gain, a[group]), bias = biases[group]](int word) {
+                return add_shifted<SHIFT>(noise(word), bias.word[word]);
+            };
+        };
+        const auto requantized = [&](int group, auto sums) { epilogue(group, requantize_group<SHIFT>(sums)); };
+        gemm<GROUPS, 2 * GROUPS>(weights, offset, input, noise_and_bias, requantized);
     }
 };
 
-// (f·h) >> 8, for unsigned f.
+// (f·h) >> 8 for four channels, where f is unsigned.
 DEVICE u32 gated(u32 f, u32 h) {
     return second_bytes(each_byte([&](int byte) { return dp4a_unsigned(only_byte(f, byte), h, 0); }));
 }
 
-// h + ((f·(n − h)) >> 8), taken as ((256 − f)·h + f·n) >> 8 so that it is one dot product.
-DEVICE u32 blended(u32 f, u32 h, u32 n) {
+// h + ((f·(n − h)) >> 8) for four channels. It is taken as ((256 − f)·h + f·n) >> 8, which is one dot product.
+DEVICE u32 interpolated(u32 f, u32 h, u32 n) {
     return second_bytes(each_byte([&](int byte) {
-        const u32 shares = dp2a_unsigned(0xffffu << 16 * (byte % 2), f, byte / 2, 256);  // 65535f + 256 = [256 − f, f]
+        // 65535·f + 256 has 256 − f in its low 16 bits, and f in its high 16.
+        const u32 shares = dp2a_unsigned(0xffffu << 16 * (byte % 2), f, byte / 2, 256);
         return dp2a(shares, __byte_perm(h, n, byte < 2 ? 0x5140 : 0x7362), byte % 2, 0);
     }));
 }
 
 KERNEL(THREADS) gru(Batch batch, Vector norm_gains, GateTensors gate_tensors, GateTensors candidate_tensors) {
-    Tape<2 * GATE_BYTES, RESIDENT> tape(batch.weights + gate_tensors.input.at);
+    WeightStream<2 * GATE_BYTES, IS_RESIDENT> weights(batch.weights + gate_tensors.input.at);
     Gate gate(batch, gate_tensors), candidate(batch, candidate_tensors);
     Fragment gains[GROUPS], gate_biases[GROUPS], candidate_biases[GROUPS];
-    make_vector(gains, batch, norm_gains);
-    make_vector(gate_biases, batch, gate_tensors.biases);
-    make_vector(candidate_biases, batch, candidate_tensors.biases);
+    load_perturbed(gains, batch, norm_gains);
+    load_perturbed(gate_biases, batch, gate_tensors.biases);
+    load_perturbed(candidate_biases, batch, candidate_tensors.biases);
 
     Fragment u[GROUPS], f[GROUPS], gated_h[GROUPS], h[GROUPS] = {};
-    for_each_time(batch, [&](u32, Residual residual) {
+    for_each_position(batch, [&](u32, Residual residual) {
         residual.load(u);
-        norm(u, gains);
-        gate.run(gate_tensors.input.scale, tape, 0, u, h, gate_biases, [&](int group, Fragment signed_f) {
+        l1_norm(u, gains);
+        gate.run(gate_tensors.input.scale, weights, 0, u, h, gate_biases, [&](int group, Fragment signed_f) {
             f[group] = each_word([&](int word) { return signed_f.word[word] ^ 0x80808080; });
             gated_h[group] = each_word([&](int word) { return gated(f[group].word[word], h[group].word[word]); });
         });
         const u32 scale = candidate_tensors.input.scale;
-        candidate.run(scale, tape, GATE_BYTES, u, gated_h, candidate_biases, [&](int group, Fragment n) {
-            const Fragment x = residual.again(group), share = f[group], last = h[group];
-            h[group] = each_word([&](int word) { return blended(share.word[word], last.word[word], n.word[word]); });
+        candidate.run(scale, weights, GATE_BYTES, u, gated_h, candidate_biases, [&](int group, Fragment n) {
+            const Fragment x = residual.reload(group);
+            const Fragment share = f[group];
+            const Fragment old = h[group];
+            h[group] =
+                each_word([&](int word) { return interpolated(share.word[word], old.word[word], n.word[word]); });
             residual.store(group, each_word([&](int word) { return __vaddss4(x.word[word], h[group].word[word]); }));
         });
     });

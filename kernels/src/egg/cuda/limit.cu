@@ -1,11 +1,11 @@
-// Does nothing but int8 products, on random operands that are already in place, to measure the tensor cores' limit.
+// Measures the tensor cores' peak: it runs nothing but int8 `mma`s, on random operands that are already in place.
 #include "noise.cuh"
 #include "ptx.cuh"
 
 constexpr int THREADS = 512;
 
-// Each round, each warp multiplies 16 rows by 128 outputs over 32 inputs, four times. `operands` has 4 KiB.
-KERNEL(THREADS) multiply(int* result, const u8* operands, u32 rounds) {
+// In a round, each warp does four K steps of a 16 × 128 tile. `operands` has 4 KiB.
+KERNEL(THREADS) mma_peak(int* result, const u8* operands, u32 rounds) {
     u32 a[4];
 #pragma unroll
     for (int word = 0; word < 4; ++word) a[word] = noise_values(u32(noise_bits(word, threadIdx.x, 0)));
@@ -35,6 +35,7 @@ KERNEL(THREADS) multiply(int* result, const u8* operands, u32 rounds) {
         for (int i = 0; i < 64; ++i) mma_int8(sums + 4 * (i % 16), a, b[i % 16], b[i % 16 + 1]);
     }
 #endif
+    // The result is written only so that the compiler keeps the work.
     int mixed = 0;
 #pragma unroll
     for (int sum : sums) mixed ^= sum;

@@ -1,4 +1,4 @@
-//! Measures what the tensor cores can do when they do nothing else.
+//! Measures the tensor cores' peak int8 throughput.
 
 use brood_es::noise::split_mix;
 
@@ -13,7 +13,7 @@ const ROUNDS: u32 = 20_000;
 const ROUND_OPERATIONS: usize = 2 * 4 * 16 * 128 * 32;
 
 pub(super) fn declare(build: &mut Build) -> Kernel<(Ptr<i32>, Ptr<u8>, u32)> {
-    build.module(source!("limit.cu"), &[]).kernel("multiply", THREADS, OPERAND_BYTES)
+    build.module(source!("limit.cu"), &[]).kernel("mma_peak", THREADS, OPERAND_BYTES)
 }
 
 impl Gpu {
@@ -24,7 +24,8 @@ impl Gpu {
         self.load(build)?;
         let stream = self.context.new_stream()?;
         let operands: Vec<u8> = (0..OPERAND_BYTES as u64).map(|index| split_mix(0, index) as u8).collect();
-        let (operands, result) = (stream.clone_htod(&operands)?, stream.alloc_zeros::<i32>(1)?);
+        let operands = stream.clone_htod(&operands)?;
+        let result = stream.alloc_zeros::<i32>(1)?;
         let blocks = self.limits.multiprocessors;
         let seconds = median_seconds(&stream, || {
             // SAFETY: the operands have the size that it reads.

@@ -3,28 +3,28 @@
 #![allow(clippy::type_complexity, reason = "a kernel's type lists its parameters")]
 
 mod forward;
-mod layout;
 mod limit;
-mod plan;
+mod packing;
 #[cfg(test)]
 mod tests;
+mod tiling;
 mod trainer;
 
 use brood_egg::State;
 
-use self::plan::BLOCK_PAIRS;
+use self::tiling::BLOCK_PAIRS;
 use super::Trainer;
 use crate::error::Result;
 use crate::runtime::cuda::{Build, Gpu, Source, source};
 
 const HEADERS: &[Source] = &[
+    source!("activations.cuh"),
     source!("batch.cuh"),
+    source!("gemm.cuh"),
     source!("noise.cuh"),
     source!("perturbation.cuh"),
-    source!("product.cuh"),
-    source!("rows.cuh"),
-    source!("tape.cuh"),
     source!("tensor_core.cuh"),
+    source!("weight_stream.cuh"),
 ];
 
 fn new_build() -> Build {

@@ -1,47 +1,50 @@
-// Multiplies a warp's 16 rows by weights in shared memory.
+// Multiplies a warp's 16 rows by weights in shared memory: with `wgmma` on Hopper, and with `mma` elsewhere.
 //
-// The weights lie in slabs of one group of inputs by CHUNK groups of outputs. A slab is a run of 128-byte matrices of
-// 8 outputs by 16 inputs: [CHUNK][4 eights of outputs][2 sides of inputs]. Both ldmatrix and wgmma read that without
-// bank conflicts.
+// An N tile is TILE_GROUPS groups of outputs, and a K step is one group of inputs. The weights of one K step of a tile
+// are a run of 128-byte core matrices, each of 8 outputs by 16 inputs: [TILE_GROUPS][4 eights of outputs][2 halves of
+// the inputs]. Both `ldmatrix` and `wgmma` read that without bank conflicts.
 #pragma once
-#include "rows.cuh"
+#include "activations.cuh"
 
-constexpr int SLAB_BYTES = CHUNK * 32 * 32;
+constexpr int K_STEP_BYTES = TILE_GROUPS * 32 * 32;
 
-// A thread's accumulators for CHUNK groups of outputs.
-struct Sums {
-    int value[16 * CHUNK];
+// A thread's accumulators for one N tile.
+struct Accumulators {
+    int value[16 * TILE_GROUPS];
 
+    // The accumulator that becomes this byte of a group's Fragment. An `mma` gives a thread two neighbouring outputs in
+    // each of its two rows, so the four bytes of a word come from two consecutive `mma`s.
     static DEVICE constexpr int index(int group, int word, int byte) {
-        return 16 * group + 8 * side_of(word) + 4 * (byte / 2) + 2 * member_of(word) + byte % 2;
+        return 16 * group + 8 * half_of(word) + 4 * (byte / 2) + 2 * member_of(word) + byte % 2;
     }
 
-    DEVICE Four get(int group, int word) const {
+    DEVICE Int32x4 get(int group, int word) const {
         return each_byte([&](int byte) { return value[index(group, word, byte)]; });
     }
 
-    template <class Words>
-    DEVICE void set(int group, Words words) {
+    // Sets a group from the Int32x4 that sums(word) gives for each word.
+    template <class Sums>
+    DEVICE void set(int group, Sums sums) {
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
-            const Four four = words(word);
+            const Int32x4 values = sums(word);
 #pragma unroll
-            for (int byte = 0; byte < 4; ++byte) value[index(group, word, byte)] = four.value[byte];
+            for (int byte = 0; byte < 4; ++byte) value[index(group, word, byte)] = values.value[byte];
         }
     }
 };
 
 #if HAS_WGMMA
 
-DEVICE void pin_all(Sums& sums) {
+DEVICE void fence_accumulators(Accumulators& sums) {
 #pragma unroll
     for (int& value : sums.value) fence_register(value);
 }
 
-// Starts sums += x·Wᵀ over DEPTH consecutive slabs.
-template <int DEPTH>
-DEVICE void start_multiply(Sums& sums, Fragment (&x)[DEPTH], u32 slabs) {
-    pin_all(sums);
+// Starts sums += x·Wᵀ over consecutive K steps, whose weights start at the shared address `weights`.
+template <int K_STEPS>
+DEVICE void start_mma(Accumulators& sums, Fragment (&x)[K_STEPS], u32 weights) {
+    fence_accumulators(sums);
 #pragma unroll
     for (Fragment& fragment : x) {
 #pragma unroll
@@ -49,35 +52,37 @@ DEVICE void start_multiply(Sums& sums, Fragment (&x)[DEPTH], u32 slabs) {
     }
     wgmma_fence();
 #pragma unroll
-    for (int slab = 0; slab < DEPTH; ++slab)
-        wgmma_int8(sums.value, x[slab].word, wgmma_descriptor(slabs) + slab * SLAB_BYTES / 16);
+    for (int k_step = 0; k_step < K_STEPS; ++k_step)
+        wgmma_int8(sums.value, x[k_step].word, wgmma_descriptor(weights) + k_step * K_STEP_BYTES / 16);
     wgmma_commit();
 }
 
-// Waits for `sums`, with PENDING later multiplies still running.
+// Waits until `sums` are complete, while the PENDING later calls of `start_mma` may still run.
 template <int PENDING>
-DEVICE void finish_multiply(Sums& sums) {
+DEVICE void wait_mma(Accumulators& sums) {
     wgmma_wait<PENDING>();
-    pin_all(sums);
+    fence_accumulators(sums);
 }
 
 #else
 
-template <int DEPTH>
-DEVICE void start_multiply(Sums& sums, Fragment (&x)[DEPTH], u32 slabs) {
+template <int K_STEPS>
+DEVICE void start_mma(Accumulators& sums, Fragment (&x)[K_STEPS], u32 weights) {
 #pragma unroll
-    for (int slab = 0; slab < DEPTH; ++slab) {
+    for (int k_step = 0; k_step < K_STEPS; ++k_step) {
+        // One `ldmatrix` loads the B operands of two `mma`s, which make sixteen outputs.
 #pragma unroll
-        for (int sixteen = 0; sixteen < 2 * CHUNK; ++sixteen) {
+        for (int sixteen = 0; sixteen < 2 * TILE_GROUPS; ++sixteen) {
             u32 b[4];
-            ldmatrix(b, slabs + slab * SLAB_BYTES + 512 * sixteen + 16 * lane());
-            mma_int8(sums.value + 8 * sixteen, x[slab].word, b[0], b[1]);
-            mma_int8(sums.value + 8 * sixteen + 4, x[slab].word, b[2], b[3]);
+            ldmatrix(b, weights + k_step * K_STEP_BYTES + 512 * sixteen + 16 * lane());
+            mma_int8(sums.value + 8 * sixteen, x[k_step].word, b[0], b[1]);
+            mma_int8(sums.value + 8 * sixteen + 4, x[k_step].word, b[2], b[3]);
         }
     }
 }
 
+// An `mma` is synchronous, so there is nothing to wait for.
 template <int PENDING>
-DEVICE void finish_multiply(Sums&) {}
+DEVICE void wait_mma(Accumulators&) {}
 
 #endif

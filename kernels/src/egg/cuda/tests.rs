@@ -12,13 +12,14 @@ use crate::egg::scalar::ScalarTrainer;
 use crate::runtime::cuda::Limits;
 use crate::runtime::cuda::testing::{self, SMALL_SHARED_BYTES, gpu, or_skip};
 
-/// Runs a check on the GPU as it is, and as an Ampere card so small that it has to work in parts.
+/// Runs a check on the GPU as it is, and as an Ampere card so small that it has to work in micro-batches.
 fn on_each_gpu(check: impl Fn(Open<'_>) + Sync) {
     let Some(gpu) = gpu() else { return };
     let limits = Limits { has_wgmma: false, multiprocessors: 1, shared_bytes: SMALL_SHARED_BYTES, memory_bytes: 4096 };
     std::thread::scope(|scope| {
         for (name, gpu) in [("a small Ampere", Gpu { limits, ..gpu.clone() }), ("this GPU", gpu)] {
-            let (thread, check) = (std::thread::Builder::new().name(name.into()), &check);
+            let thread = std::thread::Builder::new().name(name.into());
+            let check = &check;
             thread.spawn_scoped(scope, move || check(&|state| gpu.trainer(state).unwrap())).unwrap();
         }
     });
@@ -109,9 +110,10 @@ fn every_kernel_compiles_for_every_generation() {
         [("sm_80", 163 << 10, 64), ("sm_89", SMALL_SHARED_BYTES, 288), ("sm_90a", 227 << 10, 128)]
     {
         let has_wgmma = architecture == "sm_90a";
-        let plan = plan::Plan::new(hidden, &Limits { has_wgmma, multiprocessors: 1, shared_bytes, memory_bytes: 0 });
+        let tilings =
+            tiling::Tilings::new(hidden, &Limits { has_wgmma, multiprocessors: 1, shared_bytes, memory_bytes: 0 });
         let mut build = new_build();
-        forward::ForwardKernels::declare(&mut build, &plan);
+        forward::ForwardKernels::declare(&mut build, &tilings);
         trainer::UpdateKernels::declare(&mut build);
         limit::declare(&mut build);
         build.assert_compiles(nvrtc, architecture);
@@ -119,16 +121,16 @@ fn every_kernel_compiles_for_every_generation() {
 }
 
 #[test]
-fn every_width_fits_the_smallest_card_and_places_each_weight_once() {
+fn every_width_fits_the_smallest_card_and_packs_each_weight_once() {
     let limits = Limits { has_wgmma: false, multiprocessors: 1, shared_bytes: SMALL_SHARED_BYTES, memory_bytes: 0 };
     for hidden in (32..=2048).step_by(32) {
-        let plan = plan::Plan::new(hidden, &limits);
-        assert!(plan.cuts().iter().all(|cut| cut.shared_bytes <= SMALL_SHARED_BYTES));
+        let tilings = tiling::Tilings::new(hidden, &limits);
+        assert!(tilings.all().iter().all(|tiling| tiling.shared_bytes <= SMALL_SHARED_BYTES));
         if hidden <= 512 {
             let shape = shape(2, hidden as u64);
-            let mut places = layout::places(shape, &plan);
-            places.sort_unstable();
-            assert!(places.into_iter().eq((0..shape.parameters() as u32).step_by(4)));
+            let mut offsets = packing::packed_offsets(shape, &tilings);
+            offsets.sort_unstable();
+            assert!(offsets.into_iter().eq((0..shape.parameters() as u32).step_by(4)));
         }
     }
 }

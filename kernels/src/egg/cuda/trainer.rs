@@ -8,18 +8,18 @@ use brood_es::{Applied, PairRange, Q16, StepSeed};
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::forward::{Forward, ForwardKernels, Windows};
-use super::layout::{self, Patch};
-use super::plan::Plan;
+use super::packing::{self, VoteTile};
+use super::tiling::Tilings;
 use crate::egg::{Text, Trainer};
 use crate::error::{Error, Result};
 use crate::runtime::cuda::{Build, Gpu, Kernel, Ptr, Scratch, bind, device_types, download, launch, source};
 use crate::runtime::{GpuVotes, ProfilerRange, Votes};
 
 /// A longer corpus stays on the host, which then sends each step's windows.
-const MOST_RESIDENT_TEXT: usize = 1 << 30;
+const MAX_RESIDENT_TEXT_BYTES: usize = 1 << 30;
 
 /// The pairs that one block of `sum_votes` can add up in 32 bits.
-const MOST_PAIRS_PER_BLOCK: usize = 1 << 19;
+const MAX_PAIRS_PER_BLOCK: usize = 1 << 19;
 
 const VOTES_THREADS: usize = 128;
 const UPDATE_THREADS: usize = 256;
@@ -38,10 +38,10 @@ struct Totals([u64; 3]);
 
 device_types!(DeviceUpdate = "Update", Totals = "Applied");
 
-/// The master weights, the rounded ones, the totals, the votes, the places, the roles, the update and the count.
+/// The master weights, the rounded ones, the totals, the votes, the packed offsets, the roles, the update, the count.
 type ApplyArguments = (Ptr<i32>, Ptr<i8>, Ptr<Totals>, Ptr<i64>, Ptr<u32>, Ptr<u8>, DeviceUpdate, u32);
-/// The votes, the patches, the fitness, the seed, the first pair and the number of pairs.
-type VotesArguments = (Ptr<u64>, Ptr<Patch>, Ptr<u32>, u64, u32, u32);
+/// The votes, their tiles, the fitness, the seed, the first pair and the number of pairs.
+type VotesArguments = (Ptr<u64>, Ptr<VoteTile>, Ptr<u32>, u64, u32, u32);
 
 pub(super) struct UpdateKernels {
     sum_votes: Kernel<VotesArguments>,
@@ -71,6 +71,12 @@ impl From<Update> for DeviceUpdate {
     }
 }
 
+/// A training text, and its copy on the GPU.
+struct ResidentText {
+    host: Text,
+    device: CudaSlice<u8>,
+}
+
 pub(super) struct GpuTrainer {
     stream: Arc<CudaStream>,
     shape: Shape,
@@ -78,28 +84,30 @@ pub(super) struct GpuTrainer {
     forward: Forward,
     kernels: UpdateKernels,
     master: CudaSlice<i32>,
-    /// The rounded master weights, at their `places`.
+    /// The rounded master weights, at their `packed_offsets`.
     weights: CudaSlice<i8>,
-    places: CudaSlice<u32>,
+    packed_offsets: CudaSlice<u32>,
     roles: CudaSlice<u8>,
     votes: CudaSlice<i64>,
-    patches: CudaSlice<Patch>,
+    vote_tiles: CudaSlice<VoteTile>,
     /// What `apply` and `checksum` add up.
     totals: CudaSlice<u64>,
     fitness: Scratch<i8>,
-    text_room: usize,
-    /// The training text that was last given, with its copy.
-    resident: Option<(Text, CudaSlice<u8>)>,
+    /// The longest training text that is copied to the GPU whole.
+    max_resident_bytes: usize,
+    /// The training text that was last given, if it fits.
+    resident: Option<ResidentText>,
     /// Text that is sent for one launch.
-    passing: Scratch<u8>,
+    staged_text: Scratch<u8>,
 }
 
 impl GpuTrainer {
     pub(super) fn new(gpu: &Gpu, state: &State) -> Result<Self> {
-        let (shape, stream) = (state.shape(), gpu.context.new_stream()?);
-        let plan = Plan::new(shape.hidden(), &gpu.limits);
+        let shape = state.shape();
+        let stream = gpu.context.new_stream()?;
+        let tilings = Tilings::new(shape.hidden(), &gpu.limits);
         let mut build = super::new_build();
-        let forward = ForwardKernels::declare(&mut build, &plan);
+        let forward = ForwardKernels::declare(&mut build, &tilings);
         let kernels = UpdateKernels::declare(&mut build);
         gpu.load(build)?;
         let master = stream.alloc_zeros(shape.parameters())?;
@@ -113,15 +121,15 @@ impl GpuTrainer {
             kernels,
             master,
             weights,
-            places: stream.clone_htod(&layout::places(shape, &plan))?,
-            roles: stream.clone_htod(&layout::roles(shape))?,
+            packed_offsets: stream.clone_htod(&packing::packed_offsets(shape, &tilings))?,
+            roles: stream.clone_htod(&packing::roles(shape))?,
             votes,
-            patches: stream.clone_htod(&layout::patches(shape))?,
+            vote_tiles: stream.clone_htod(&packing::vote_tiles(shape))?,
             totals: stream.alloc_zeros(3)?,
             fitness: Scratch::default(),
-            text_room: MOST_RESIDENT_TEXT.min(free / 8),
+            max_resident_bytes: MAX_RESIDENT_TEXT_BYTES.min(free / 8),
             resident: None,
-            passing: Scratch::default(),
+            staged_text: Scratch::default(),
             stream,
         };
         trainer.restore(state)?;
@@ -135,36 +143,38 @@ impl GpuTrainer {
     /// The kernels come from whichever NVRTC the machine has, and compilers have faults: NVRTC 13.0 can give two live
     /// arrays the same local memory. One pair over two bytes passes through every instruction of the forward pass.
     fn check_against_scalar(&mut self, state: &State) -> Result<()> {
-        let (shard, text) =
-            (Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE.into() }, b"egg");
-        if Evaluation::from_losses(self.part_losses(&shard, text)?) != member::evaluate(&state.model(), &shard, text) {
+        let shard = Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE.into() };
+        let text = b"egg";
+        let evaluation = Evaluation::from_losses(self.micro_batch_losses(&shard, text)?);
+        if evaluation != member::evaluate(&state.model(), &shard, text) {
             let fix = "set CUDA_HOME to another CUDA release, or use another GPU";
             return Err(Error::Device(format!("its results differ from the scalar model's; {fix}")));
         }
         Ok(())
     }
 
-    /// Losses of no more pairs than the forward pass takes at once.
-    fn part_losses(&mut self, part: &Shard, text: &[u8]) -> Result<Vec<[u32; 2]>> {
+    /// The losses of a micro-batch, which has no more pairs than the forward pass takes at once.
+    fn micro_batch_losses(&mut self, part: &Shard, text: &[u8]) -> Result<Vec<[u32; 2]>> {
         let windows = match &self.resident {
-            Some((_, copy)) => {
+            Some(resident) => {
                 let start = |pair| part.window_start(pair, text.len()) as u32;
-                Windows { text: copy, text_len: text.len(), starts: part.pairs.iter().map(start).collect() }
+                Windows { text: &resident.device, text_len: text.len(), starts: part.pairs.iter().map(start).collect() }
             }
             None => {
                 let gathered = part.pairs.iter().map(|pair| part.window(pair, text)).collect::<Vec<_>>().concat();
                 let starts = (0..gathered.len() as u32).step_by(part.seq_len + 1).collect();
-                Windows { text: self.passing.upload(&self.stream, &gathered)?, text_len: gathered.len(), starts }
+                Windows { text: self.staged_text.upload(&self.stream, &gathered)?, text_len: gathered.len(), starts }
             }
         };
         self.forward.losses(&self.weights, part, windows)
     }
 
     fn move_weights(&mut self, update: DeviceUpdate) -> Result<Applied> {
-        let (grid, count) = (self.elementwise_grid(), self.master.len() as u32);
+        let grid = self.elementwise_grid();
+        let count = self.master.len() as u32;
         self.stream.memset_zeros(&mut self.totals)?;
         let _range = ProfilerRange::new("EGG update");
-        // SAFETY: each buffer covers every weight, and the places are among them.
+        // SAFETY: each buffer covers every weight, and the packed offsets lie among them.
         unsafe {
             launch!(
                 self.stream,
@@ -174,7 +184,7 @@ impl GpuTrainer {
                 Ptr::to(&self.weights),
                 Ptr::to(&self.totals).cast(),
                 Ptr::to(&self.votes),
-                Ptr::to(&self.places),
+                Ptr::to(&self.packed_offsets),
                 Ptr::to(&self.roles),
                 update,
                 count,
@@ -201,7 +211,9 @@ impl Trainer for GpuTrainer {
             return Err(Error::Usage(format!("a state of {} cannot replace one of {}", state.shape(), self.shape)));
         }
         self.stream.memcpy_htod(state.master(), &mut self.master)?;
-        self.move_weights(DeviceUpdate::default()).map(drop) // only rounds the weights
+        // An update of zero moves nothing, and only rounds and packs the weights.
+        self.move_weights(DeviceUpdate::default())?;
+        Ok(())
     }
 
     fn state(&mut self) -> Result<State> {
@@ -212,16 +224,16 @@ impl Trainer for GpuTrainer {
     fn evaluate(&mut self, shard: &Shard, text: &Text) -> Result<Evaluation> {
         let _range = ProfilerRange::new("EGG forward");
         let bytes = (**text).as_ref();
-        if let Some(replaced) = self.resident.take_if(|(kept, _)| !Arc::ptr_eq(kept, text)) {
+        if let Some(replaced) = self.resident.take_if(|resident| !Arc::ptr_eq(&resident.host, text)) {
             bind(&self.stream);
             drop(replaced);
         }
-        if self.resident.is_none() && bytes.len() <= self.text_room {
-            self.resident = Some((text.clone(), self.stream.clone_htod(bytes)?));
+        if self.resident.is_none() && bytes.len() <= self.max_resident_bytes {
+            self.resident = Some(ResidentText { host: text.clone(), device: self.stream.clone_htod(bytes)? });
         }
         let mut losses = Vec::with_capacity(shard.pairs.len());
-        for pairs in shard.pairs.parts(self.forward.part_pairs(shard.seq_len)) {
-            losses.extend(self.part_losses(&Shard { pairs, ..*shard }, bytes)?);
+        for pairs in shard.pairs.parts(self.forward.micro_batch_pairs(shard.seq_len)) {
+            losses.extend(self.micro_batch_losses(&Shard { pairs, ..*shard }, bytes)?);
         }
         Ok(Evaluation::from_losses(losses))
     }
@@ -231,20 +243,21 @@ impl Trainer for GpuTrainer {
         self.stream.memset_zeros(&mut self.votes)?;
         let mut padded = fitness.to_vec();
         padded.resize(fitness.len().next_multiple_of(32).max(32), 0);
-        // Enough blocks to fill the GPU a few times, but none with so few pairs that its adding up dominates.
-        let filling = (6 * self.multiprocessors / self.patches.len()).min(padded.len() / 1024);
-        let grid = [self.patches.len(), filling.max(padded.len().div_ceil(MOST_PAIRS_PER_BLOCK))];
+        // K is split far enough to fill the GPU a few times, but never so far that a block's epilogue dominates.
+        let splits_to_fill = (6 * self.multiprocessors / self.vote_tiles.len()).min(padded.len() / 1024);
+        let min_splits = padded.len().div_ceil(MAX_PAIRS_PER_BLOCK);
+        let grid = [self.vote_tiles.len(), splits_to_fill.max(min_splits)];
         let fitness = Ptr::to(self.fitness.upload(&self.stream, &padded)?).cast();
         let votes = Ptr::to(&self.votes).cast();
         let pairs = padded.len() as u32;
-        // SAFETY: the patches lie within the votes, and the fitness is padded.
+        // SAFETY: the tiles lie within the votes, and the fitness is padded.
         unsafe {
             launch!(
                 self.stream,
                 self.kernels.sum_votes,
                 grid,
                 votes,
-                Ptr::to(&self.patches),
+                Ptr::to(&self.vote_tiles),
                 fitness,
                 seed.0,
                 first,
@@ -258,7 +271,8 @@ impl Trainer for GpuTrainer {
     }
 
     fn votes_checksum(&mut self) -> Result<u64> {
-        let (grid, count) = (self.elementwise_grid(), self.votes.len() as u32);
+        let grid = self.elementwise_grid();
+        let count = self.votes.len() as u32;
         self.stream.memset_zeros(&mut self.totals)?;
         // SAFETY: the count is that of the votes.
         unsafe {
@@ -273,7 +287,7 @@ impl Trainer for GpuTrainer {
 
     fn score(&mut self, text: &[u8]) -> Result<u64> {
         let _range = ProfilerRange::new("EGG score");
-        let stride = self.forward.part_pairs(SCORE_WINDOW) * SCORE_WINDOW;
+        let stride = self.forward.micro_batch_pairs(SCORE_WINDOW) * SCORE_WINDOW;
         let mut total = 0;
         for start in (0..text.len().saturating_sub(1)).step_by(stride) {
             let part = &text[start..text.len().min(start + stride + 1)];
@@ -281,7 +295,7 @@ impl Trainer for GpuTrainer {
             let pairs = PairRange::new(0, starts.len() as u32);
             let unperturbed =
                 Shard { seed: StepSeed(0), pairs, seq_len: SCORE_WINDOW.min(part.len() - 1), noise: Q16(0).into() };
-            let windows = Windows { text: self.passing.upload(&self.stream, part)?, text_len: part.len(), starts };
+            let windows = Windows { text: self.staged_text.upload(&self.stream, part)?, text_len: part.len(), starts };
             let losses = self.forward.losses(&self.weights, &unperturbed, windows)?;
             total += losses.iter().map(|&[loss, _]| u64::from(loss)).sum::<u64>();
         }

@@ -21,25 +21,37 @@ pub trait WithIsa {
     fn with<I: Isa>(&self) -> Self::Output;
 }
 
-fn offer<I: Isa, W: WithIsa>(work: &W, present: bool) -> (&'static str, Option<W::Output>) {
-    (I::NAME, present.then(|| work.with::<I>()))
+/// What some work gave on one instruction set.
+pub struct OnIsa<T> {
+    #[cfg(test)]
+    pub name: &'static str,
+    /// `None` if this CPU lacks the instruction set.
+    pub output: Option<T>,
 }
 
-/// Every instruction set of this architecture, the best first, with what `work` gives on it if this CPU has it.
-/// The last is always there.
-pub fn survey<W: WithIsa>(work: &W) -> Vec<(&'static str, Option<W::Output>)> {
+fn run_if<I: Isa, W: WithIsa>(work: &W, is_supported: bool) -> OnIsa<W::Output> {
+    let output = if is_supported { Some(work.with::<I>()) } else { None };
+    OnIsa {
+        #[cfg(test)]
+        name: I::NAME,
+        output,
+    }
+}
+
+/// Runs `work` on every instruction set of this architecture, the best first. Every CPU has the last.
+pub fn on_each<W: WithIsa>(work: &W) -> Vec<OnIsa<W::Output>> {
     vec![
         #[cfg(target_arch = "x86_64")]
-        offer::<avx512::Avx512Vnni, W>(work, avx512::detected()),
+        run_if::<avx512::Avx512Vnni, W>(work, avx512::detected()),
         #[cfg(target_arch = "x86_64")]
-        offer::<avx2::AvxVnni, W>(work, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("avxvnni")),
+        run_if::<avx2::AvxVnni, W>(work, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("avxvnni")),
         #[cfg(target_arch = "x86_64")]
-        offer::<avx2::Avx2, W>(work, is_x86_feature_detected!("avx2")),
+        run_if::<avx2::Avx2, W>(work, is_x86_feature_detected!("avx2")),
         #[cfg(target_arch = "aarch64")]
-        offer::<neon::Neon, W>(work, std::arch::is_aarch64_feature_detected!("dotprod")),
+        run_if::<neon::Neon, W>(work, std::arch::is_aarch64_feature_detected!("dotprod")),
         #[cfg(all(test, target_arch = "x86_64"))]
-        offer::<emulated::EmulatedVnni, W>(work, true),
-        offer::<portable::Portable, W>(work, true),
+        run_if::<emulated::EmulatedVnni, W>(work, true),
+        run_if::<portable::Portable, W>(work, true),
     ]
 }
 

@@ -5,7 +5,7 @@ use std::arch::asm;
 use std::mem::transmute;
 
 use super::{TRANSPOSE, binary, enter};
-use crate::egg::cpu::simd::{Block, Both, Isa, Lanes, WeightBlock, word};
+use crate::egg::cpu::simd::{Block, Isa, Lanes, Sides, WeightBlock, word};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -119,7 +119,7 @@ impl Isa for Neon {
     }
 
     #[inline(always)]
-    fn dot_block(sums: &mut Block<Quadword>, x: &Both<Quadword>, rows: &WeightBlock) {
+    fn dot_block(sums: &mut Block<Quadword>, x: &Sides<Quadword>, rows: &WeightBlock) {
         // SAFETY: the CPU has the dot product, and any 16 bytes are a vector.
         unsafe {
             let rows = transmute::<WeightBlock, int32x4_t>(*rows);

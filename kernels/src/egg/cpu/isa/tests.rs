@@ -5,8 +5,8 @@ use std::io::Write;
 
 use brood_es::noise::split_mix;
 
-use super::{WithIsa, survey};
-use crate::egg::cpu::matrix::Packed;
+use super::{WithIsa, on_each};
+use crate::egg::cpu::gemm::PackedMatrix;
 use crate::egg::cpu::simd::{Isa, Lanes};
 
 /// Random lanes of `bits` bits, with the sign.
@@ -21,7 +21,8 @@ fn assert_lanes<I: Isa>(operation: &str, found: I::V, expected: impl Fn(usize) -
 
 fn check_arithmetic<I: Isa>(seed: &mut u64) {
     let [x, y, short_x, short_y, bits] = [32, 32, 16, 16, 5].map(|bits| random::<I::V>(seed, bits));
-    let (a, b, bits) = (x.lanes(), y.lanes(), bits.add(I::V::splat(16)));
+    let (a, b) = (x.lanes(), y.lanes());
+    let bits = bits.add(I::V::splat(16));
     let table = from_fn(|index| split_mix(*seed, index as u64) as u16);
     assert_lanes::<I>("add", x.add(y), |lane| a[lane].wrapping_add(b[lane]));
     assert_lanes::<I>("sub", x.sub(y), |lane| a[lane].wrapping_sub(b[lane]));
@@ -57,19 +58,21 @@ fn check_dots<I: Isa>(seed: &mut u64) {
     }
 }
 
-/// The longest rows of the format, at the ends of int8.
-fn check_widest_product<I: Isa>() {
+/// A GEMM with the longest K that a model can have, and values at the ends of int8.
+fn check_longest_k<I: Isa>() {
     const COLUMNS: usize = 8192;
     let rows: [i8; 8] = [127, -127, 65, -65, 64, -64, 1, 0];
-    let mut matrix = Packed::default();
+    let mut matrix = PackedMatrix::default();
     matrix.fill::<I>(8, COLUMNS, |block, _| from_fn(|row| [rows[4 * block + row]; 4]));
     let x = [127, -128];
     let mut blocks = Vec::new();
-    matrix.multiply::<I>(&[x.map(|x| I::pack([I::V::splat(x); 4])); COLUMNS / 4], |_, sums| blocks.push(sums));
-    for (row, side) in (0..8).flat_map(|row| [(row, 0), (row, 1)]) {
-        assert_lanes::<I>("multiply", blocks[row / 4][side][row % 4], |_| {
-            COLUMNS as i32 * i32::from(rows[row]) * x[side]
-        });
+    matrix.gemm::<I>(&[x.map(|x| I::pack([I::V::splat(x); 4])); COLUMNS / 4], |_, sums| blocks.push(sums));
+    for row in 0..8 {
+        for side in 0..2 {
+            assert_lanes::<I>("gemm", blocks[row / 4][side][row % 4], |_| {
+                COLUMNS as i32 * i32::from(rows[row]) * x[side]
+            });
+        }
     }
 }
 
@@ -79,7 +82,7 @@ impl WithIsa for Operations {
     type Output = ();
 
     fn with<I: Isa>(&self) {
-        check_widest_product::<I>();
+        check_longest_k::<I>();
         let mut seed = 0;
         for _ in 0..200 {
             check_arithmetic::<I>(&mut seed);
@@ -90,9 +93,9 @@ impl WithIsa for Operations {
 
 #[test]
 fn operations_follow_their_definitions() {
-    for (name, outcome) in survey(&Operations) {
-        // Straight to the stream, which the test harness does not capture.
-        let outcome = outcome.map_or("SKIPPED in all tests, since this CPU lacks it", |()| "checked");
-        writeln!(std::io::stderr(), "{name}: {outcome}").unwrap();
+    for isa in on_each(&Operations) {
+        let outcome = if isa.output.is_some() { "checked" } else { "SKIPPED in all tests, since this CPU lacks it" };
+        // The test harness would capture `eprintln!`, and hide the skip.
+        writeln!(std::io::stderr(), "{}: {outcome}", isa.name).unwrap();
     }
 }
