@@ -4,7 +4,6 @@
 
 mod client;
 mod error;
-pub mod escape;
 mod generator;
 mod random;
 mod rollouts;
@@ -12,6 +11,7 @@ mod secret;
 mod server;
 pub mod wire;
 
+pub use brood_escape as escape;
 pub use client::{Client, Connection, Credentials, describe, status};
 pub use error::Error;
 pub use generator::Generator;

@@ -24,7 +24,7 @@ pub enum Damage {
     LfsPointer,
     #[error("not a safetensors file")]
     NotSafetensors,
-    #[error("the safetensors header is damaged ({}); copy the file again", .0.escape_debug())]
+    #[error("the safetensors header is damaged ({}); copy the file again", brood_escape::line(.0))]
     Header(String),
     #[error("the file is truncated: it has {found} bytes and needs at least {needed}; copy it again")]
     Truncated { found: u64, needed: u64 },

@@ -153,6 +153,6 @@ fn damage(error: &SafeTensorError, file: &[u8]) -> String {
                 file.len()
             )
         }
-        _ => format!("not a safetensors file ({}); download it again", error.to_string().escape_debug()),
+        _ => format!("not a safetensors file ({}); download it again", brood_escape::line(&error.to_string())),
     }
 }

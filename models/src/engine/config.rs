@@ -48,7 +48,7 @@ impl Config {
         let shown: String = value.chars().take(80).collect();
         let ellipsis = if shown.len() < value.len() { "…" } else { "" };
         let name = format!("{}{key}", self.prefix);
-        format!("{}: {} is {shown}{ellipsis}, {remark}", self.path.display(), name.escape_debug())
+        format!("{}: {} is {shown}{ellipsis}, {remark}", self.path.display(), brood_escape::line(&name))
     }
 
     /// An error that shows the setting and its value, followed by `problem`.

@@ -1,4 +1,6 @@
 //! Escapes control characters in text from models, files and peers, so that it cannot steer a terminal or forge a log.
+//!
+//! This crate is internal to brood: its API may change in any release.
 
 /// The most characters that [`excerpt`] keeps.
 const EXCERPT_CHARACTERS: usize = 400;
