@@ -6,6 +6,7 @@
 
 #include <cassert>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -22,8 +23,18 @@ constexpr size_t PAGE = 4096;
 constexpr unsigned SHARED_BYTES = 227 << 10;
 
 std::mutex mutex;
-std::map<char*, std::pair<char*, size_t>> mappings;  // by the address that was handed out
-char handle;                                         // stands for every context and stream
+char handle;  // stands for every stream and event
+
+struct Mapping {
+    char* first;
+    size_t bytes;
+    int device;
+    bool is_pooled;
+};
+std::map<const char*, Mapping> mappings;  // by the address that was handed out
+
+char contexts[64];  // one for each device
+thread_local char* current_context;
 
 // A launch, with its own copy of the arguments.
 struct Launch {
@@ -73,24 +84,38 @@ int give(Value* out, Value value) {
 
 extern "C" {
 
+// These two are for the stand-in for NCCL.
+int emulator_current_device() { return current_context ? current_context - contexts : -1; }
+
+// The device that holds an allocation, or -1 if it is from a pool, which other devices cannot reach.
+int emulator_device_for_peers(const char* address) {
+    const std::lock_guard lock(mutex);
+    return mappings.at(address).is_pooled ? -1 : mappings.at(address).device;
+}
+
 int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int* version) { return give(version, 13000); }
-int cuDeviceGetCount(int* count) { return give(count, 1); }
+int cuDeviceGetCount(int* count) { return give(count, getenv("EMULATED_GPUS") ? atoi(getenv("EMULATED_GPUS")) : 1); }
 int cuDeviceGet(int* device, int ordinal) { return give(device, ordinal); }
 int cuDeviceGetName(char* name, int len, int) { return snprintf(name, len, "emulated H100") < 0; }
-int cuDevicePrimaryCtxRetain(char** context, int) { return give(context, &handle); }
+int cuDevicePrimaryCtxRetain(char** context, int device) { return give(context, contexts + device); }
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
-int cuCtxGetCurrent(char** context) { return give(context, &handle); }
-int cuCtxSetCurrent(char*) { return 0; }
+int cuCtxGetCurrent(char** context) { return give(context, current_context); }
+int cuCtxSetCurrent(char* context) { return give(&current_context, context); }
 int cuCtxSynchronize() { return 0; }
 int cuStreamCreate(char** stream, unsigned) { return give(stream, &handle); }
 int cuStreamSynchronize(char*) { return 0; }
 int cuStreamDestroy_v2(char*) { return 0; }
+int cuEventCreate(char** event, unsigned) { return give(event, &handle); }
+int cuEventRecord(char*, char*) { return 0; }
+int cuEventQuery(char*) { return 0; }
+int cuEventDestroy_v2(char*) { return 0; }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return give(free, *total = size_t(1) << 30); }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-    constexpr int MULTIPROCESSORS = 16, MAJOR = 75, MOST_SHARED_BYTES = 97;
-    const std::map<int, int> values = {{MULTIPROCESSORS, 3}, {MAJOR, 9}, {MOST_SHARED_BYTES, SHARED_BYTES}};
+    constexpr int MULTIPROCESSORS = 16, MAJOR = 75, MOST_SHARED_BYTES = 97, HAS_MEMORY_POOLS = 115;
+    const std::map<int, int> values = {
+        {MULTIPROCESSORS, 3}, {MAJOR, 9}, {MOST_SHARED_BYTES, SHARED_BYTES}, {HAS_MEMORY_POOLS, 1}};
     return give(value, values.count(attribute) ? values.at(attribute) : 0);
 }
 
@@ -102,15 +127,23 @@ int cuMemAlloc_v2(char** address, size_t bytes) {
     mprotect(first + usable, PAGE, PROT_NONE);
     memset(first, 0xa5, usable);
     const std::lock_guard lock(mutex);
-    mappings[first + usable - aligned] = {first, usable + PAGE};
+    mappings[first + usable - aligned] = {first, usable + PAGE, emulator_current_device(), false};
     return give(address, first + usable - aligned);
 }
 
 int cuMemFree_v2(char* address) {
     const std::lock_guard lock(mutex);
-    const auto [first, bytes] = mappings.extract(address).mapped();
-    return munmap(first, bytes);
+    const Mapping mapping = mappings.extract(address).mapped();
+    return munmap(mapping.first, mapping.bytes);
 }
+
+int cuMemAllocAsync(char** address, size_t bytes, char*) {
+    cuMemAlloc_v2(address, bytes);
+    const std::lock_guard lock(mutex);
+    return give(&mappings.at(*address).is_pooled, true);
+}
+
+int cuMemFreeAsync(char* address, char*) { return cuMemFree_v2(address); }
 
 int cuMemHostAlloc(char** address, size_t bytes, unsigned) { return cuMemAlloc_v2(address, bytes); }
 int cuMemFreeHost(char* address) { return cuMemFree_v2(address); }

@@ -67,7 +67,7 @@ inline u32 subtract_bf16(u32 a, u32 b) {
 }
 
 // The 16 rows of `a` and the 8 of `b`, each one K step, as the tensor cores see them.
-struct Slabs {
+struct FloatOperands {
     float rows[24][16];
 };
 
@@ -76,7 +76,7 @@ __attribute__((noinline, optimize("O3"), no_sanitize("alignment"))) void mma_flo
                                                                                    u32 b0, u32 b1) {
     constexpr int PER_WORD = FORMAT == F32 ? 1 : 2;
     const int group = lane() / 4, word = lane() % 4;
-    const Slabs& all = emulator::exchange<Slabs>([&](Slabs& all) {
+    const FloatOperands& all = emulator::exchange<FloatOperands>([&](FloatOperands& all) {
         const auto put = [&](int row, int side, u32 bits) {
             float* at = all.rows[row + group] + PER_WORD * (4 * side + word);
             if (FORMAT == F32) at[0] = __uint_as_float(bits & 0xffffe000);

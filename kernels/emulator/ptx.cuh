@@ -137,8 +137,8 @@ inline const Operands& share(const u32 (&own)[6]) {
 // Where a lane finds a row or a column of 32 inputs: two sides of 16 bytes.
 using Inputs = const void* [2];
 
-// A lane's four sums of a 16 × 8 product: its two rows of `a` by its two columns of `b`.
-__attribute__((noinline)) static void multiply_eight(int* d, const Operands& a, const Inputs (&b)[2]) {
+// A lane's four sums of a 16 × 8 tile: its two rows of `a` by its two columns of `b`.
+__attribute__((noinline)) static void mma_16x8(int* d, const Operands& a, const Inputs (&b)[2]) {
     for (int i = 0; i < 4; ++i) {
         for (int side = 0; side < 2; ++side) {
             const i8* row = reinterpret_cast<const i8*>(a.words[2 * side + i / 2] + threadIdx.x % 32 / 4 * 4);
@@ -154,7 +154,7 @@ __attribute__((noinline)) static void multiply_eight(int* d, const Operands& a, 
 inline void mma_int8(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
     const Operands& all = share({a[0], a[1], a[2], a[3], b0, b1});
     const u32 *low = all.words[4] + 8 * (lane() % 4), *high = all.words[5] + 8 * (lane() % 4);
-    multiply_eight(d, all, {{low, high}, {low + 4, high + 4}});
+    mma_16x8(d, all, {{low, high}, {low + 4, high + 4}});
 }
 
 template <class Word>
@@ -175,6 +175,6 @@ void wgmma_int8(int (&d)[SUMS], const u32 (&a)[4], u64 b) {
     for (int eight = 0; eight < SUMS / 4; ++eight) {
         const u32 first = described(b, 0) + eight * described(b, 32) + 32 * (lane() % 4);
         const u8 *low = emulator::shared_at(first, 32), *high = emulator::shared_at(first + described(b, 16), 32);
-        multiply_eight(d + 4 * eight, all, {{low, high}, {low + 16, high + 16}});
+        mma_16x8(d + 4 * eight, all, {{low, high}, {low + 16, high + 16}});
     }
 }

@@ -127,6 +127,14 @@ impl Device {
         }
     }
 
+    /// Fails if leaving a group has hung. Any call on the device may then block for ever, even one that frees memory.
+    pub fn check_not_stuck(&self) -> Result<()> {
+        match &self.0 {
+            Hardware::Cpu(_) => Ok(()),
+            Hardware::Gpu(gpu) => gpu.check_not_stuck(),
+        }
+    }
+
     /// A name for a new all-reduce group, which rank 0 makes and every rank joins with.
     pub fn group_id(&self) -> Result<Vec<u8>> {
         match &self.0 {

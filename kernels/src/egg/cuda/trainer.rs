@@ -12,7 +12,9 @@ use super::packing::{self, VoteTile};
 use super::tiling::Tilings;
 use crate::egg::{Text, Trainer};
 use crate::error::{Error, Result};
-use crate::runtime::cuda::{Build, Gpu, Kernel, Ptr, Scratch, bind, device_types, download, launch, source};
+use crate::runtime::cuda::{
+    Build, Gpu, Kernel, PeerBuffer, Ptr, Scratch, bind, device_types, download, launch, source,
+};
 use crate::runtime::{GpuVotes, ProfilerRange, Votes};
 
 /// A longer corpus stays on the host, which then sends each step's windows.
@@ -88,7 +90,7 @@ pub(super) struct GpuTrainer {
     weights: CudaSlice<i8>,
     packed_offsets: CudaSlice<u32>,
     roles: CudaSlice<u8>,
-    votes: CudaSlice<i64>,
+    votes: PeerBuffer<i64>,
     vote_tiles: CudaSlice<VoteTile>,
     /// What `apply` and `checksum` add up.
     totals: CudaSlice<u64>,
@@ -112,7 +114,7 @@ impl GpuTrainer {
         gpu.load(build)?;
         let master = stream.alloc_zeros(shape.parameters())?;
         let weights = stream.alloc_zeros(shape.parameters())?;
-        let votes = stream.alloc_zeros(shape.parameters())?;
+        let votes = PeerBuffer::zeros(&stream, shape.parameters())?;
         let free = gpu.free_bytes()?;
         let mut trainer = Self {
             shape,
@@ -240,7 +242,7 @@ impl Trainer for GpuTrainer {
 
     fn sum_votes(&mut self, seed: StepSeed, first: u32, fitness: &[i8]) -> Result<()> {
         let _range = ProfilerRange::new("EGG votes");
-        self.stream.memset_zeros(&mut self.votes)?;
+        self.stream.memset_zeros(&mut *self.votes)?;
         let mut padded = fitness.to_vec();
         padded.resize(fitness.len().next_multiple_of(32).max(32), 0);
         // K is split far enough to fill the GPU a few times, but never so far that a block's epilogue dominates.

@@ -150,7 +150,8 @@ impl Gpu {
     }
 }
 
-/// A cache file is a cubin after its hash. A damaged one is compiled again, since the driver would trust it.
+/// A cache file is a cubin after its hash. A damaged one is compiled again, since the driver would trust it. Each writer
+/// renames a file of its own into place, so nodes can share the folder without locks.
 fn cached(folder: &Path, name: &str, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     let stored = fs::read(folder.join(name)).unwrap_or_default();
     if let Some((_, cubin)) = stored.split_first_chunk().filter(|(hash, cubin)| blake3::hash(cubin) == **hash) {
@@ -206,5 +207,25 @@ mod tests {
         fs::write(&file, &fs::read(&file).unwrap()[..36]).unwrap();
         assert_eq!([get(folder.path(), 3), get(folder.path(), 4)], [3, 3]);
         assert_eq!(get(&file, 5), 5);
+    }
+
+    #[test]
+    fn writers_that_all_miss_the_cache_leave_one_whole_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let all_have_missed = std::sync::Barrier::new(8);
+        std::thread::scope(|scope| {
+            for writer in 0..8 {
+                let all_have_missed = &all_have_missed;
+                let folder = folder.path();
+                let compile = move || {
+                    all_have_missed.wait();
+                    Ok(vec![writer; 1 << 18])
+                };
+                scope.spawn(move || cached(folder, "kernel", compile).unwrap());
+            }
+        });
+        let kept = cached(folder.path(), "kernel", || panic!("the file is damaged")).unwrap();
+        assert_eq!(kept, vec![kept[0]; 1 << 18]);
+        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
     }
 }

@@ -1,8 +1,10 @@
 //! Copies and device buffers.
 
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DeviceRepr};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DeviceRepr, ValidAsZeroBits, result};
 
 use crate::error::Result;
 
@@ -18,6 +20,46 @@ pub(crate) fn download<T: DeviceRepr>(stream: &Arc<CudaStream>, buffer: &impl De
 pub(crate) fn bind(stream: &CudaStream) {
     let context = stream.context();
     context.record_err(context.bind_to_thread());
+}
+
+/// Device memory that the other GPUs of this process can write to, as NCCL up to 2.22 does in an all-reduce.
+///
+/// cudarc allocates with `cuMemAllocAsync`, from a pool that enabling peer access does not open. This uses `cuMemAlloc`.
+pub(crate) struct PeerBuffer<T>(ManuallyDrop<CudaSlice<T>>);
+
+impl<T: DeviceRepr + ValidAsZeroBits> PeerBuffer<T> {
+    pub(crate) fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
+        stream.context().bind_to_thread()?;
+        // SAFETY: the allocation has room for `len` values, which are set before any is read.
+        let slice = unsafe { stream.upgrade_device_ptr(result::malloc_sync(len * size_of::<T>())?, len) };
+        let mut buffer = Self(ManuallyDrop::new(slice));
+        stream.memset_zeros(&mut *buffer)?;
+        Ok(buffer)
+    }
+}
+
+impl<T> Deref for PeerBuffer<T> {
+    type Target = CudaSlice<T>;
+
+    fn deref(&self) -> &CudaSlice<T> {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for PeerBuffer<T> {
+    fn deref_mut(&mut self) -> &mut CudaSlice<T> {
+        &mut self.0
+    }
+}
+
+impl<T> Drop for PeerBuffer<T> {
+    fn drop(&mut self) {
+        let stream = self.0.stream().clone();
+        bind(&stream);
+        stream.context().record_err(stream.synchronize());
+        // SAFETY: the slice is never used again, its memory came from `cuMemAlloc`, and its stream is idle.
+        stream.context().record_err(unsafe { result::free_sync(ManuallyDrop::take(&mut self.0).leak()) });
+    }
 }
 
 /// Device memory that is reused from step to step, and replaced when the work outgrows it.

@@ -15,13 +15,14 @@ mod timing;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
-use cudarc::driver::{CudaContext, CudaSlice, DriverError};
+use cudarc::driver::{CudaContext, DriverError};
 
 pub(crate) use self::compile::{Build, Source, source};
 pub(crate) use self::launch::{Arguments, DeviceType, Grid, Kernel, Launch, Ptr, device_types, launch};
-pub(crate) use self::memory::{Scratch, bind, download};
+pub(crate) use self::memory::{PeerBuffer, Scratch, bind, download};
 use self::nvrtc::Nvrtc;
 pub(crate) use self::probe::count;
 pub(crate) use self::tensor_map::TensorMap;
@@ -43,7 +44,7 @@ impl From<DriverError> for Error {
 }
 
 /// A trainer's votes in its GPU's memory.
-pub struct GpuVotes<'a>(pub(crate) &'a mut CudaSlice<i64>);
+pub struct GpuVotes<'a>(pub(crate) &'a mut PeerBuffer<i64>);
 
 /// What a GPU offers. Tests lower these, to run the code for smaller cards.
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +70,8 @@ pub(crate) struct Gpu {
     pub(crate) kernel_cache: Option<PathBuf>,
     /// Whether it has programmatic dependent launch (PDL), by which a kernel starts before the last has ended.
     pub(crate) has_pdl: bool,
+    /// Set once NCCL has failed to let go of it.
+    pub(crate) is_stuck: Arc<AtomicBool>,
 }
 
 impl Gpu {
@@ -99,6 +102,7 @@ impl Gpu {
             architecture: format!("sm_{major}{minor}{}", if has_wgmma { "a" } else { "" }),
             kernel_cache: cache_dir.map(|dir| dir.join("kernels")),
             has_pdl: major >= 9 && probe::driver_version()? >= PDL_GRAPHS_DRIVER,
+            is_stuck: Arc::default(),
             context,
             model,
             limits,
