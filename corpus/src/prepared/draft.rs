@@ -1,4 +1,7 @@
 //! A prepared file while it is written, and how processes avoid writing the same one twice.
+//!
+//! A lock may not reach across the nodes of a network file system, so it only saves work: every writer has a file of
+//! its own.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -12,6 +15,8 @@ use crate::hash::Hash;
 
 /// How long another process's draft may stand still before this one writes its own. The other may be frozen.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A draft that is this old, and that nobody has locked, is removed.
+const ABANDONED: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(20);
 /// Syncing as the file grows keeps the last sync well within [`STALL_TIMEOUT`].
 const SYNC_EVERY: u64 = 256 << 20;
@@ -24,6 +29,8 @@ pub(crate) struct Draft {
     /// Short writes gather here, since BLAKE3 is several times faster on long ones.
     pending: Vec<u8>,
     published: bool,
+    /// The locked file that others watch, with its path. It is as long as the draft, but holds nothing.
+    marker: Option<(File, PathBuf)>,
 }
 
 /// The end of a wait for the right to write.
@@ -35,8 +42,7 @@ pub(crate) enum Claim {
 }
 
 impl Draft {
-    /// Waits until `done` finds the corpus, or no other process is getting on with the draft at `path`. The lock is on
-    /// the draft itself, so a killed writer leaves nothing that the next does not reuse.
+    /// Waits until `done` finds the corpus, or no other process is getting on with it under the marker at `path`.
     pub(crate) fn claim(path: &Path, done: impl Fn() -> Option<Corpus>) -> Result<Claim> {
         let failed = |cause| Error::storage(path, cause);
         let mut size = 0;
@@ -50,9 +56,10 @@ impl Draft {
             };
             let opened = file.metadata().map_err(failed)?;
             match file.try_lock() {
-                // The last holder may have renamed or removed the file since it was opened here.
+                // The last holder may have removed the file since it was opened here.
                 Ok(()) if path.metadata().is_ok_and(|named| named.ino() == opened.ino()) => {
-                    let draft = Self::start(file, path.to_owned()).map_err(failed)?;
+                    let mut draft = Self::unshared(path)?;
+                    draft.marker = Some((file, path.to_owned()));
                     return Ok(match done() {
                         Some(corpus) => Claim::Done(corpus),
                         None => Claim::Mine(Box::new(draft)),
@@ -84,7 +91,7 @@ impl Draft {
         let abandoned = |path: &PathBuf| {
             let file = File::options().write(true).open(path).ok()?;
             let age = file.metadata().ok()?.modified().ok()?.elapsed().ok()?;
-            (age > Duration::from_secs(3600) && file.try_lock().is_ok()).then_some(file)
+            (age > ABANDONED && file.try_lock().is_ok()).then_some(file)
         };
         let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "part")) {
@@ -95,9 +102,8 @@ impl Draft {
     }
 
     fn start(mut file: File, path: PathBuf) -> io::Result<Self> {
-        file.set_len(0)?;
         file.write_all(&[0; HEADER_LEN])?;
-        Ok(Self { file, path, hasher: blake3::Hasher::new(), pending: Vec::new(), published: false })
+        Ok(Self { file, path, hasher: blake3::Hasher::new(), pending: Vec::new(), published: false, marker: None })
     }
 
     /// The bytes of text so far.
@@ -128,6 +134,9 @@ impl Draft {
         let failed = |cause| Error::storage(&self.path, cause);
         self.file.write_all(&self.pending).map_err(failed)?;
         self.pending.clear();
+        if let Some((marker, _)) = &self.marker {
+            let _ = marker.set_len(self.hasher.count());
+        }
         if self.hasher.count().is_multiple_of(SYNC_EVERY) {
             self.file.sync_data().map_err(failed)?;
         }
@@ -160,6 +169,9 @@ impl Drop for Draft {
     fn drop(&mut self) {
         if !self.published {
             let _ = fs::remove_file(&self.path);
+        }
+        if let Some((_, marker)) = &self.marker {
+            let _ = fs::remove_file(marker);
         }
     }
 }

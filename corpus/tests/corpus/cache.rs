@@ -113,6 +113,19 @@ fn a_second_receiver_gets_the_first_ones_copy() {
 }
 
 #[test]
+fn writers_that_no_lock_keeps_apart_share_no_file() {
+    let sandbox = Sandbox::new();
+    let mut first = incoming(&sandbox, b"text");
+    // A new file in the marker's place is as free as the old one is to a node that the lock does not reach.
+    fs::remove_file(sandbox.path(&format!("cache/corpora/{}.part", blake3::hash(b"text")))).unwrap();
+    let second = incoming(&sandbox, b"text");
+    first.write(b"text").unwrap();
+    assert_eq!(first.finish().unwrap().as_ref(), b"text");
+    drop(second);
+    assert_eq!((cached(&sandbox, "corpus").len(), cached(&sandbox, "part").len()), (1, 0));
+}
+
+#[test]
 fn wrong_bytes_are_not_kept() {
     let sandbox = Sandbox::new();
     assert!(incoming(&sandbox, b"text").write(b"longer").is_err());
