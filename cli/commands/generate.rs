@@ -4,8 +4,8 @@ use std::io::IsTerminal;
 use std::path::Path;
 
 use brood_corpus::records::Json;
-use brood_models::internal::prompt_ids;
-use brood_models::{Model, Prompt};
+use brood_models::internal::{Reader, prompt_ids};
+use brood_models::{Model, Prompt, Sampling};
 use serde::Serialize;
 
 use super::{generate_remote, load};
@@ -24,12 +24,18 @@ pub fn run(flags: &Generate) -> Result<()> {
         return many(flags, path);
     }
     let mut model = open(flags, 1)?;
-    let has_text = model.decode(&[]).is_ok();
-    let generation = model.generate(&flags.start.prompt(), &flags.sampling.sampling())?;
+    let reader = Reader::of(&model);
+    let prompt = flags.start.prompt();
+    let ids = reader.prompt_ids(&prompt)?;
+    let sampling = sampling(flags, &model)?;
+    let generation = model.generate(&Prompt::Ids(ids.clone()), &sampling)?;
     if flags.output.json {
         return output::json_line(&generation.complete()?);
     }
-    let mut printer = Printer::new(has_text);
+    let mut printer = Printer::new(reader.has_text());
+    if flags.sampling.echo {
+        printer.print_prompt(&ids, &reader.prompt_text(&prompt, &ids)?)?;
+    }
     for token in generation {
         let token = token?;
         printer.print(token.id, &token.text)?;
@@ -53,9 +59,22 @@ impl Printer {
         if self.has_text { output::write(text) } else { output::write(&format!("{comma}{id}")) }
     }
 
+    pub fn print_prompt(&mut self, ids: &[u32], text: &str) -> Result<()> {
+        if self.has_text { output::write(text) } else { ids.iter().try_for_each(|&id| self.print(id, "")) }
+    }
+
     pub fn finish(self) -> Result<()> {
         output::write(if std::io::stdout().is_terminal() || !self.has_text { "\n" } else { "" })
     }
+}
+
+fn sampling(flags: &Generate, model: &Model) -> Result<Sampling> {
+    let mut sampling = flags.sampling.sampling();
+    sampling.extra.scores_prompt = flags.scores_prompt();
+    if let Some(schema) = &flags.sampling.json_schema {
+        sampling.extra.grammar = Some(Reader::of(model).grammar(schema)?);
+    }
+    Ok(sampling)
 }
 
 fn open(flags: &Generate, slots: usize) -> Result<Model> {
@@ -100,13 +119,14 @@ fn many(flags: &Generate, path: &Path) -> Result<()> {
     let entries = prompts::read(path, flags.start.prompt_field.as_deref())?;
     let total = entries.len();
     let mut model = open(flags, total.min(flags.start.batch as usize))?;
-    let encode = |entry: prompts::Entry| match prompt_ids(&model, &entry.prompt) {
+    let encode = |entry: prompts::Entry| match prompt_ids(&model, &flags.start.with_chat_options(entry.prompt)) {
         Ok(ids) => Ok((entry.id, Prompt::Ids(ids))),
         Err(cause) => Err(entry.place.error(cause).into()),
     };
     let (ids, prompts): (Vec<_>, Vec<_>) = entries.into_iter().map(encode).collect::<Result<_>>()?;
+    let sampling = sampling(flags, &model)?;
     let mut answers = CompletionWriter::new(total);
-    for (completion, id) in model.generate_batch(&prompts, &flags.sampling.sampling())?.zip(ids) {
+    for (completion, id) in model.generate_batch(&prompts, &sampling)?.zip(ids) {
         answers.print(id, completion?)?;
     }
     Ok(())

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use brood_models::Prompt;
+use brood_models::internal::{ChatEnd, ChatOptions};
+use brood_models::{Message, Prompt};
 use brood_proto::wire::generate_response::Kind;
 use brood_proto::wire::{self, FinishReason, GenerateRequest, GenerateResponse, MAX_CHOICES, prompt};
 use brood_proto::{Generator, Server};
@@ -26,6 +27,8 @@ struct Completion {
     token_ids: Vec<u32>,
     logprobs: Vec<f64>,
     finish_reason: &'static str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    prompt_logprobs: Vec<Option<f64>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     step: Option<u64>,
     /// Set if the weights of later steps, up to this one, wrote some of it.
@@ -54,6 +57,9 @@ pub fn run(flags: &Generate, server: &Server) -> Result<()> {
                 start.step.inspect(|&step| log::line(&format!("the run's model after step {}", grouped(step))));
                 first_step = start.step;
                 printer = Printer::new(!start.ids_only);
+                if flags.sampling.echo {
+                    printer.print_prompt(&start.prompt_ids, &start.prompt_text)?;
+                }
             }
             Some(Kind::Token(token)) => {
                 last_step = token.step;
@@ -66,7 +72,7 @@ pub fn run(flags: &Generate, server: &Server) -> Result<()> {
                 }
                 return Ok(());
             }
-            None => {}
+            Some(Kind::PromptToken(_)) | None => {}
         }
     }
     Err(cut_short())
@@ -91,7 +97,7 @@ fn many(flags: &Generate, path: &Path, connect: impl FnOnce() -> Result<Generato
             size += size_of(&next.prompt);
             group.push(next);
         }
-        let prompts = group.iter().map(|entry| entry.prompt.clone()).collect();
+        let prompts = group.iter().map(|entry| flags.start.with_chat_options(entry.prompt.clone())).collect();
         let completions = complete(&mut generator, request(flags, prompts)).map_err(|failure| match failure {
             Failure::Usage(cause) if group.len() == 1 => group[0].place.error(cause).into(),
             Failure::Usage(cause) => {
@@ -108,7 +114,10 @@ fn size_of(prompt: &Prompt) -> usize {
     match prompt {
         Prompt::Text(text) => text.len(),
         Prompt::Ids(ids) => ids.len(),
-        Prompt::Chat(messages) => messages.iter().map(|message| message.role.len() + message.content.len()).sum(),
+        Prompt::Chat(messages) => messages
+            .iter()
+            .map(|message| message.role.len() + message.content.len() + message.extra.as_str().len())
+            .sum(),
         _ => 0,
     }
 }
@@ -127,20 +136,36 @@ fn complete(generator: &mut Generator, request: GenerateRequest) -> Result<Vec<C
                 completion.token_ids.push(token.id);
                 completion.logprobs.push(token.logprob);
             }
+            Kind::PromptToken(token) => {
+                let is_first = completion.prompt_logprobs.is_empty();
+                completion.prompt_logprobs.push(Some(token.logprob).filter(|_| !is_first));
+            }
             Kind::FinishReason(reason) => completion.finish_reason = FinishReason::word_for(reason),
         }
     }
     if completions.iter().any(|it| it.finish_reason.is_empty()) { Err(cut_short()) } else { Ok(completions) }
 }
 
+fn chat(messages: Vec<Message>, options: ChatOptions) -> wire::Chat {
+    let convert = |message: Message| wire::ChatMessage {
+        extra: message.extra.as_str().into(),
+        role: message.role,
+        content: message.content,
+    };
+    wire::Chat {
+        messages: messages.into_iter().map(convert).collect(),
+        template_kwargs: options.template_kwargs.as_str().into(),
+        reasoning_effort: options.reasoning_effort,
+        add_generation_prompt: Some(options.end == ChatEnd::GenerationPrompt),
+        continue_final_message: options.end == ChatEnd::WithinFinalMessage,
+    }
+}
+
 fn request(flags: &Generate, prompts: Vec<Prompt>) -> GenerateRequest {
-    let message = |said: brood_models::Message| wire::ChatMessage { role: said.role, content: said.content };
     let convert = |prompt| match prompt {
         Prompt::Text(text) => prompt::Kind::Text(text).into(),
         Prompt::Ids(ids) => prompt::Kind::Tokens(wire::TokenIds { ids }).into(),
-        Prompt::Chat(said) => {
-            prompt::Kind::Chat(wire::Chat { messages: said.into_iter().map(message).collect() }).into()
-        }
+        Prompt::ChatWith(messages, options) => prompt::Kind::Chat(chat(messages, options)).into(),
         _ => wire::Prompt::default(),
     };
     let sampling = flags.sampling.sampling();
@@ -155,6 +180,16 @@ fn request(flags: &Generate, prompts: Vec<Prompt>) -> GenerateRequest {
         stop: sampling.stop,
         stop_ids: sampling.stop_ids,
         ignore_eos: sampling.ignore_eos,
-        ..GenerateRequest::default()
+        top_logprobs: flags.scores_prompt().then_some(0),
+        echo: flags.sampling.echo,
+        presence_penalty: sampling.extra.presence_penalty,
+        frequency_penalty: sampling.extra.frequency_penalty,
+        repetition_penalty: Some(sampling.extra.repetition_penalty),
+        min_p: sampling.extra.min_p,
+        logit_bias: sampling.extra.logit_bias.iter().copied().collect(),
+        min_tokens: sampling.extra.min_tokens as u32,
+        json_schema: flags.sampling.json_schema.clone(),
+        skip_special_tokens: Some(sampling.extra.skip_special_tokens),
+        n: None,
     }
 }

@@ -1,7 +1,9 @@
 //! The flags that say which model to decode with, from which prompts, and how to sample.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use brood_models::internal::{ChatEnd, ChatOptions, JsonObject};
 use brood_models::{Message, Options, Prompt, Sampling};
 use brood_proto::Server;
 use clap::{ArgGroup, Args};
@@ -64,6 +66,11 @@ pub struct Generate {
 }
 
 impl Generate {
+    /// Whether the output has a place for the prompt's log-probabilities, and they are wanted.
+    pub fn scores_prompt(&self) -> bool {
+        self.sampling.echo && (self.output.json || self.start.prompts.is_some())
+    }
+
     /// A flag that was given, and that only a model in this process could follow.
     pub fn local_only(&self) -> Option<&'static str> {
         let given = [
@@ -95,6 +102,22 @@ pub struct PromptFlags {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     #[arg(conflicts_with_all = ["prompt", "prompt_ids", "prompts"])]
     system: Option<String>,
+    /// Variables for the chat template, such as {"enable_thinking": false}
+    #[arg(long, value_name = "JSON")]
+    #[arg(conflicts_with_all = ["prompt", "prompt_ids"])]
+    chat_template_kwargs: Option<JsonObject>,
+    /// How much the model is to think, where its chat template has a say
+    #[arg(long, value_name = "NAME", value_parser = ["none", "minimal", "low", "medium", "high", "xhigh", "max"])]
+    #[arg(conflicts_with_all = ["prompt", "prompt_ids"])]
+    reasoning_effort: Option<String>,
+    /// Go on with a chat's last message instead of starting the assistant's turn
+    #[arg(long)]
+    #[arg(conflicts_with_all = ["prompt", "prompt_ids"])]
+    continue_final_message: bool,
+    /// End a chat's prompt after its last message, without starting the assistant's turn
+    #[arg(long, conflicts_with = "continue_final_message")]
+    #[arg(conflicts_with_all = ["prompt", "prompt_ids"])]
+    no_generation_prompt: bool,
     /// The field that holds each of --prompts [default: prompt, text, prompt_ids, input_ids, ids, messages or chat]
     #[arg(long, value_name = "NAME")]
     pub prompt_field: Option<String>,
@@ -109,9 +132,26 @@ impl PromptFlags {
         let system = self.system.iter().map(|text| Message::new("system", text));
         match (&self.prompt, &self.chat) {
             (Some(text), _) => Prompt::Text(text.clone()),
-            (_, Some(text)) => Prompt::Chat(system.chain([Message::new("user", text)]).collect()),
+            (_, Some(text)) => {
+                self.with_chat_options(Prompt::Chat(system.chain([Message::new("user", text)]).collect()))
+            }
             _ => Prompt::Ids(self.prompt_ids.clone()),
         }
+    }
+
+    /// A chat with the flags for its template. Other prompts stay as they are.
+    pub fn with_chat_options(&self, prompt: Prompt) -> Prompt {
+        let Prompt::Chat(messages) = prompt else { return prompt };
+        let end = match (self.continue_final_message, self.no_generation_prompt) {
+            (true, _) => ChatEnd::WithinFinalMessage,
+            (false, true) => ChatEnd::AfterFinalMessage,
+            (false, false) => ChatEnd::GenerationPrompt,
+        };
+        let template_kwargs = self.chat_template_kwargs.clone().unwrap_or_default();
+        Prompt::ChatWith(
+            messages,
+            ChatOptions { template_kwargs, reasoning_effort: self.reasoning_effort.clone(), end },
+        )
     }
 }
 
@@ -158,9 +198,41 @@ pub struct SamplingFlags {
     /// Go on past an end-of-text token; EGG has none
     #[arg(long)]
     ignore_eos: bool,
+    /// Let nothing but a full context end the text before this many tokens
+    #[arg(long, value_name = "N", value_parser = values::size, default_value_t = 0)]
+    min_tokens: usize,
+    /// Leave out tokens whose probability is below this share of the greatest
+    #[arg(long, value_name = "X", default_value_t = 0.0)]
+    min_p: f64,
+    /// Taken from the logit of each token that has been made
+    #[arg(long, value_name = "X", default_value_t = 0.0)]
+    presence_penalty: f64,
+    /// Taken from a token's logit for each time that it has been made
+    #[arg(long, value_name = "X", default_value_t = 0.0)]
+    frequency_penalty: f64,
+    /// Above 1, makes the tokens of the prompt and of the text so far less probable
+    #[arg(long, value_name = "X", default_value_t = 1.0)]
+    repetition_penalty: f64,
+    /// What to add to some tokens' logits, such as {"198": -100}
+    #[arg(long, value_name = "JSON", value_parser = logit_bias)]
+    logit_bias: Option<BTreeMap<u32, f64>>,
+    /// Write JSON that follows this schema; {"type": "object"} allows any object
+    #[arg(long, value_name = "JSON")]
+    pub json_schema: Option<String>,
+    /// Show special tokens in the text
+    #[arg(long)]
+    keep_special_tokens: bool,
+    /// Print the prompt before the text, or in JSON give its prompt_logprobs
+    #[arg(long)]
+    pub echo: bool,
+}
+
+fn logit_bias(text: &str) -> Result<BTreeMap<u32, f64>, String> {
+    serde_json::from_str(text).map_err(|_| r#"expected token ids with numbers, such as {"198": -100}"#.into())
 }
 
 impl SamplingFlags {
+    /// All but the JSON schema, which needs the model, and --echo.
     pub fn sampling(&self) -> Sampling {
         let mut sampling = self.distribution.sampling();
         sampling.max_tokens = self.max_tokens;
@@ -168,6 +240,13 @@ impl SamplingFlags {
         sampling.stop = self.stop.clone();
         sampling.stop_ids = self.stop_ids.clone();
         sampling.ignore_eos = self.ignore_eos;
+        sampling.extra.min_tokens = self.min_tokens;
+        sampling.extra.min_p = self.min_p;
+        sampling.extra.presence_penalty = self.presence_penalty;
+        sampling.extra.frequency_penalty = self.frequency_penalty;
+        sampling.extra.repetition_penalty = self.repetition_penalty;
+        sampling.extra.logit_bias = self.logit_bias.iter().flatten().map(|(&id, &bias)| (id, bias)).collect();
+        sampling.extra.skip_special_tokens = !self.keep_special_tokens;
         sampling
     }
 }

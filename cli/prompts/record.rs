@@ -1,6 +1,7 @@
 //! The prompt in one record.
 
 use brood_corpus::records::{Body, Fields, Json, Kind, list_names};
+use brood_models::internal::JsonObject;
 use brood_models::{Message, Prompt};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -124,7 +125,14 @@ fn message(value: &Json) -> Result<Message, String> {
     let explain = |cause| format!("a message has a role and a string of content: {}", without_position(cause));
     let mut fields: Map<String, Value> = serde_json::from_str(value.canonical().as_json()).map_err(explain)?;
     fields.retain(|_, field| !field.is_null());
-    serde_json::from_value(fields.into()).map_err(explain)
+    if fields.contains_key("tool_calls") {
+        fields.entry("content").or_insert("".into());
+    }
+    let (own, extra): (Map<_, _>, Map<_, _>) =
+        fields.into_iter().partition(|(name, _)| name == "role" || name == "content");
+    let mut message: Message = serde_json::from_value(own.into()).map_err(explain)?;
+    message.extra = JsonObject::of(&extra).map_err(|error| error.to_string())?;
+    Ok(message)
 }
 
 /// serde_json counts from the start of the value, which is not where the user's line starts.

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use brood_coordinator::metrics::{MetricsTable, Series};
 use brood_es::JsonObject;
-use brood_gateway::Usage;
+use brood_gateway::{Histogram, Usage};
 use brood_proto::{Status, WorkerStatus};
 use serde_json::Value;
 
@@ -149,6 +149,30 @@ impl Page {
         self.family("prompt_tokens_total", "The tokens of prompts.", each(|it| it.prompt_tokens));
         self.family("generated_tokens_total", "The tokens of answers.", each(|it| it.tokens));
         self.family("model_workers", "The workers that hold a model.", each(|it| it.workers));
+        let used = "The bytes of a model's KV pools that sequences and cached prefixes hold.";
+        self.family("kv_pool_used_bytes", used, each(|it| it.kv_pool_used_bytes));
+        self.family("kv_pool_capacity_bytes", "The size of a model's KV pools.", each(|it| it.kv_pool_capacity_bytes));
+        let first = "The time from a request's arrival to the first token of each choice.";
+        self.histograms("time_to_first_token_seconds", first, models, |usage| usage.time_to_first_token);
+        let between = "The time between two tokens of a choice.";
+        self.histograms("inter_token_latency_seconds", between, models, |usage| usage.time_between_tokens);
+    }
+
+    fn histograms(&mut self, name: &str, help: &str, models: &[(String, Usage)], of: fn(&Usage) -> Histogram) {
+        let mut heading = format!("# HELP brood_{name} {help}\n# TYPE brood_{name} histogram\n");
+        for (model, usage) in models {
+            self.0 += &std::mem::take(&mut heading);
+            let Histogram { counts, sum } = of(usage);
+            let bounds = Histogram::BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]);
+            let mut total = 0;
+            for (bound, count) in bounds.zip(counts) {
+                total += count;
+                let _ = writeln!(self.0, "brood_{name}_bucket{} {total}", labels(&[("model", model), ("le", &bound)]));
+            }
+            let labels = labels(&[("model", model)]);
+            let _ =
+                writeln!(self.0, "brood_{name}_sum{labels} {}\nbrood_{name}_count{labels} {total}", sum.as_secs_f64());
+        }
     }
 }
 

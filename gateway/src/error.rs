@@ -6,6 +6,8 @@ use tonic::{Code, Status};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ErrorKind {
     Invalid,
+    /// A prompt does not fit the context.
+    PromptTooLong,
     Unauthenticated,
     /// It comes from a web page that is not the server's own.
     CrossOrigin,
@@ -27,6 +29,7 @@ impl ErrorKind {
     pub fn codes(self) -> (StatusCode, &'static str, Code) {
         match self {
             Self::Invalid => (StatusCode::BAD_REQUEST, "invalid_value", Code::InvalidArgument),
+            Self::PromptTooLong => (StatusCode::BAD_REQUEST, "context_length_exceeded", Code::InvalidArgument),
             Self::Unauthenticated => (StatusCode::UNAUTHORIZED, "invalid_api_key", Code::Unauthenticated),
             Self::CrossOrigin => (StatusCode::FORBIDDEN, "foreign_origin", Code::PermissionDenied),
             Self::UnknownModel => (StatusCode::NOT_FOUND, "model_not_found", Code::NotFound),

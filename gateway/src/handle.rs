@@ -6,9 +6,11 @@ use std::collections::{HashMap, VecDeque};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use brood_proto::wire::{GenerateRequest, GenerateResponse, Offer, ServedModel, decode_order, decode_report};
+use brood_proto::wire::{
+    GenerateRequest, GenerateResponse, Offer, ServedModel, decode_order, decode_report, lookup, lookup_result,
+};
 use brood_proto::{Status, Stop};
 use futures_util::Stream;
 use tokio::sync::mpsc;
@@ -17,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::error::ApiError;
 use crate::event::{EventSink, WorkerEvent};
 use crate::handshake::send_failure_reason;
+use crate::limits::check_lookup;
 use crate::router::{Command, Delivery, Polled, RequestId, Router, TICK, Usage, WorkerId};
 
 /// A worker has up to 4,096 slots, and each can cause an assignment and a cancellation before it has read either.
@@ -32,6 +35,7 @@ pub struct Gateway {
     shared: Arc<Mutex<Shared>>,
     draining: Stop,
     worker_timeout: Duration,
+    started: Instant,
 }
 
 struct Shared {
@@ -96,7 +100,7 @@ impl Gateway {
         let router = Router::new(worker_timeout, expected);
         let shared =
             Shared { router, sessions: HashMap::new(), waiting: HashMap::new(), sink, events: VecDeque::new() };
-        Self { shared: Arc::new(Mutex::new(shared)), draining: Stop::new(), worker_timeout }
+        Self { shared: Arc::new(Mutex::new(shared)), draining: Stop::new(), worker_timeout, started: Instant::now() }
     }
 
     pub(crate) fn worker_timeout(&self) -> Duration {
@@ -109,6 +113,7 @@ impl Gateway {
 
     fn route<T>(&self, call: impl FnOnce(&mut Router) -> T) -> T {
         let mut shared = self.lock();
+        shared.router.now = self.started.elapsed();
         let result = call(&mut shared.router);
         shared.execute_commands();
         result
@@ -116,7 +121,25 @@ impl Gateway {
 
     pub(crate) fn submit(&self, request: GenerateRequest, delivery: Delivery) -> Result<ResponseStream, ApiError> {
         let id = self.route(|router| router.submit(request, delivery))?;
-        Ok(ResponseStream { gateway: self.clone(), id, ended: false })
+        Ok(ResponseStream { open: OpenRequest { gateway: self.clone(), id }, ended: false })
+    }
+
+    /// Asks the tokenizer of one of the model's workers.
+    pub(crate) async fn look_up(&self, mut kind: lookup::Kind) -> Result<lookup_result::Kind, ApiError> {
+        check_lookup(&kind)?;
+        let model = std::mem::take(match &mut kind {
+            lookup::Kind::Tokenize(request) => &mut request.model,
+            lookup::Kind::Detokenize(request) => &mut request.model,
+            lookup::Kind::Info(request) => &mut request.model,
+        });
+        let open = OpenRequest { gateway: self.clone(), id: self.route(|router| router.look_up(model, kind))? };
+        std::future::poll_fn(|context| {
+            let mut shared = self.lock();
+            let result = shared.router.take_lookup(open.id);
+            shared.waiting.insert(open.id, context.waker().clone());
+            result.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
     }
 
     pub(crate) fn models(&self) -> Vec<ServedModel> {
@@ -201,16 +224,21 @@ impl Gateway {
 /// A request's responses, as many at a time as have come. It ends without an error only if every choice has finished.
 /// Dropping it cancels the request.
 pub(crate) struct ResponseStream {
+    open: OpenRequest,
+    ended: bool,
+}
+
+/// Closes a request or a lookup when it is dropped.
+struct OpenRequest {
     gateway: Gateway,
     id: RequestId,
-    ended: bool,
 }
 
 impl Stream for ResponseStream {
     type Item = Result<Vec<GenerateResponse>, ApiError>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { gateway, id, ended } = &mut *self;
+        let Self { open: OpenRequest { gateway, id }, ended } = &mut *self;
         if *ended {
             return Poll::Ready(None);
         }
@@ -229,7 +257,7 @@ impl Stream for ResponseStream {
     }
 }
 
-impl Drop for ResponseStream {
+impl Drop for OpenRequest {
     fn drop(&mut self) {
         self.gateway.route(|router| router.close(self.id));
         self.gateway.lock().waiting.remove(&self.id);

@@ -23,5 +23,5 @@ pub use accept::allow_many_connections;
 pub use event::{EventSink, WorkerEvent};
 pub use handle::Gateway;
 pub use listener::{ListenOptions, Listener, TlsFiles};
-pub use router::Usage;
+pub use router::{Histogram, Usage};
 pub use server::{LINGER, Routes, RunningServer, all_methods, cannot_serve};

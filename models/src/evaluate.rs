@@ -56,7 +56,7 @@ pub fn evaluate(
         for targets in unscored[..ready].chunks(window) {
             total.bits += bits(model, bos.unwrap_or(before), targets)?;
             total.tokens += targets.len() as u64;
-            total.bytes += targets.iter().map(|&id| vocabulary.spell(id).len() as u64).sum::<u64>();
+            total.bytes += targets.iter().map(|&id| vocabulary.token_bytes(id, true).len() as u64).sum::<u64>();
             before = targets[targets.len() - 1];
             progress(Evaluation { bytes: total.bytes.clamp(1, text.len() as u64), ..total });
         }

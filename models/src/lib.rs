@@ -47,7 +47,9 @@ pub mod internal {
     pub use crate::bench::{Timing, Workload, time_round};
     pub use crate::egg::{Damage, MODEL_FILE, Score, from_bytes, open, score, to_bytes, weights_hash};
     pub use crate::evaluate::{Evaluation, evaluate};
-    pub use crate::generate::{Event, Reader, Request, Scheduler, SequenceId};
+    pub use crate::generate::{
+        Event, ExtraSampling, Grammar, PromptError, Reader, Request, Scheduler, ScoredToken, SequenceId,
+    };
     pub use crate::hub::Download;
     pub use crate::model::{device_name, generate, into_parts, is_on_gpu, prompt_ids};
     pub use crate::open::{from_egg, is_pretrained, load, load_for_bench};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::engine::{self, Decoder, Output, Want};
 use crate::error::{Error, Result};
-use crate::generate::{Completions, Driver, Generation, Held, Sampling, check_ids, check_prompt};
+use crate::generate::{Completions, Driver, Generation, Held, Reader, Sampling, check_ids};
 use crate::open::load;
 use crate::options::Options;
 use crate::text::{Prompt, Vocabulary};
@@ -60,13 +60,13 @@ impl Model {
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.vocabulary.require_text()?;
         check_ids("id", ids, self.decoder.limits())?;
-        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.vocabulary.spell(id)).collect();
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.vocabulary.token_bytes(id, true)).collect();
         Ok(String::from_utf8_lossy(&bytes).into())
     }
 
     /// Starts to continue `prompt`, in an empty slot. Each token is computed when the result is asked for it.
     pub fn generate(&mut self, prompt: &Prompt, sampling: &Sampling) -> Result<Generation<'_>> {
-        let ids = self.encode(prompt)?;
+        let ids = prompt_ids(self, prompt)?;
         Generation::new(self.driver(), ids, sampling)
     }
 
@@ -111,8 +111,7 @@ impl fmt::Debug for Model {
 
 /// The ids of a prompt that the model can read.
 pub fn prompt_ids(model: &Model, prompt: &Prompt) -> Result<Vec<u32>> {
-    let ids = model.encode(prompt)?;
-    check_prompt(&ids, model.decoder.limits()).map(|()| ids)
+    Reader::of(model).prompt_ids(prompt)
 }
 
 /// The name of the device that holds the model.

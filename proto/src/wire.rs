@@ -48,13 +48,16 @@ pub const WINDOW_BYTES: u32 = 8 << 20;
 pub const FRAME_BYTES: u32 = 256 << 10;
 
 /// The most choices that one request asks for, over all its prompts.
-pub const MAX_CHOICES: usize = 128;
+pub const MAX_CHOICES: usize = 1024;
 
 /// The most text in one request's prompts, in bytes.
 pub const MAX_PROMPT_BYTES: usize = 1 << 20;
 
 /// The most tokens in one request's prompts. Their ids then fit a report.
 pub const MAX_PROMPT_TOKENS: usize = 1 << 18;
+
+/// The most prompt tokens that a request's choices echo with log-probabilities, each top one counting as one more.
+pub const MAX_ECHOED_TOKENS: usize = 1 << 19;
 
 /// The most names that a fleet serves.
 pub const MAX_MODELS: usize = 256;
@@ -83,6 +86,20 @@ impl GenerateRequest {
     /// The choices that it asks for, over all prompts.
     pub fn choices(&self) -> usize {
         self.prompts.len().saturating_mul(self.choices_each() as usize)
+    }
+}
+
+impl Prompt {
+    /// The bytes of its text, with all that a chat gives its template.
+    pub fn text_bytes(&self) -> usize {
+        let of_message = |message: &ChatMessage| message.role.len() + message.content.len() + message.extra.len();
+        match &self.kind {
+            Some(prompt::Kind::Text(text)) => text.len(),
+            Some(prompt::Kind::Chat(chat)) => {
+                chat.messages.iter().map(of_message).sum::<usize>() + chat.template_kwargs.len()
+            }
+            Some(prompt::Kind::Tokens(_)) | None => 0,
+        }
     }
 }
 
@@ -126,11 +143,12 @@ impl Progress {
         let mut last = Self::default();
         let mut bytes = 0;
         for entry in entries {
-            if bytes > CHUNK_BYTES / 2 {
+            let len = entry.encoded_len();
+            if bytes > 0 && bytes + len > CHUNK_BYTES / 2 {
                 messages.push(std::mem::take(&mut last));
                 bytes = 0;
             }
-            bytes += entry.encoded_len();
+            bytes += len;
             last.entries.push(entry);
         }
         messages.push(last);

@@ -103,7 +103,8 @@ fn a_decode_pod_serves_the_models_on_its_claim_and_drains_within_the_grace() {
     let mut pod = Process::start(&mut start_pod("b"));
     wait_until("the pod to be ready", is_ready);
     let mut ask = sandbox.command("generate --server brood-run/run --prompt abc --ignore-eos --json --model");
-    ask.arg(sandbox.path("stored-models/llama")).env("BROOD_API_KEY", &release.variables("coordinator")["BROOD_API_KEY"]);
+    ask.arg(sandbox.path("stored-models/llama"))
+        .env("BROOD_API_KEY", &release.variables("coordinator")["BROOD_API_KEY"]);
     assert_eq!(Process::start(&mut ask).wait().json()["token_ids"].as_array().unwrap().len(), 5);
     pod.signal("TERM");
     pod.wait().exits(143);

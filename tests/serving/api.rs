@@ -8,6 +8,15 @@ fn items(list: &Value) -> &[Value] {
     list.as_array().unwrap()
 }
 
+fn usage(prompt_tokens: usize, completion_tokens: usize) -> Value {
+    json!({
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": { "cached_tokens": 0 },
+    })
+}
+
 #[test]
 fn completions_are_those_of_a_local_run() {
     let sandbox = sandbox();
@@ -22,12 +31,12 @@ fn completions_are_those_of_a_local_run() {
     let (choice, prompt_tokens) = (&answer["choices"][0], items(&expected["prompt_ids"]).len());
     assert_eq!((&choice["text"], &choice["finish_reason"]), (&expected["text"], &json!("length")));
     assert_eq!(choice["logprobs"]["token_logprobs"], expected["logprobs"]);
-    let usage = json!({ "prompt_tokens": prompt_tokens, "completion_tokens": 12, "total_tokens": prompt_tokens + 12 });
-    assert_eq!((&answer["usage"], &answer["object"]), (&usage, &json!("text_completion")));
+    let expected_usage = usage(prompt_tokens, 12);
+    assert_eq!((&answer["usage"], &answer["object"]), (&expected_usage, &json!("text_completion")));
 
     // Six choices take turns in two slots.
     let many = api.complete(&question(json!({ "prompt": ["a", "b"], "n": 3 }))).json();
-    assert_eq!(many["usage"], json!({ "prompt_tokens": 2, "completion_tokens": 72, "total_tokens": 74 }));
+    assert_eq!(many["usage"], usage(2, 72));
     for (index, flags) in [(0, "--prompt a --seed 1"), (2, "--prompt a --seed 3"), (4, "--prompt b --seed 2")] {
         let choice = &many["choices"][index];
         assert_eq!(

@@ -12,9 +12,9 @@ fn a_bad_request_is_told_what_is_wrong() {
     let (_server, api) = serve(&sandbox(), "--model egg llama bare");
     let cases = [
         (json!({ "model": "other" }), 404, "bare, egg, llama", json!("model")),
-        (json!({ "presence_penalty": 1 }), 400, "presence_penalty is not supported", json!("presence_penalty")),
-        (json!({ "n": 0 }), 400, "from 1 to 128", json!("n")),
-        (json!({ "n": 129 }), 400, "from 1 to 128", json!("n")),
+        (json!({ "presence_penalty": 3 }), 400, "from -2 to 2", json!("presence_penalty")),
+        (json!({ "n": 0 }), 400, "from 1 to 1024", json!("n")),
+        (json!({ "n": 1025 }), 400, "from 1 to 1024", json!("n")),
         (json!({ "temperature": -1 }), 400, "0 or more", json!("temperature")),
         (json!({ "prompt": [] }), 400, "is missing", json!("prompt")),
         (json!({ "prompt": "a".repeat((1 << 20) + 1) }), 400, "1048576 bytes", json!("prompt")),

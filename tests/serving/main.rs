@@ -15,3 +15,4 @@ mod fleet;
 mod limits;
 mod live;
 mod real_clients;
+mod steering;

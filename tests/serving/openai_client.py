@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from typing import Literal
 
 import openai
+import pydantic
 
 address, key, process = sys.argv[1:]
 os.environ["NO_PROXY"] = "127.0.0.1"
@@ -45,7 +47,9 @@ with client.chat.completions.stream(**said, top_logprobs=2, stream_options={"inc
         if event.type == "chunk":
             openai.types.chat.ChatCompletionChunk.model_validate(event.chunk.to_dict())
     streamed = stream.current_completion_snapshot
-assert streamed.usage == reply.usage and streamed.choices[0].logprobs.content == reply.choices[0].logprobs.content
+assert streamed.usage.total_tokens == reply.usage.total_tokens
+assert streamed.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1
+assert streamed.choices[0].logprobs.content == reply.choices[0].logprobs.content
 assert (streamed.choices[0].message.role, streamed.choices[0].message.content) == (
     "assistant",
     reply.choices[0].message.content,
@@ -53,8 +57,19 @@ assert (streamed.choices[0].message.role, streamed.choices[0].message.content) =
 messages += [reply.choices[0].message.model_dump(), {"role": "user", "content": "More"}]
 assert client.chat.completions.create(**said).usage.prompt_tokens > reply.usage.prompt_tokens
 
-refusal = error_of(openai.BadRequestError, lambda: client.completions.create(**asked, frequency_penalty=1))
-assert refusal.param == "frequency_penalty"
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    age: int = pydantic.Field(ge=0, le=30)
+    tame: bool | None
+
+
+tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}, "strict": True}}]
+parsed = client.chat.completions.parse(model="llama", messages=messages, response_format=Pet).choices[0].message
+assert isinstance(parsed.parsed, Pet)
+messages += [parsed, {"role": "user", "content": "More"}]
+client.chat.completions.create(**said, tools=tools, tool_choice="none", frequency_penalty=1, logit_bias={"65": -100})
+assert error_of(openai.BadRequestError, lambda: client.chat.completions.create(**said, tools=tools)).param == "tools"
 assert error_of(openai.NotFoundError, lambda: client.completions.create(model="x", prompt="")).code == "model_not_found"
 error_of(openai.AuthenticationError, client.with_options(api_key="wrong").models.list)
 

@@ -34,6 +34,9 @@ fn grpcurl_finds_the_services_and_streams() {
             grpcurl(json!({ "service": "brood.v1.Generator" }), "grpc.health.v1.Health/Check").contains("\"SERVING\"")
         );
         assert!(grpcurl(json!({}), "brood.v1.Generator/ListModels").contains("\"egg\""));
+        let tokenized = grpcurl(json!({ "prompt": { "text": "It" } }), "brood.v1.Generator/Tokenize");
+        assert_eq!(serde_json::from_str::<Value>(&tokenized).unwrap(), json!({ "ids": [73, 116] }));
+        assert!(grpcurl(json!({ "ids": [73, 116] }), "brood.v1.Generator/Detokenize").contains("\"It\""));
         let request = json!({ "model": "egg", "prompts": [{ "text": "It was" }], "seed": 1, "max_tokens": 12 });
         let printed = grpcurl(request, "brood.v1.Generator/Generate");
         let responses: Vec<Value> =

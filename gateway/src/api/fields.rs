@@ -2,7 +2,7 @@
 
 use brood_proto::escape;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::error::{ApiError, ErrorKind};
 
@@ -26,6 +26,11 @@ fn make_whole_floats_integers(value: &mut Value) {
             }
         }
     }
+}
+
+/// Clients have many ways to say that they do not want a feature.
+pub(super) fn is_off(value: &Value) -> bool {
+    [json!(false), json!(0), json!(""), json!([]), json!({})].contains(value)
 }
 
 impl Fields {
@@ -59,7 +64,22 @@ impl Fields {
     }
 
     pub fn take(&mut self, name: &str) -> Option<Value> {
-        self.left.remove(name)
+        self.left.shift_remove(name)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.left.contains_key(name)
+    }
+
+    /// Drops a field whose value turns it off.
+    pub fn take_if_off(&mut self, name: &str) {
+        if self.left.get(name).is_some_and(is_off) {
+            self.take(name);
+        }
+    }
+
+    pub fn into_rest(self) -> Map<String, Value> {
+        self.left
     }
 
     /// Takes a field only if it is `value`, and says whether it was.

@@ -12,8 +12,8 @@ use super::Endpoint;
 pub(super) enum Logprobs<'a> {
     Completion {
         tokens: Vec<Cow<'a, str>>,
-        token_logprobs: Vec<f64>,
-        top_logprobs: Vec<Table<'a>>,
+        token_logprobs: Vec<Option<f64>>,
+        top_logprobs: Vec<Option<Table<'a>>>,
         text_offset: Vec<usize>,
     },
     Chat {
@@ -70,8 +70,10 @@ impl<'a> Entry<'a> {
 }
 
 impl<'a> Logprobs<'a> {
-    /// `offset` counts the characters that the choice's earlier tokens spell, and moves past these.
-    pub fn new(endpoint: Endpoint, tokens: &'a [Token], offset: &mut usize) -> Self {
+    /// `offset` counts the characters that the choice's earlier tokens spell, and moves past these. With
+    /// `starts_prompt`, the first token is a prompt's first, which has no log-probability.
+    pub fn new(endpoint: Endpoint, tokens: &'a [Token], starts_prompt: bool, offset: &mut usize) -> Self {
+        let scored = || tokens.iter().enumerate().map(|(index, token)| (index > 0 || !starts_prompt).then_some(token));
         let advance = |token: &Token| {
             let characters = token.bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
             std::mem::replace(offset, *offset + characters)
@@ -80,8 +82,8 @@ impl<'a> Logprobs<'a> {
             Endpoint::Chat => Self::Chat { content: tokens.iter().map(Entry::of).collect(), refusal: () },
             Endpoint::Completions => Self::Completion {
                 tokens: tokens.iter().map(|token| spelling(token.id, &token.bytes)).collect(),
-                token_logprobs: tokens.iter().map(|token| token.logprob).collect(),
-                top_logprobs: tokens.iter().map(Table).collect(),
+                token_logprobs: scored().map(|token| Some(token?.logprob)).collect(),
+                top_logprobs: scored().map(|token| token.map(Table)).collect(),
                 text_offset: tokens.iter().map(advance).collect(),
             },
         }
@@ -100,7 +102,7 @@ mod tests {
         let top = |id, text: &'static str| Candidate { id, logprob: -1.0, bytes: text.into() };
         let likeliest = vec![top(1, "a"), top(2, "b")];
         let tokens = [Token { id: 2, logprob: -1.0, bytes: "b".into(), likeliest, ..Token::default() }];
-        let written = |endpoint| serde_json::to_string(&Logprobs::new(endpoint, &tokens, &mut 3)).unwrap();
+        let written = |endpoint| serde_json::to_string(&Logprobs::new(endpoint, &tokens, false, &mut 3)).unwrap();
         let completion = r#"{"tokens":["b"],"token_logprobs":[-1.0],"top_logprobs":[{"a":-1.0,"b":-1.0}],"#;
         assert_eq!(written(Endpoint::Completions), format!(r#"{completion}"text_offset":[3]}}"#));
         let chat: serde_json::Value = serde_json::from_str(&written(Endpoint::Chat)).unwrap();

@@ -1,5 +1,6 @@
 //! What clients call: OpenAI's HTTP API, and the `Generator` gRPC service.
 
+mod chat;
 mod errors;
 mod fields;
 mod grpc;
@@ -7,6 +8,8 @@ mod logprobs;
 mod request;
 mod response;
 mod routes;
+mod sampling;
+mod tokenizer;
 
 pub(crate) use self::errors::refuse;
 pub(crate) use self::grpc::Generator;

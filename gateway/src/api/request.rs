@@ -1,11 +1,11 @@
 //! Reads the body of a request to either endpoint.
 
-use brood_proto::wire::{Chat, ChatMessage, GenerateRequest, Prompt, TokenIds, prompt};
+use brood_proto::wire::{GenerateRequest, Prompt, TokenIds, prompt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Endpoint;
-use super::fields::Fields;
+use super::fields::{Fields, is_off};
+use super::{Endpoint, chat, sampling};
 use crate::error::ApiError;
 use crate::limits::{MAX_UNSTREAMED_TOKENS, check_top_logprobs};
 use crate::router::Delivery;
@@ -32,89 +32,69 @@ enum Prompts {
     ManyIds(Vec<Vec<u32>>),
 }
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Stops {
-    One(String),
-    Many(Vec<String>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Seed {
-    Unsigned(u64),
-    Signed(i64),
-}
-
 impl ApiRequest {
     pub fn read(body: &[u8], endpoint: Endpoint) -> Result<Self, ApiError> {
         let mut fields = Fields::of_body(body)?;
         for name in ["logprobs", "top_logprobs", "top_k", "stop", "stop_token_ids", "stream_options"] {
             fields.take_if(name, false);
         }
+        fields.take_if_off("echo");
         let delivery = if fields.flag("stream")? { Delivery::Stream } else { Delivery::Whole };
         let mut request = GenerateRequest {
             model: fields.required("model", "the name of a served model")?,
-            prompts: if endpoint == Endpoint::Chat { vec![chat(&mut fields)?] } else { prompts(&mut fields)? },
+            prompts: if endpoint == Endpoint::Chat { vec![chat::read(&mut fields)?] } else { prompts(&mut fields)? },
             top_logprobs: top_logprobs(&mut fields, endpoint)?,
-            ..sampling(&mut fields)?
+            echo: endpoint == Endpoint::Completions && fields.flag("echo")?,
+            ..sampling::read(&mut fields)?
         };
         request.max_tokens = Some(max_tokens(&mut fields, &request, endpoint, delivery)?);
         let mut options = Fields::of(fields.take("stream_options").unwrap_or(json!({})), "stream_options")?;
         let include_usage = options.flag("include_usage")?;
         let return_token_ids = fields.flag("return_token_ids")?;
         options.finish(|name, _| matches!(name, "include_obfuscation" | "continuous_usage_stats"))?;
-        fields.finish(|name, value| changes_nothing(name, value, request.choices_each()))?;
+        refuse_tools(&mut fields)?;
+        fields.finish(|name, value| changes_nothing(name, value, endpoint, request.choices_each()))?;
         Ok(Self { request, delivery, include_usage, return_token_ids })
     }
 }
 
+/// Tools that the model is told not to call are left out of the prompt, and so cannot change the result.
+fn refuse_tools(fields: &mut Fields) -> Result<(), ApiError> {
+    for (tools, choice) in [("tools", "tool_choice"), ("functions", "function_call")] {
+        fields.take_if_off(tools);
+        fields.take_if_off(choice);
+        let has_tools = fields.take(tools).is_some();
+        let culprit = match fields.take(choice) {
+            Some(value) if value == "none" => continue,
+            Some(value) if value != "auto" => choice,
+            _ if has_tools => tools,
+            _ => continue,
+        };
+        let advice = format!("leave {tools} out, or set {choice} to \"none\"");
+        return Err(fields.wrong(culprit, format!("is not supported, since the model cannot call tools; {advice}")));
+    }
+    Ok(())
+}
+
 /// Many clients always send parameters that this server lacks, at the values that turn them off.
-fn changes_nothing(name: &str, value: &Value, n: u32) -> bool {
-    let is_off = [json!(false), json!(0), json!(""), json!([]), json!({})].contains(value);
+fn changes_nothing(name: &str, value: &Value, endpoint: Endpoint, n: u32) -> bool {
     match name {
         "user" | "metadata" | "store" | "service_tier" | "safety_identifier" | "parallel_tool_calls" => true,
-        "prompt_cache_key" | "prompt_cache_retention" => true,
-        "frequency_penalty" | "presence_penalty" | "min_p" | "top_a" | "mirostat" | "min_tokens" => is_off,
-        "echo" | "suffix" | "logit_bias" | "bad_words" | "tools" | "functions" | "top_logprobs" => is_off,
-        "use_beam_search" | "include_stop_str_in_output" => is_off,
-        "repetition_penalty" | "repeat_penalty" | "length_penalty" | "typical_p" => *value == 1,
-        "best_of" => *value == n,
+        "prompt_cache_key" | "prompt_cache_retention" | "prediction" | "request_id" | "priority" => true,
+        // These belong to beam search.
+        "length_penalty" | "early_stopping" => true,
+        "top_a" | "mirostat" | "suffix" | "bad_words" | "top_logprobs" | "use_beam_search" => is_off(value),
+        "include_stop_str_in_output" | "return_tokens_as_token_ids" | "documents" => is_off(value),
+        "chat_template_kwargs" | "continue_final_message" => is_off(value),
+        "repeat_penalty" | "typical_p" | "tfs_z" | "num_beams" => *value == 1,
+        "best_of" => *value == n || *value == 1,
+        "add_special_tokens" => *value == (endpoint == Endpoint::Completions),
+        "spaces_between_special_tokens" | "do_sample" => *value == true,
         "reasoning_effort" => *value == "none",
-        "tool_choice" | "function_call" => is_off || *value == "none" || *value == "auto",
-        "response_format" => is_off || *value == json!({ "type": "text" }),
+        "verbosity" => *value == "medium",
         "modalities" => *value == json!(["text"]),
         _ => false,
     }
-}
-
-fn sampling(fields: &mut Fields) -> Result<GenerateRequest, ApiError> {
-    let seed = match fields.optional("seed", "a whole number of 64 bits, in plain digits if it is above 1e15")? {
-        Some(Seed::Unsigned(seed)) => Some(seed),
-        Some(Seed::Signed(seed)) => Some(seed.cast_unsigned()),
-        None => None,
-    };
-    let stop = match fields.optional("stop", "a string or a list of strings")? {
-        Some(Stops::One(stop)) if stop.is_empty() => Vec::new(),
-        Some(Stops::One(stop)) => vec![stop],
-        Some(Stops::Many(stops)) => stops,
-        None => Vec::new(),
-    };
-    let top_k = match fields.optional("top_k", "a whole number")?.unwrap_or(0i64) {
-        -1 => 0,
-        top_k => top_k.try_into().map_err(|_| fields.wrong("top_k", "must be a number of tokens, or 0 for all"))?,
-    };
-    Ok(GenerateRequest {
-        n: fields.count("n")?,
-        temperature: fields.optional("temperature", "a number")?,
-        top_p: fields.optional("top_p", "a number")?,
-        stop_ids: fields.optional("stop_token_ids", "a list of token ids")?.unwrap_or_default(),
-        ignore_eos: fields.flag("ignore_eos")?,
-        top_k,
-        seed,
-        stop,
-        ..GenerateRequest::default()
-    })
 }
 
 fn max_tokens(
@@ -165,39 +145,6 @@ fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>, ApiError> {
     Ok(kinds.into_iter().map(Prompt::from).collect())
 }
 
-fn chat(fields: &mut Fields) -> Result<Prompt, ApiError> {
-    let given: Vec<Value> = fields.required("messages", "a list of messages")?;
-    let read = |(index, value)| message(Fields::of(value, &format!("messages[{index}]"))?);
-    let messages = given.into_iter().enumerate().map(read).collect::<Result<_, _>>()?;
-    Ok(prompt::Kind::Chat(Chat { messages }).into())
-}
-
-fn message(mut fields: Fields) -> Result<ChatMessage, ApiError> {
-    const ROLES: &str = "system, developer, user or assistant";
-    let role = match &*fields.required::<String>("role", ROLES)? {
-        "developer" => "system".to_owned(),
-        role @ ("system" | "user" | "assistant") => role.to_owned(),
-        _ => return Err(fields.wrong("role", format!("must be {ROLES}"))),
-    };
-    let content = fields.take("content");
-    let path = fields.path("content");
-    fields.finish(|name, value| name == "name" || *value == json!([]))?;
-    let read = |(index, part)| text_of(Fields::of(part, &format!("{path}[{index}]"))?);
-    let content = match content {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => parts.into_iter().enumerate().map(read).collect::<Result<_, _>>()?,
-        _ => return Err(ApiError::invalid_parameter(&path, "must be a string or a list of parts")),
-    };
-    Ok(ChatMessage { role, content })
-}
-
-fn text_of(mut part: Fields) -> Result<String, ApiError> {
-    match &*part.required::<String>("type", "\"text\"")? {
-        "text" => part.required("text", "a string"),
-        other => Err(part.wrong("type", format!("is {other:.40}, but only text is supported"))),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -215,12 +162,13 @@ mod tests {
     #[test]
     fn parameters_that_are_turned_off_change_nothing() {
         let off = json!({
-            "frequency_penalty": 0, "presence_penalty": 0.0, "logit_bias": {}, "best_of": 1, "echo": false, "tools": [],
+            "frequency_penalty": 0, "presence_penalty": 0.0, "logit_bias": {}, "best_of": 1, "echo": false, "tools": [{}],
             "tool_choice": "none", "response_format": { "type": "text" }, "user": "u", "stop": null, "top_k": -1,
         });
         let otherwise = json!({
             "logprobs": false, "top_logprobs": 0, "logit_bias": [], "best_of": 1.0, "tools": false, "stop": "",
-            "response_format": {}, "stream_options": false, "repetition_penalty": 1.0, "reasoning_effort": "none",
+            "response_format": {}, "stream_options": false, "repetition_penalty": 1.0, "chat_template_kwargs": {},
+            "functions": [{ "name": "f" }], "function_call": "none", "skip_special_tokens": true, "min_p": 0,
         });
         for endpoint in [Endpoint::Completions, Endpoint::Chat] {
             for off in [&off, &otherwise] {
@@ -256,10 +204,14 @@ mod tests {
     fn a_refusal_names_its_parameter() {
         let said = |message: Value| json!({ "messages": [{ "role": "user", "content": "a" }, message] });
         let cases = [
-            (json!({ "frequency_penalty": 0.5 }), "frequency_penalty"),
-            (json!({ "logit_bias": { "5": 100 } }), "logit_bias"),
+            (json!({ "frequency_penalty": "0.5" }), "frequency_penalty"),
+            (json!({ "logit_bias": { "a": 100 } }), "logit_bias"),
+            (json!({ "tool_choice": "required" }), "tool_choice"),
+            (json!({ "echo": true }), "echo"),
+            (json!({ "reasoning_effort": "off" }), "reasoning_effort"),
+            (json!({ "chat_template_kwargs": [1] }), "chat_template_kwargs"),
             (json!({ "tools": [{}] }), "tools"),
-            (json!({ "response_format": { "type": "json_object" } }), "response_format"),
+            (json!({ "response_format": { "type": "json_schema" } }), "response_format.json_schema"),
             (json!({ "temprature": 0 }), "temprature"),
             (json!({ "model": null }), "model"),
             (json!({ "n": 1.5 }), "n"),
@@ -275,8 +227,8 @@ mod tests {
             (json!({ "logprobs": true, "top_logprobs": 21 }), "top_logprobs"),
             (json!({ "stream_options": { "usage": true } }), "stream_options.usage"),
             (said(json!("a")), "messages[1]"),
-            (said(json!({ "role": "tool", "content": "a" })), "messages[1].role"),
-            (said(json!({ "role": "assistant", "tool_calls": [{}] })), "messages[1].tool_calls"),
+            (said(json!({ "role": "robot", "content": "a" })), "messages[1].role"),
+            (said(json!({ "role": "assistant", "audio": { "id": "a" } })), "messages[1].audio"),
             (said(json!({ "role": "user", "content": [{ "type": "image_url" }] })), "messages[1].content[0].type"),
         ];
         for (more, name) in cases {
@@ -284,6 +236,25 @@ mod tests {
             assert_eq!((error.kind, error.parameter.as_deref()), (ErrorKind::Invalid, Some(name)));
             assert!(error.message.starts_with(name));
         }
+    }
+
+    #[test]
+    fn history_reaches_the_template_in_the_form_that_it_expects() {
+        let call = json!({ "id": "c", "function": { "name": "f", "arguments": r#"{"z": 1, "a": 2}"# } });
+        let messages = json!([
+            { "role": "assistant", "content": null, "tool_calls": [call], "annotations": [], "audio": null },
+            { "role": "tool", "content": "3", "tool_call_id": "c" },
+            { "role": "assistant", "content": [{ "type": "refusal", "refusal": "No" }], "reasoning": "hm" },
+        ]);
+        let request = read(Endpoint::Chat, json!({ "messages": messages })).unwrap().request;
+        let Some(prompt::Kind::Chat(chat)) = &request.prompts[0].kind else { panic!("no chat") };
+        let found: Vec<_> = chat.messages.iter().map(|message| [&message.content, &message.extra]).collect();
+        let expected = [
+            ["", r#"{"tool_calls":[{"id":"c","function":{"name":"f","arguments":{"z":1,"a":2}}}]}"#],
+            ["3", r#"{"tool_call_id":"c"}"#],
+            ["No", r#"{"reasoning":"hm","reasoning_content":"hm"}"#],
+        ];
+        assert_eq!(found, expected);
     }
 
     #[test]

@@ -21,6 +21,9 @@ pub(super) struct ResponseWriter {
     token_ids: bool,
     include_usage: bool,
     usage: Usage,
+    choices_each: usize,
+    /// Under `echo`, each prompt's text.
+    prompt_texts: Option<Vec<String>>,
     /// For each choice that has begun, the characters that its tokens spell so far.
     offsets: Vec<Option<usize>>,
 }
@@ -57,6 +60,12 @@ struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+struct PromptDetails {
+    cached_tokens: usize,
 }
 
 #[derive(Serialize)]
@@ -95,6 +104,15 @@ struct Message {
     content: String,
 }
 
+/// Some of a choice's responses.
+#[derive(Clone, Copy)]
+struct Piece<'a> {
+    tokens: &'a [Token],
+    /// How many of them, at the start, echo the prompt.
+    echoed: usize,
+    finish_reason: Option<&'static str>,
+}
+
 pub(super) fn unix_seconds() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
@@ -130,6 +148,8 @@ impl ResponseWriter {
             token_ids: parsed.return_token_ids,
             include_usage: parsed.include_usage,
             usage: Usage::default(),
+            choices_each: parsed.request.choices_each().max(1) as usize,
+            prompt_texts: parsed.request.echo.then(|| vec![String::new(); parsed.request.prompts.len()]),
             offsets: Vec::new(),
         }
     }
@@ -137,16 +157,23 @@ impl ResponseWriter {
     /// The object that holds all of a request's responses.
     pub fn whole(mut self, responses: Vec<GenerateResponse>) -> String {
         let count = responses.iter().map(|response| response.choice as usize + 1).max().unwrap_or(0);
-        let mut made = vec![(Vec::new(), None); count];
+        let mut tokens = vec![Vec::new(); count];
+        let mut pieces = vec![Piece { tokens: &[], echoed: 0, finish_reason: None }; count];
         for GenerateResponse { choice, kind } in responses {
+            let choice = choice as usize;
             match kind {
-                Some(Kind::Start(start)) => self.start(&start),
-                Some(Kind::Token(token)) => made[choice as usize].0.push(token),
-                Some(Kind::FinishReason(reason)) => made[choice as usize].1 = Some(FinishReason::word_for(reason)),
+                Some(Kind::Start(start)) => self.start(choice, &start),
+                Some(Kind::Token(token)) => tokens[choice].push(token),
+                Some(Kind::PromptToken(token)) => {
+                    tokens[choice].push(token);
+                    pieces[choice].echoed += 1;
+                }
+                Some(Kind::FinishReason(reason)) => pieces[choice].finish_reason = Some(FinishReason::word_for(reason)),
                 None => {}
             }
         }
-        let choices: Vec<_> = (0..).zip(&made).map(|(index, (tokens, end))| self.choice(index, tokens, *end)).collect();
+        let choice = |(index, piece)| self.choice(index, Piece { tokens: &tokens[index], ..piece });
+        let choices: Vec<_> = pieces.into_iter().enumerate().map(choice).collect();
         let object = Object { envelope: &self.envelope, choices: &choices, usage: Some(Some(self.usage)) };
         serde_json::to_string(&object).expect("an answer's keys are strings")
     }
@@ -155,16 +182,21 @@ impl ResponseWriter {
     pub fn events(&mut self, responses: &[GenerateResponse]) -> Vec<u8> {
         let mut out = Vec::with_capacity(256 * responses.len());
         for response in responses {
-            let (tokens, end) = match &response.kind {
-                Some(Kind::Token(token)) => (std::slice::from_ref(token), None),
-                Some(Kind::FinishReason(reason)) => (&[][..], Some(FinishReason::word_for(*reason))),
+            let index = response.choice as usize;
+            let empty = Piece { tokens: &[], echoed: 0, finish_reason: None };
+            let piece = match &response.kind {
+                Some(Kind::Token(token)) => Piece { tokens: std::slice::from_ref(token), ..empty },
+                Some(Kind::PromptToken(token)) => Piece { tokens: std::slice::from_ref(token), echoed: 1, ..empty },
+                Some(Kind::FinishReason(reason)) => {
+                    Piece { finish_reason: Some(FinishReason::word_for(*reason)), ..empty }
+                }
                 Some(Kind::Start(start)) => {
-                    self.start(start);
+                    self.start(index, start);
                     continue;
                 }
                 None => continue,
             };
-            let choices = &[self.choice(response.choice as usize, tokens, end)];
+            let choices = &[self.choice(index, piece)];
             write_event(
                 &mut out,
                 &Object { envelope: &self.envelope, choices, usage: self.include_usage.then_some(None) },
@@ -187,7 +219,10 @@ impl ResponseWriter {
         out
     }
 
-    fn start(&mut self, start: &Start) {
+    fn start(&mut self, choice: usize, start: &Start) {
+        if let Some(text) = self.prompt_texts.as_mut().and_then(|texts| texts.get_mut(choice / self.choices_each)) {
+            text.clone_from(&start.prompt_text);
+        }
         self.usage.prompt_tokens += start.prompt_ids.len();
         self.usage.total_tokens += start.prompt_ids.len();
         self.envelope.step = start.step;
@@ -195,21 +230,29 @@ impl ResponseWriter {
         self.token_ids |= start.ids_only;
     }
 
-    fn choice<'a>(&mut self, index: usize, tokens: &'a [Token], finish_reason: Option<&'static str>) -> Choice<'a> {
-        self.usage.completion_tokens += tokens.len();
-        self.usage.total_tokens += tokens.len();
-        self.envelope.note_step(tokens.last().and_then(|token| token.step));
+    fn choice<'a>(&mut self, index: usize, Piece { tokens, echoed, finish_reason }: Piece<'a>) -> Choice<'a> {
+        let new_tokens = &tokens[echoed..];
+        self.usage.completion_tokens += new_tokens.len();
+        self.usage.total_tokens += new_tokens.len();
+        // A prompt counts once, so it is its first choice that says how much of it was cached.
+        if let Some(first) = new_tokens.first().filter(|_| index.is_multiple_of(self.choices_each)) {
+            self.usage.prompt_tokens_details.cached_tokens += first.cached_tokens as usize;
+        }
+        self.envelope.note_step(new_tokens.last().and_then(|token| token.step));
         self.offsets.resize(self.offsets.len().max(index + 1), None);
-        let role = self.offsets[index].is_none().then_some("assistant");
+        let is_first = self.offsets[index].is_none();
+        let role = is_first.then_some("assistant");
         let offset = self.offsets[index].get_or_insert(0);
-        let content = tokens.iter().map(|token| token.text.as_str()).collect();
+        let prompt_text =
+            self.prompt_texts.as_ref().filter(|_| is_first).map(|texts| &*texts[index / self.choices_each]);
+        let content = prompt_text.into_iter().chain(new_tokens.iter().map(|token| token.text.as_str())).collect();
         let content = match self.endpoint {
             Endpoint::Completions => Content::Text(content),
             Endpoint::Chat if self.streams => Content::Delta(Message { role, content }),
             Endpoint::Chat => Content::Message(Message { role, content }),
         };
-        let logprobs = self.logprobs.then(|| Logprobs::new(self.endpoint, tokens, offset));
-        let token_ids = self.token_ids.then(|| tokens.iter().map(|token| token.id).collect());
+        let logprobs = self.logprobs.then(|| Logprobs::new(self.endpoint, tokens, is_first && echoed > 0, offset));
+        let token_ids = self.token_ids.then(|| new_tokens.iter().map(|token| token.id).collect());
         Choice { index, content, logprobs, finish_reason, token_ids }
     }
 }

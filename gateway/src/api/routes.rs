@@ -1,25 +1,26 @@
-//! The routes under `/v1`.
+//! OpenAI's routes under `/v1`, and those of the tokenizer.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, HttpBody};
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Request, State};
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, Request, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use brood_proto::wire::ServedModel;
+use brood_proto::wire::{ServedModel, TokenizerInfoRequest, lookup};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use super::Endpoint;
 use super::errors::{discard, json_response, refuse};
 use super::request::ApiRequest;
 use super::response::{ResponseWriter, unix_seconds};
+use super::{Endpoint, tokenizer};
 use crate::error::{ApiError, ErrorKind};
 use crate::handle::{Gateway, ResponseStream};
 use crate::limits::{MAX_BODY_BYTES, MAX_QUEUED_BYTES};
@@ -46,6 +47,9 @@ pub(crate) fn routes(gateway: Gateway) -> Router {
         .route("/v1/models/{*name}", get(one_model))
         .route("/v1/completions", post(|api, request| generate(api, request, Endpoint::Completions)))
         .route("/v1/chat/completions", post(|api, request| generate(api, request, Endpoint::Chat)))
+        .route("/tokenize", post(|api, request| look_up(api, request, tokenizer::read_tokenize)))
+        .route("/detokenize", post(|api, request| look_up(api, request, tokenizer::read_detokenize)))
+        .route("/tokenizer_info", get(tokenizer_info))
         .method_not_allowed_fallback(wrong_method)
         .with_state(Arc::new(Api { gateway, started: unix_seconds(), uploads: Semaphore::new(MAX_QUEUED_BYTES) }))
 }
@@ -55,7 +59,18 @@ impl Api {
         json!({ "id": model.name, "object": "model", "created": self.started, "owned_by": "brood", "chat": model.chat })
     }
 
-    async fn receive(&self, body: Body) -> Result<Vec<u8>, ApiError> {
+    async fn receive(&self, request: Request) -> Result<Vec<u8>, ApiError> {
+        let late = |_| {
+            ErrorKind::SlowClient.with_message(format!("the body took over {} s to arrive", UPLOAD_TIMEOUT.as_secs()))
+        };
+        tokio::time::timeout(UPLOAD_TIMEOUT, self.read_body(request.into_body())).await.map_err(late)?
+    }
+
+    async fn answer(&self, lookup: lookup::Kind) -> Result<Response, ApiError> {
+        Ok(json_response(tokenizer::write(self.gateway.look_up(lookup).await?).to_string()))
+    }
+
+    async fn read_body(&self, body: Body) -> Result<Vec<u8>, ApiError> {
         let announced = body.size_hint().lower();
         let mut chunks = body.into_data_stream();
         let mut bytes = Vec::new();
@@ -91,13 +106,26 @@ async fn one_model(State(api): Shared, name: Result<Path<String>, PathRejection>
     Ok(json_response(api.describe(&api.gateway.model(&name)?).to_string()))
 }
 
+async fn look_up(
+    State(api): Shared,
+    request: Request,
+    read: fn(&[u8]) -> Result<lookup::Kind, ApiError>,
+) -> Result<Response, ApiError> {
+    let lookup = read(&api.receive(request).await?)?;
+    api.answer(lookup).await
+}
+
+async fn tokenizer_info(
+    State(api): Shared,
+    query: Result<Query<HashMap<String, String>>, QueryRejection>,
+) -> Result<Response, ApiError> {
+    let Query(mut query) = query.map_err(|_| ApiError::invalid_parameter("model", "must be UTF-8"))?;
+    api.answer(lookup::Kind::Info(TokenizerInfoRequest { model: query.remove("model").unwrap_or_default() })).await
+}
+
 /// The status waits for the first token, so that whatever goes wrong before that is an HTTP error.
 async fn generate(State(api): Shared, request: Request, endpoint: Endpoint) -> Result<Response, ApiError> {
-    let late =
-        |_| ErrorKind::SlowClient.with_message(format!("the body took over {} s to arrive", UPLOAD_TIMEOUT.as_secs()));
-    let body = tokio::time::timeout(UPLOAD_TIMEOUT, api.receive(request.into_body())).await.map_err(late)??;
-    let parsed = ApiRequest::read(&body, endpoint)?;
-    drop(body);
+    let parsed = ApiRequest::read(&api.receive(request).await?, endpoint)?;
     let mut writer = ResponseWriter::new(&parsed, endpoint);
     let delivery = parsed.delivery;
     let mut reply = api.gateway.submit(parsed.request, delivery)?;

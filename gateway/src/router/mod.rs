@@ -4,6 +4,8 @@
 //! takes them, so no worker waits for a client. As long as the client has taken none, a lost worker costs nothing but
 //! time: the responses are thrown away, and the request starts again on another.
 
+mod histogram;
+mod lookups;
 mod requests;
 #[cfg(test)]
 mod tests;
@@ -12,8 +14,10 @@ mod workers;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-use brood_proto::wire::{GenerateRequest, GenerateResponse, LIVE, ServedModel, decode_order};
+use brood_proto::wire::{GenerateRequest, GenerateResponse, KvPoolUse, LIVE, ServedModel, decode_order};
 
+pub use self::histogram::Histogram;
+use self::lookups::OpenLookup;
 use crate::error::ApiError;
 use crate::event::WorkerEvent;
 use crate::limits::WORKER_GRACE;
@@ -21,6 +25,8 @@ use crate::limits::WORKER_GRACE;
 /// How often the router wants [`Router::tick`]. It counts ticks and reads no clock, so time in which the coordinator
 /// itself stood still is held against no worker.
 pub(super) const TICK: Duration = Duration::from_millis(250);
+
+const STOPPING: &str = "the server is stopping";
 
 /// Names one session of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,6 +45,7 @@ pub(crate) enum Delivery {
 }
 
 #[derive(Debug, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "a command lives only until the end of the call that made it")]
 pub(super) enum Command {
     Send(WorkerId, decode_order::Kind),
     /// End the session once its orders are sent.
@@ -75,6 +82,14 @@ pub struct Usage {
     pub running: u64,
     /// Those that now take requests for it.
     pub workers: u64,
+    /// Over those workers' KV pools: what sequences and cached prefixes hold, and the most that they may.
+    pub kv_pool_used_bytes: u64,
+    pub kv_pool_capacity_bytes: u64,
+    /// For each choice, from its request's arrival.
+    #[serde(skip)]
+    pub time_to_first_token: Histogram,
+    #[serde(skip)]
+    pub time_between_tokens: Histogram,
 }
 
 #[derive(Default)]
@@ -96,6 +111,8 @@ struct Worker {
     /// The unfinished choices that it holds of each of its models.
     loads: BTreeMap<String, usize>,
     requests: BTreeSet<RequestId>,
+    /// By the model's name.
+    kv_pools: BTreeMap<String, KvPoolUse>,
     silence: Duration,
     leaving: bool,
 }
@@ -111,13 +128,28 @@ struct Request {
     unread_tokens: usize,
     /// Whether the client has taken anything.
     begun: bool,
+    /// By [`Router::now`].
+    arrival: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    Starting,
+    /// With the time of its latest token.
+    Decoding(Duration),
+    Finished,
+}
+
+/// The choices of a request that is on a worker.
+struct Choices {
+    states: Vec<Choice>,
+    unfinished: usize,
 }
 
 enum Stage {
     /// With the time that its model has had no worker.
     Waiting(Duration),
-    /// With a bit for each choice that is not finished.
-    Running(WorkerId, u128),
+    Running(WorkerId, Choices),
     Ended(Result<(), ApiError>),
 }
 
@@ -129,6 +161,9 @@ pub(super) struct Router {
     workers: BTreeMap<WorkerId, Worker>,
     /// Each stays until its client closes it.
     requests: HashMap<RequestId, Request>,
+    lookups: HashMap<RequestId, OpenLookup>,
+    /// The time since the start, as its owner last set it. It is only measured with, and decides nothing.
+    pub now: Duration,
     /// Over all models' queues.
     queued_requests: usize,
     queued_bytes: usize,
@@ -166,7 +201,7 @@ impl Router {
 
     /// The requests whose clients are still connected.
     pub fn open_requests(&self) -> usize {
-        self.requests.len()
+        self.requests.len() + self.lookups.len()
     }
 
     pub fn served(&self) -> Vec<ServedModel> {
@@ -175,12 +210,18 @@ impl Router {
     }
 
     pub fn usage(&self) -> Vec<(String, Usage)> {
-        let now = |model: &Model| Usage {
-            waiting: model.queue.len() as u64,
-            workers: model.workers.len() as u64,
-            ..model.usage
+        let present = |(name, model): (&String, &Model)| {
+            let pools = || model.workers.iter().filter_map(|id| self.workers[id].kv_pools.get(name));
+            let usage = Usage {
+                waiting: model.queue.len() as u64,
+                workers: model.workers.len() as u64,
+                kv_pool_used_bytes: pools().map(|pool| pool.used_bytes).fold(0, u64::saturating_add),
+                kv_pool_capacity_bytes: pools().map(|pool| pool.capacity_bytes).fold(0, u64::saturating_add),
+                ..model.usage
+            };
+            (name.clone(), usage)
         };
-        self.models.iter().map(|(name, model)| (name.clone(), now(model))).collect()
+        self.models.iter().map(present).collect()
     }
 
     fn next_id(&mut self) -> u64 {

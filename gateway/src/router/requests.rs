@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use brood_proto::escape;
 use brood_proto::wire::generate_response::Kind;
-use brood_proto::wire::{Assignment, GenerateRequest, GenerateResponse, decode_order};
+use brood_proto::wire::{Assignment, GenerateRequest, GenerateResponse, MAX_ECHOED_TOKENS, decode_order};
 use prost::Message;
 
-use super::{Command, Delivery, Model, Polled, Request, RequestId, Router, Stage, TICK, WorkerId};
+use super::{
+    Choice, Choices, Command, Delivery, Model, Polled, Request, RequestId, Router, STOPPING, Stage, TICK, WorkerId,
+};
 use crate::error::{ApiError, ErrorKind};
 use crate::limits::{
     self, MAX_ATTEMPTS, MAX_QUEUED_BYTES, MAX_QUEUED_REQUESTS, MAX_UNREAD_TOKENS, MAX_UNSTREAMED_TOKENS, WORKER_GRACE,
 };
-
-const STOPPING: &str = "the server is stopping";
 
 impl Router {
     /// The client must [`close`](Self::close) the request, whatever becomes of it.
@@ -34,6 +34,7 @@ impl Router {
             unread: Vec::new(),
             unread_tokens: 0,
             begun: false,
+            arrival: self.now,
         };
         self.requests.insert(id, request);
         self.enqueue(id);
@@ -86,6 +87,7 @@ impl Router {
             self.withdraw(id, Ok(()));
         }
         self.requests.remove(&id);
+        self.lookups.remove(&id);
     }
 
     /// Ends every request that is not over, with an error.
@@ -137,7 +139,8 @@ impl Router {
             && let Some(worker) = self.least_loaded(name)
         {
             let choices = self.requests[&id].asked.choices();
-            self.set_stage(id, Stage::Running(worker, u128::MAX >> (u128::BITS as usize - choices)));
+            let states = vec![Choice::Starting; choices];
+            self.set_stage(id, Stage::Running(worker, Choices { states, unfinished: choices }));
             self.model_of(id).usage.running += 1;
             self.request(id).attempts += 1;
             if let Some(worker) = self.workers.get_mut(&worker) {
@@ -161,9 +164,9 @@ impl Router {
                     queue.remove(index);
                 }
             }
-            Stage::Running(worker, unfinished) => {
+            Stage::Running(worker, Choices { unfinished, .. }) => {
                 self.model_of(id).usage.running -= 1;
-                self.unload(worker, id, unfinished.count_ones() as usize);
+                self.unload(worker, id, unfinished);
                 if let Some(worker) = self.workers.get_mut(&worker) {
                     worker.requests.remove(&id);
                 }
@@ -182,7 +185,7 @@ impl Router {
 
     /// Takes a request out of its queue or off its worker, and lets the next have its slots.
     fn withdraw(&mut self, id: RequestId, result: Result<(), ApiError>) {
-        if let Stage::Running(worker, unfinished) = self.set_stage(id, Stage::Ended(result)) {
+        if let Stage::Running(worker, Choices { unfinished, .. }) = self.set_stage(id, Stage::Ended(result)) {
             if unfinished != 0 && self.workers.contains_key(&worker) {
                 self.commands.push(Command::Send(worker, decode_order::Kind::Cancel(id.0)));
             }
@@ -198,7 +201,7 @@ impl Router {
         let usage = &mut self.model_of(id).usage;
         match result.as_ref().map_err(|error| error.kind) {
             Ok(()) => usage.completed += 1,
-            Err(ErrorKind::Invalid | ErrorKind::Busy) => usage.refused += 1,
+            Err(ErrorKind::Invalid | ErrorKind::PromptTooLong | ErrorKind::Busy) => usage.refused += 1,
             Err(_) => usage.failed += 1,
         }
         self.withdraw(id, result);
@@ -223,33 +226,46 @@ impl Router {
 
     /// Keeps a response of a running request for its client.
     pub(super) fn deliver(&mut self, id: RequestId, response: GenerateResponse) -> Result<(), &'static str> {
+        let now = self.now;
         let request = self.request(id);
-        let choice = 1u128.checked_shl(response.choice).unwrap_or(0);
-        let Stage::Running(worker, unfinished) = &mut request.stage else { return Ok(()) };
+        let Stage::Running(worker, choices) = &mut request.stage else { return Ok(()) };
         let worker = *worker;
-        let finishes = matches!(response.kind, Some(Kind::FinishReason(_)));
-        let (prompt_tokens, tokens, weight) = match &response.kind {
-            _ if *unfinished & choice == 0 => return Err("a response for a choice that is not under way"),
-            Some(Kind::Start(start)) => (start.prompt_ids.len(), 0, 0),
-            Some(Kind::Token(token)) => (0, 1, 1 + token.likeliest.len()),
-            Some(Kind::FinishReason(_)) => (0, 0, 1),
-            None => return Err("a response of no known kind"),
+        let choice = choices.states.get_mut(response.choice as usize).filter(|choice| **choice != Choice::Finished);
+        let choice = choice.ok_or("a response for a choice that is not under way")?;
+        let earlier = *choice;
+        let (prompt_tokens, tokens, weight) = match response.kind.as_ref().ok_or("a response of no known kind")? {
+            Kind::Start(start) => (start.prompt_ids.len(), 0, 0),
+            Kind::PromptToken(token) => (0, 0, 1 + token.likeliest.len()),
+            Kind::Token(token) => {
+                *choice = Choice::Decoding(now);
+                (0, 1, 1 + token.likeliest.len())
+            }
+            Kind::FinishReason(_) => {
+                *choice = Choice::Finished;
+                choices.unfinished -= 1;
+                (0, 0, 1)
+            }
         };
-        if finishes {
-            *unfinished &= !choice;
-        }
-        let complete = *unfinished == 0;
+        let finishes = *choice == Choice::Finished;
+        let complete = choices.unfinished == 0;
+        let arrival = request.arrival;
         let streams = request.delivery == Delivery::Stream;
         let wakes = streams && request.unread_tokens == 0 && weight > 0;
         request.unread_tokens += weight;
         request.unread.push(response);
         // An answer that is not streamed was held to half of this when it was asked for.
         let limit = if streams { MAX_UNREAD_TOKENS } else { 2 * MAX_UNSTREAMED_TOKENS as usize };
+        let limit = limit + if request.asked.echo { MAX_ECHOED_TOKENS } else { 0 };
         let overflows = request.unread_tokens.max(request.unread.len()) > limit;
 
         let usage = &mut self.model_of(id).usage;
         usage.prompt_tokens += prompt_tokens as u64;
         usage.tokens += tokens;
+        match earlier {
+            Choice::Starting if tokens > 0 => usage.time_to_first_token.observe(now - arrival),
+            Choice::Decoding(latest) if tokens > 0 => usage.time_between_tokens.observe(now - latest),
+            _ => {}
+        }
         if wakes {
             self.commands.push(Command::Wake(id));
         }

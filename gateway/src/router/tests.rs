@@ -1,6 +1,9 @@
 use brood_es::noise::split_mix;
 use brood_proto::wire::generate_response::Kind;
-use brood_proto::wire::{Empty, Hello, Offer, Progress, ProgressEntry, Token, decode_report, progress_entry, prompt};
+use brood_proto::wire::{
+    Empty, Hello, LookupResult, Offer, Progress, ProgressEntry, Token, TokenizerInfoRequest, decode_report, lookup,
+    lookup_result, progress_entry, prompt,
+};
 
 use super::*;
 use crate::error::ErrorKind;
@@ -172,6 +175,52 @@ fn a_name_stands_for_one_model_while_it_has_a_worker() {
     router.remove_worker(first, "gone");
     offer(router, vec![model(true, 300)], 1).unwrap();
     assert_eq!(router.served(), [model(true, 300)]);
+}
+
+#[test]
+fn a_lookup_needs_no_slot_and_outlives_its_worker() {
+    let router = &mut router();
+    join(router, &["x"], 1);
+    join(router, &["x"], 1);
+    let _busy = [(); 3].map(|()| stream(router, "x"));
+    let asked_of = |router: &mut Router| {
+        let is_lookup = |command| match command {
+            Command::Send(worker, decode_order::Kind::Lookup(_)) => Some(worker),
+            _ => None,
+        };
+        router.commands().into_iter().find_map(is_lookup).unwrap()
+    };
+    let ask = |router: &mut Router| router.look_up(String::new(), lookup::Kind::Info(TokenizerInfoRequest::default()));
+    let id = ask(router).unwrap();
+    let first = asked_of(router);
+    router.remove_worker(first, "gone");
+    let second = asked_of(router);
+    let result = lookup_result::Kind::Info(Default::default());
+    let kind = Some(progress_entry::Kind::LookedUp(LookupResult { kind: Some(result.clone()) }));
+    let entries = vec![ProgressEntry { id: id.0, kind }];
+    router.on_report(second, Some(decode_report::Kind::Progress(Progress { entries })));
+    assert_eq!(router.take_lookup(id), Some(Ok(result)));
+
+    let id = ask(router).unwrap();
+    router.remove_worker(second, "gone");
+    assert_eq!(router.take_lookup(id).unwrap().unwrap_err().kind, ErrorKind::Unavailable);
+    join(router, &["x", "y"], 1);
+    assert_eq!(ask(router).unwrap_err().parameter.as_deref(), Some("model"));
+}
+
+#[test]
+fn tokens_are_timed_for_each_choice() {
+    let router = &mut router();
+    let worker = join(router, &["x"], 1);
+    router.now = Duration::from_millis(1000);
+    let id = ask(router, "x", 256, Delivery::Whole).unwrap();
+    for (millis, choice) in [(1100, 0), (1102, 0), (1300, 255), (1304, 255)] {
+        router.now = Duration::from_millis(millis);
+        report(router, worker, id, choice, token(1));
+    }
+    let Usage { time_to_first_token: first, time_between_tokens: between, .. } = router.usage()[0].1;
+    assert_eq!((first.sum.as_millis(), &first.counts[5..9]), (400, &[0, 1, 0, 1][..]));
+    assert_eq!((between.sum.as_millis(), &between.counts[..4]), (6, &[0, 1, 1, 0][..]));
 }
 
 /// Workers whose every choice is the tokens 0, 1 and 2, and clients that check it.

@@ -1,6 +1,6 @@
 //! Decode workers joining, reporting, draining and being lost.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use brood_proto::wire::{
@@ -10,7 +10,7 @@ use brood_proto::wire::{
 use brood_proto::{Status, WorkerStatus, escape};
 
 use super::{Command, RequestId, Router, TICK, Worker, WorkerId};
-use crate::error::ErrorKind;
+use crate::error::{ApiError, ErrorKind};
 use crate::event::WorkerEvent;
 
 impl Worker {
@@ -60,6 +60,7 @@ impl Router {
             slots: slots as usize,
             loads: names.iter().map(|name| (name.clone(), 0)).collect(),
             requests: BTreeSet::new(),
+            kv_pools: BTreeMap::new(),
             silence: Duration::ZERO,
             leaving: false,
         };
@@ -116,7 +117,13 @@ impl Router {
                 self.unlist(id);
                 return self.release_if_drained(id);
             }
-            Some(decode_report::Kind::Offer(_)) | None => Err("a report that is not due"),
+            Some(decode_report::Kind::KvPool(pool)) if worker.loads.contains_key(&pool.model) => {
+                worker.kv_pools.insert(pool.model.clone(), pool);
+                Ok(())
+            }
+            Some(decode_report::Kind::Offer(_) | decode_report::Kind::KvPool(_)) | None => {
+                Err("a report that is not due")
+            }
         };
         if let Err(fault) = checked {
             self.remove_worker(id, &format!("it sent a malformed message: {fault}"));
@@ -125,18 +132,34 @@ impl Router {
 
     fn on_progress(&mut self, worker: WorkerId, ProgressEntry { id, kind }: ProgressEntry) -> Result<(), &'static str> {
         let id = RequestId(id);
+        let is_lookup = self.holds_lookup(worker, id);
         // A cancelled request's last tokens may still be on their way.
-        if !self.workers.get(&worker).is_some_and(|worker| worker.requests.contains(&id)) {
+        if !is_lookup && !self.workers.get(&worker).is_some_and(|worker| worker.requests.contains(&id)) {
             return Ok(());
         }
         let error = match kind.ok_or("an entry of no known kind")? {
-            progress_entry::Kind::Response(response) => return self.deliver(id, response),
+            progress_entry::Kind::Response(response) if !is_lookup => return self.deliver(id, response),
+            progress_entry::Kind::LookedUp(result) if is_lookup => {
+                self.end_lookup(id, Ok(result.kind.ok_or("a result of no known kind")?));
+                return Ok(());
+            }
+            progress_entry::Kind::Response(_) | progress_entry::Kind::LookedUp(_) => {
+                return Err("an entry for another kind of request");
+            }
+            progress_entry::Kind::TooLong(problem) => ErrorKind::PromptTooLong.with_message(problem),
+            progress_entry::Kind::BadSchema(problem) => {
+                ApiError { parameter: Some("response_format".into()), ..ErrorKind::Invalid.with_message(problem) }
+            }
             progress_entry::Kind::Refused(problem) => ErrorKind::Invalid.with_message(problem),
             progress_entry::Kind::Failed(cause) => {
                 ErrorKind::DeviceFailed.with_message(format!("decoding failed: {cause}"))
             }
         };
-        self.end(id, Err(error));
+        if is_lookup {
+            self.end_lookup(id, Err(error));
+        } else {
+            self.end(id, Err(error));
+        }
         Ok(())
     }
 
@@ -177,6 +200,7 @@ impl Router {
         }
         worker.requests.into_iter().for_each(|request| self.retry_elsewhere(request, reason));
         worker.loads.keys().for_each(|name| self.dispatch(name));
+        self.move_lookups(id);
     }
 
     pub(super) fn drop_silent_workers(&mut self) {
@@ -197,6 +221,7 @@ impl Router {
                 self.commands.push(Command::Send(id, decode_order::Kind::Finish(Empty {})));
             }
             self.commands.push(Command::Disconnect(id));
+            self.move_lookups(id);
         }
     }
 

@@ -13,6 +13,7 @@ use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 use serde_json::Value;
 
+use super::adapter::{Adapter, LowRankUpdate, Merged};
 use crate::error::{Error, Result};
 use crate::files::{self, MAX_SETTINGS_BYTES, unreadable};
 use crate::other_formats::explain_folder;
@@ -26,12 +27,16 @@ struct Shard {
     map: Mmap,
 }
 
-/// A tensor as its file describes it.
+/// A tensor of the model: as its file has it, or as an adapter changes it.
+#[derive(Clone)]
 pub(crate) struct Tensor {
     pub(crate) shape: Vec<usize>,
+    /// The format of its [values](Self::values).
     pub(crate) dtype: safetensors::Dtype,
+    stored_dtype: safetensors::Dtype,
     shard: Arc<Shard>,
     bytes: Range<usize>,
+    update: Option<Arc<LowRankUpdate>>,
 }
 
 impl Tensor {
@@ -39,30 +44,53 @@ impl Tensor {
         Error::file(&self.shard.path, format!("tensor {name} {problem}"))
     }
 
+    pub(super) fn with_update(self, update: LowRankUpdate) -> Self {
+        Self { update: Some(update.into()), ..self }
+    }
+
+    pub(super) fn in_format_of(self, other: &Self) -> Self {
+        Self { dtype: other.dtype, ..self }
+    }
+
+    fn is_as_stored(&self) -> bool {
+        self.update.is_none() && self.dtype == self.stored_dtype
+    }
+
     /// Its bytes, in whatever format.
     pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>> {
-        let Ok(values) = self.values(name) else { return Ok(self.shard.map[self.bytes.clone()].to_vec()) };
-        let mut bytes = vec![0; self.bytes.len()];
+        let values = match self.values(name) {
+            Err(_) if self.is_as_stored() => return Ok(self.shard.map[self.bytes.clone()].to_vec()),
+            values => values?,
+        };
+        let mut bytes = vec![0; self.byte_len()];
         values.read(0, &mut bytes).map_err(Error::from_device)?;
         Ok(bytes)
     }
 
     pub(crate) fn byte_len(&self) -> usize {
-        self.bytes.len()
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
     }
 
     pub(crate) fn values(&self, name: &str) -> Result<Arc<dyn Values>> {
-        let dtype = match self.dtype {
-            safetensors::Dtype::F32 => Dtype::F32,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F64 => return Err(self.refuse(name, "is F64; save it as f32, f16 or bf16")),
+        let dtype = self.float_dtype(name, self.stored_dtype)?;
+        let stored = Arc::new(Stored { dtype, shard: self.shard.clone(), bytes: self.bytes.clone() });
+        if self.is_as_stored() {
+            return Ok(stored);
+        }
+        Ok(Arc::new(Merged { stored, update: self.update.clone(), dtype: self.float_dtype(name, self.dtype)? }))
+    }
+
+    fn float_dtype(&self, name: &str, dtype: safetensors::Dtype) -> Result<Dtype> {
+        match dtype {
+            safetensors::Dtype::F32 => Ok(Dtype::F32),
+            safetensors::Dtype::F16 => Ok(Dtype::F16),
+            safetensors::Dtype::BF16 => Ok(Dtype::Bf16),
+            safetensors::Dtype::F64 => Err(self.refuse(name, "is F64; save it as f32, f16 or bf16")),
             other => {
                 let advice = "quantised checkpoints are not supported; use one in f32, f16 or bf16";
-                return Err(self.refuse(name, format!("is {other:?}, and {advice}")));
+                Err(self.refuse(name, format!("is {other:?}, and {advice}")))
             }
-        };
-        Ok(Arc::new(Stored { dtype, shard: self.shard.clone(), bytes: self.bytes.clone() }))
+        }
     }
 }
 
@@ -92,8 +120,29 @@ impl Values for Stored {
 pub(crate) struct Checkpoint(pub(crate) BTreeMap<String, Tensor>);
 
 impl Checkpoint {
-    /// Reads the headers alone. Other safetensors files in the folder are left unopened.
-    pub(crate) fn open(folder: &Path) -> Result<Self> {
+    /// The weights in `folder`, with the adapter in another or the same folder merged into them.
+    pub(crate) fn open(folder: &Path, adapter: Option<&Path>) -> Result<Self> {
+        let mut checkpoint = Self::read_headers(folder)?;
+        if let Some(adapter) = adapter {
+            Adapter::open(adapter)?.merge_into(&mut checkpoint)?;
+        }
+        Ok(checkpoint)
+    }
+
+    /// Whether a folder has weights of its own.
+    pub(crate) fn exists(folder: &Path) -> bool {
+        [SINGLE, INDEX].iter().any(|name| files::is_present(&folder.join(name)))
+    }
+
+    /// Leaves what an adapter has changed in `f32`, where it would be rounded to the base's format.
+    pub(super) fn keep_adapter_exact(&mut self) {
+        for tensor in self.0.values_mut().filter(|tensor| !tensor.is_as_stored()) {
+            tensor.dtype = safetensors::Dtype::F32;
+        }
+    }
+
+    /// Other safetensors files in the folder are left unopened.
+    fn read_headers(folder: &Path) -> Result<Self> {
         let has = |name: &str| files::is_present(&folder.join(name));
         if has(SINGLE) {
             return read_shard(&folder.join(SINGLE)).map(Self);
@@ -127,7 +176,7 @@ fn shard_name<'a>(index: &Path, home: &'a Value) -> Result<&'a str> {
         .ok_or_else(|| Error::file(index, format!("the shard {home} is not a file in its folder")))
 }
 
-fn read_shard(path: &Path) -> Result<BTreeMap<String, Tensor>> {
+pub(super) fn read_shard(path: &Path) -> Result<BTreeMap<String, Tensor>> {
     let file = files::open(path)?;
     #[allow(unsafe_code)]
     // SAFETY: the map is only read, as numbers for which any bits are valid. As with every mapped file, it must not
@@ -139,7 +188,11 @@ fn read_shard(path: &Path) -> Result<BTreeMap<String, Tensor>> {
     let (start, shard) = (size_of::<u64>() + header_len, Arc::new(Shard { path: path.into(), file, map }));
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
-        (name, Tensor { shape: info.shape.clone(), dtype: info.dtype, shard: shard.clone(), bytes })
+        let dtype = info.dtype;
+        (
+            name,
+            Tensor { shape: info.shape.clone(), dtype, stored_dtype: dtype, shard: shard.clone(), bytes, update: None },
+        )
     });
     Ok(tensors.collect())
 }

@@ -152,6 +152,15 @@ impl Config {
         self.get(key, "a string", Value::as_str)
     }
 
+    pub(super) fn texts(&self, key: &str) -> Result<Option<Vec<String>>> {
+        self.get(key, "a list of strings", |value| serde_json::from_value(value.clone()).ok())
+    }
+
+    /// A number of either sign that an `f32` holds.
+    pub(super) fn real(&self, key: &str) -> Result<Option<f64>> {
+        self.get(key, "a number", |value| value.as_f64().filter(|&number| (number as f32).is_finite()))
+    }
+
     /// A number above 0 that an `f32` holds.
     pub(super) fn number(&self, key: &str) -> Result<Option<f64>> {
         self.get(key, "a positive number", positive)

@@ -1,5 +1,6 @@
 //! Turns a checkpoint in the hub's layout into a [`Decoder`]: ids in, logits or tokens out, and no text.
 
+pub(crate) mod adapter;
 pub(crate) mod checkpoint;
 mod config;
 mod decoder;
@@ -9,7 +10,7 @@ mod rope;
 mod unused_settings;
 mod wiring;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use brood_kernels::Device;
 use brood_kernels::llm::{Capacity, Program};
@@ -42,6 +43,10 @@ pub struct LoadOptions {
     pub kv_pool: PoolSize,
     /// See [`Capacity::is_batch_invariant`].
     pub is_batch_invariant: bool,
+    /// The folder of a LoRA adapter to merge into the weights.
+    pub adapter: Option<PathBuf>,
+    /// Rounds the merged weights to the checkpoint's own formats even under `f32`, so that they are those of an export.
+    pub always_rounds_adapter: bool,
 }
 
 impl Default for LoadOptions {
@@ -55,6 +60,8 @@ impl Default for LoadOptions {
             random_weights: None,
             kv_pool: PoolSize::default(),
             is_batch_invariant: false,
+            adapter: None,
+            always_rounds_adapter: false,
         }
     }
 }
@@ -79,7 +86,13 @@ pub(crate) fn wire(folder: &Path, options: &LoadOptions) -> Result<(Program, Cap
     let float = options.dtype.filter(|&dtype| dtype != Dtype::Int8);
     let weights = match options.random_weights {
         Some(seed) => Weights::Random { seed, dtype: float.map_or_else(|| config.dtype(), Ok)? },
-        None => Weights::Stored(Checkpoint::open(folder)?),
+        None => {
+            let mut checkpoint = Checkpoint::open(folder, options.adapter.as_deref())?;
+            if float == Some(Dtype::F32) && !options.always_rounds_adapter {
+                checkpoint.keep_adapter_exact();
+            }
+            Weights::Stored(checkpoint)
+        }
     };
     let mut wiring = Wiring::new(weights, options.dtype, folder);
     let max_positions = family(&config, &mut wiring)?;

@@ -4,6 +4,9 @@
 //! `language_model.model.norm.weight` or `model.language_model.norm.weight` in a multimodal one, and
 //! `base_model.model.model.norm.weight` in an adapter.
 
+/// The head's name within any model.
+pub(crate) const HEAD: &str = "lm_head.weight";
+
 /// The modules that only hold the text model: those of `transformers`, PEFT, TRL, `torch.compile` and DDP.
 const WRAPPERS: [&str; 7] =
     ["model.", "language_model.", "transformer.", "base_model.", "pretrained_model.", "_orig_mod.", "module."];

@@ -9,10 +9,9 @@ use brood_es::noise::split_mix;
 use brood_kernels::llm::{Dtype, Function, MAX_WIDTH, Matrix, MatrixId, Program, RandomValues, Value, Values};
 
 use super::checkpoint::{Checkpoint, Tensor};
-use super::names::split_prefix;
+use super::names::{HEAD, split_prefix};
 use crate::error::{Error, Result};
 
-const HEAD: &str = "lm_head.weight";
 /// The most numbers in a tensor that is held in `f32`, such as a norm's gains.
 const MAX_VECTOR: usize = 16 * MAX_WIDTH;
 
@@ -125,6 +124,8 @@ impl Wiring {
             "it is quantised, which is not supported; use one in f32, f16 or bf16"
         } else if has(&[".experts."]) {
             "it is a mixture of experts, which is not supported; use a dense model"
+        } else if has(&[".base_layer."]) {
+            "it was saved with PEFT's wrappers still in it; call `merge_and_unload` before saving"
         } else if missing == HEAD {
             "it was saved without its head, which config.json does not tie to the embeddings; save it from \
              AutoModelForCausalLM"

@@ -50,7 +50,8 @@ impl Drop for Driver<'_> {
 /// A generation under way. Iterate it to stream tokens in constant memory, or [`complete`](Self::complete) it.
 pub struct Generation<'a> {
     driver: Driver<'a>,
-    prompt_ids: Vec<u32>,
+    /// With what is known of the prompt, but none of the tokens that were streamed.
+    completion: Completion,
     /// Why it ended, or the error that ended it.
     end: Option<Result<FinishReason>>,
 }
@@ -58,16 +59,17 @@ pub struct Generation<'a> {
 impl<'a> Generation<'a> {
     pub(crate) fn new(mut driver: Driver<'a>, prompt_ids: Vec<u32>, sampling: &Sampling) -> Result<Self> {
         driver.scheduler.add(Request::new(&prompt_ids, sampling))?;
-        Ok(Self { driver, prompt_ids, end: None })
+        Ok(Self { driver, completion: Completion::new(prompt_ids, sampling), end: None })
     }
 
     /// Makes the remaining tokens. Those that were already streamed are not given again.
     pub fn complete(mut self) -> Result<Completion> {
-        let mut completion = Completion::new(std::mem::take(&mut self.prompt_ids));
         loop {
-            match self.end.take() {
-                Some(end) => return Ok(Completion { finish_reason: end?, ..completion }),
-                None => self.next().transpose()?.iter().for_each(|token| completion.push(token)),
+            if let Some(end) = self.end.take() {
+                return Ok(Completion { finish_reason: end?, ..self.completion });
+            }
+            if let Some(token) = self.next().transpose()? {
+                self.completion.push(&token);
             }
         }
     }
@@ -87,6 +89,8 @@ impl Iterator for Generation<'_> {
                 match event {
                     Event::Token(token) => made = Some(Ok(token)),
                     Event::End(reason) => self.end = Some(Ok(reason)),
+                    Event::Failed(error) => (made, self.end) = (Some(Err(error.clone())), Some(Err(error))),
+                    Event::PromptToken(token) => self.completion.prompt_logprobs.push(Some(token.logprob.into())),
                     Event::CachedTokens(_) | Event::TopLogprobs(_) => {}
                 }
             }
@@ -119,7 +123,7 @@ impl<'a> Completions<'a> {
             && let Some(prompt) = self.waiting.pop_front()
         {
             self.driver.scheduler.add(Request::new(&prompt, &self.sampling))?;
-            self.begun.push_back((Completion::new(prompt), false));
+            self.begun.push_back((Completion::new(prompt, &self.sampling), false));
         }
         Ok(())
     }
@@ -132,6 +136,8 @@ impl<'a> Completions<'a> {
                 match event {
                     Event::Token(token) => completion.push(&token),
                     Event::End(reason) => (completion.finish_reason, *ended) = (reason, true),
+                    Event::Failed(error) => return Err(error),
+                    Event::PromptToken(token) => completion.prompt_logprobs.push(Some(token.logprob.into())),
                     Event::CachedTokens(_) | Event::TopLogprobs(_) => {}
                 }
             }

@@ -1,10 +1,14 @@
 //! Turns any decoder into streams of tokens and text.
 
 mod driver;
+mod grammar;
+mod host;
+mod logits;
 mod prefix_cache;
 mod reader;
 mod sampling;
 mod scheduler;
+mod schema;
 mod sequence;
 mod top_logprobs;
 
@@ -12,12 +16,13 @@ use serde::{Deserialize, Serialize};
 
 pub use self::driver::{Completions, Generation};
 pub(crate) use self::driver::{Driver, Held};
+pub use self::grammar::Grammar;
 pub(crate) use self::prefix_cache::common_len;
-pub use self::reader::Reader;
-pub use self::sampling::Sampling;
+pub use self::reader::{PromptError, Reader};
+pub use self::sampling::{ExtraSampling, Sampling};
 pub(crate) use self::scheduler::RolloutStart;
-pub use self::scheduler::{Event, Request, Scheduler, SequenceId};
-pub(crate) use self::sequence::{check_ids, check_prompt};
+pub use self::scheduler::{Event, Request, Scheduler, ScoredToken, SequenceId};
+pub(crate) use self::sequence::check_ids;
 
 /// Why a generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,12 +61,22 @@ pub struct Completion {
     pub logprobs: Vec<f64>,
     /// Why it ended.
     pub finish_reason: FinishReason,
+    /// For brood's own crates: where the prompt was scored, the log-probability of each of its tokens but the first.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prompt_logprobs: Vec<Option<f64>>,
 }
 
 impl Completion {
-    fn new(prompt_ids: Vec<u32>) -> Self {
-        let finish_reason = FinishReason::Length;
-        Self { text: String::new(), prompt_ids, token_ids: Vec::new(), logprobs: Vec::new(), finish_reason }
+    fn new(prompt_ids: Vec<u32>, sampling: &Sampling) -> Self {
+        Self {
+            text: String::new(),
+            prompt_ids,
+            token_ids: Vec::new(),
+            logprobs: Vec::new(),
+            finish_reason: FinishReason::Length,
+            prompt_logprobs: if sampling.extra.scores_prompt { vec![None] } else { Vec::new() },
+        }
     }
 
     fn push(&mut self, token: &Token) {

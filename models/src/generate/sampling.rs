@@ -1,7 +1,10 @@
 //! How a caller wants tokens drawn.
 
+use std::sync::Arc;
+
 use brood_es::noise::split_mix;
 
+use super::Grammar;
 use crate::engine::SamplingParams;
 use crate::error::{Error, Result};
 
@@ -28,6 +31,75 @@ pub struct Sampling {
     pub stop_ids: Vec<u32>,
     /// Goes on past the tokens with which the model ends its text.
     pub ignore_eos: bool,
+    /// For brood's own crates.
+    #[doc(hidden)]
+    pub extra: ExtraSampling,
+}
+
+/// The settings that the server and the command line have besides those of [`Sampling`]. Those that steer the choice of
+/// a token bring the sequence's logits to the host.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExtraSampling {
+    /// Taken from the logit of each token that has been made; from -2 to 2.
+    pub presence_penalty: f64,
+    /// The same, for each time that it has been made.
+    pub frequency_penalty: f64,
+    /// Divides the positive logits of the tokens that are in the prompt or have been made, and multiplies the negative.
+    pub repetition_penalty: f64,
+    /// Drops the tokens whose probability after temperature is below this share of the greatest.
+    pub min_p: f64,
+    /// Ids, each with what is added to its logit; from -100 to 100.
+    pub logit_bias: Arc<[(u32, f64)]>,
+    /// No EOS token, stop id or stop string ends the text before it has this many tokens.
+    pub min_tokens: usize,
+    /// The text is JSON of this schema, and ends when that is complete.
+    pub grammar: Option<Grammar>,
+    /// Leaves special tokens out of the text.
+    pub skip_special_tokens: bool,
+    /// Tells the log-probabilities of the prompt too, which is then read whole, whatever is cached.
+    pub scores_prompt: bool,
+}
+
+impl Default for ExtraSampling {
+    fn default() -> Self {
+        Self {
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            min_p: 0.0,
+            logit_bias: Arc::default(),
+            min_tokens: 0,
+            grammar: None,
+            skip_special_tokens: true,
+            scores_prompt: false,
+        }
+    }
+}
+
+impl ExtraSampling {
+    /// Whether it changes the logits of every token.
+    pub(super) fn steers_every_token(&self) -> bool {
+        let has_penalty =
+            self.presence_penalty != 0.0 || self.frequency_penalty != 0.0 || self.repetition_penalty != 1.0;
+        has_penalty || self.min_p > 0.0 || !self.logit_bias.is_empty() || self.grammar.is_some()
+    }
+
+    fn check(&self, max_tokens: usize) -> Result<()> {
+        let biases = self.logit_bias.iter().map(|&(_, bias)| ("a logit bias", bias, -100.0..=100.0));
+        let others = [
+            ("the presence penalty", self.presence_penalty, -2.0..=2.0),
+            ("the frequency penalty", self.frequency_penalty, -2.0..=2.0),
+            ("the repetition penalty", self.repetition_penalty, 0.001..=1000.0),
+            ("min-p", self.min_p, 0.0..=1.0),
+            ("min-tokens", self.min_tokens as f64, 0.0..=max_tokens as f64),
+        ];
+        match biases.chain(others).find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => {
+                Err(Error::Input(format!("{name} is {value}, but must be from {} to {}", range.start(), range.end())))
+            }
+            None => Ok(()),
+        }
+    }
 }
 
 impl Default for Sampling {
@@ -41,6 +113,7 @@ impl Default for Sampling {
             stop: Vec::new(),
             stop_ids: Vec::new(),
             ignore_eos: false,
+            extra: ExtraSampling::default(),
         }
     }
 }
@@ -59,7 +132,7 @@ impl Sampling {
         } else if let Some(stop) = self.stop.iter().find(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
             format!("a stop string has {} bytes, but must have from 1 to {MAX_STOP_BYTES}", stop.len())
         } else {
-            return Ok(());
+            return self.extra.check(self.max_tokens);
         };
         Err(Error::Input(problem))
     }
@@ -84,6 +157,11 @@ impl Sampler {
             None => getrandom::u64().expect("the system has a source of randomness"),
         };
         Self { settings, seed }
+    }
+
+    /// Makes its choices independent of those that it would have made.
+    pub(super) fn reseed(&mut self) {
+        self.seed = split_mix(self.seed, 0);
     }
 
     /// How to sample the token that follows `made` tokens.

@@ -4,16 +4,19 @@
 //! that is cached or that a running sequence has read. When a running one cannot grow, cached prefixes are evicted, and
 //! then the youngest sequence is *preempted*: it gives its blocks back, and reads its tokens again later.
 //!
-//! It is a state machine with no thread, clock or I/O: its owner lends it the decoder for each call, and keeps whatever
-//! waits for a slot.
+//! Most tokens are sampled on the device. Logits that come to the host make a *job*, which is run at once or on another
+//! thread; the sequence then sits out until the job is done.
+//!
+//! It is a state machine with no clock or I/O: its owner lends it the decoder for each call, and keeps whatever waits
+//! for a slot.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::host::{HostThreads, Job, Outcome, Task};
 use super::prefix_cache::{PrefixCache, neighbours};
 use super::sequence::Sequence;
-use super::top_logprobs::top_logprobs;
 use super::{FinishReason, Sampling, Token};
 use crate::engine::{Decoder, Feed, Limits, Member, Output, Prefix, Want};
 use crate::error::{Error, Result};
@@ -25,6 +28,8 @@ const PREFILL_BUDGET: usize = 2048;
 const MIN_SHARED_TOKENS: usize = 16;
 /// A sequence is admitted with room for this many new tokens, so that it is not preempted at once.
 const HEADROOM: usize = 16;
+/// The most logits that come to the host in a step: 64 MiB.
+const HOST_LOGITS: usize = 16 << 20;
 
 /// Names a sequence. Ids count from 0 in the order of adding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -37,10 +42,24 @@ pub enum Event {
     CachedTokens(usize),
     /// The most probable ids at the place of its next event's token, with their log-probabilities.
     TopLogprobs(Vec<(u32, f64)>),
+    /// The next token of a prompt that it [scores](super::ExtraSampling::scores_prompt), from the second on.
+    PromptToken(ScoredToken),
     /// It made a token.
     Token(Token),
     /// It is over, and its slot is free.
     End(FinishReason),
+    /// It cannot go on, and its slot is free. The others are unharmed.
+    Failed(Error),
+}
+
+/// A token with its natural log-probability.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct ScoredToken {
+    pub id: u32,
+    pub logprob: f32,
+    /// The most probable ids at its place, with theirs.
+    pub top: Vec<(u32, f64)>,
 }
 
 /// A sequence to decode.
@@ -50,7 +69,7 @@ pub struct Request<'a> {
     /// How its tokens are sampled, and when it ends.
     pub sampling: &'a Sampling,
     /// How many of the most probable tokens to tell at each place. If there are any, the logits come to the host and
-    /// the token is sampled there, which makes each step slower.
+    /// the token is sampled there.
     pub top_logprobs: usize,
     pub(crate) rollout: Option<RolloutStart>,
 }
@@ -83,6 +102,9 @@ pub struct Scheduler {
     cache: PrefixCache,
     /// Of the weights that the cache was made with.
     weights_version: u64,
+    /// How many threads run jobs. They start with the first.
+    host_thread_count: usize,
+    host_threads: Option<HostThreads>,
 }
 
 struct Entry {
@@ -94,6 +116,10 @@ struct Entry {
     state: State,
     /// Positions at which its prefill pauses and is cached, because others start with the same tokens.
     checkpoints: Vec<usize>,
+    /// The positions in its prompt whose logits are still wanted, to score the tokens after them.
+    unscored: Range<usize>,
+    /// Whether a job of its own is on another thread.
+    has_job: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -117,17 +143,34 @@ impl Entry {
     fn next_chunk(&self) -> usize {
         let read = self.sequence.read();
         let to_checkpoint = self.checkpoints.iter().filter(|&&at| at > read).map(|at| at - read);
-        to_checkpoint.fold(self.sequence.unread().len(), usize::min)
+        let chunk = to_checkpoint.fold(self.sequence.unread().len(), usize::min);
+        match &self.unscored {
+            _ if self.has_job => 0,
+            unscored if unscored.is_empty() => chunk,
+            unscored if read < unscored.start => chunk.min(unscored.start - read),
+            unscored => chunk.min(unscored.len()),
+        }
+    }
+
+    fn is_scoring(&self) -> bool {
+        self.unscored.contains(&self.sequence.read())
     }
 
     fn feed(&self, count: usize) -> Feed<'_> {
         let unread = self.sequence.unread();
         let want = match self.top_logprobs {
+            0 if self.is_scoring() => Want::Logprobs(&unread[1..=count]),
+            _ if self.is_scoring() => Want::AllLogits,
             _ if count < unread.len() => Want::Nothing,
-            0 => Want::Token(self.sequence.sampling()),
+            0 if !self.sequence.is_processed() => Want::Token(self.sequence.sampling()),
             _ => Want::Logits,
         };
         Feed { slot: self.slot, ids: &unread[..count], want }
+    }
+
+    /// Whether nothing is left to score, and no token to make.
+    fn is_done(&self) -> bool {
+        self.sequence.is_full() && self.unscored.is_empty()
     }
 }
 
@@ -149,12 +192,20 @@ impl Scheduler {
             leaders: BTreeMap::new(),
             cache: PrefixCache::default(),
             weights_version: decoder.weights_version(),
+            host_thread_count: 0,
+            host_threads: None,
         }
     }
 
     /// Reads at most this many prompt tokens in a step: fewer on a slow device, or all where nobody waits for a stream.
     pub fn with_prefill_budget(self, prefill_budget: usize) -> Self {
         Self { prefill_budget, ..self }
+    }
+
+    /// Runs jobs on so many threads, so that a fast device goes on with the other sequences meanwhile. They sample as
+    /// an [`Engine`](brood_kernels::llm::Engine) does.
+    pub fn with_host_threads(self, host_thread_count: usize) -> Self {
+        Self { host_thread_count, ..self }
     }
 
     /// Makes every sequence read the whole of its own prompt.
@@ -186,6 +237,8 @@ impl Scheduler {
             rollout,
             state: State::Waiting,
             checkpoints: Vec::new(),
+            unscored: 0..if sampling.extra.scores_prompt { prompt.len() - 1 } else { 0 },
+            has_job: false,
         });
         Ok(id)
     }
@@ -221,7 +274,9 @@ impl Scheduler {
         }
         let mut events = Vec::with_capacity(self.entries.len());
         self.admit(decoder, &mut events)?;
+        self.collect_jobs(decoder, &mut events);
         let mut counts = self.plan();
+        self.limit_host_logits(&mut counts);
         self.make_room(decoder, &mut counts)?;
         let fed = self.entries.iter().zip(&counts).filter(|(_, count)| **count > 0);
         let feeds: Vec<_> = fed.map(|(entry, &count)| entry.feed(count)).collect();
@@ -243,10 +298,10 @@ impl Scheduler {
         let mut is_alone = self.entries.iter().all(|entry| entry.state != State::Running);
         for index in 0..self.entries.len() {
             let Entry { id, slot, state, .. } = self.entries[index];
-            if state == State::Running {
+            if state == State::Running || self.entries[index].has_job {
                 continue;
             }
-            if self.entries[index].sequence.is_full() {
+            if self.entries[index].is_done() {
                 events.push((id, Event::End(FinishReason::Length)));
                 self.end(index, decoder);
                 continue;
@@ -290,7 +345,7 @@ impl Scheduler {
             return Start::From(rollout.prefix.clone().map(|prefix| (prefix.clone(), prefix.tokens())));
         }
         let tokens = entry.sequence.tokens();
-        let shareable = &tokens[..tokens.len() - 1];
+        let shareable = &tokens[..if entry.unscored.is_empty() { tokens.len() - 1 } else { entry.unscored.start }];
         let cached = self.cache.find(shareable);
         let cached_len = cached.as_ref().map_or(0, |(_, len)| *len);
         let mut most_in_common = self.cache.most_in_common(shareable);
@@ -338,7 +393,7 @@ impl Scheduler {
         let mut prefills = Vec::new();
         for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.state == State::Running) {
             match entry.next_chunk() {
-                1 => counts[index] = 1,
+                chunk @ (0 | 1) => counts[index] = chunk,
                 chunk => prefills.push((chunk, index)),
             }
         }
@@ -354,6 +409,27 @@ impl Scheduler {
             budget -= more;
         }
         counts
+    }
+
+    /// Holds back the youngest of the sequences whose logits come to the host, and shortens the prompts being scored.
+    fn limit_host_logits(&self, counts: &mut [usize]) {
+        let mut rows = HOST_LOGITS / self.limits.vocabulary;
+        let mut scoring = Vec::new();
+        for (entry, count) in self.entries.iter().zip(counts) {
+            if *count == 0 || entry.top_logprobs == 0 && !entry.sequence.is_processed() {
+                continue;
+            }
+            match entry.feed(*count).want {
+                Want::AllLogits => scoring.push(count),
+                Want::Logits if rows == 0 => *count -= 1,
+                Want::Logits => rows -= 1,
+                _ => {}
+            }
+        }
+        for count in scoring {
+            *count = rows.min(*count);
+            rows -= *count;
+        }
     }
 
     /// Gives the oldest sequences the blocks that they are about to write, at the cost of the youngest.
@@ -381,7 +457,13 @@ impl Scheduler {
         decoder: &mut dyn Decoder,
         events: &mut Vec<(SequenceId, Event)>,
     ) {
-        let Entry { id, slot, sequence, top_logprobs: top, checkpoints, .. } = &mut self.entries[index];
+        let entry = &mut self.entries[index];
+        let mut scored_ids = Vec::new();
+        if entry.is_scoring() {
+            scored_ids.extend(&entry.sequence.unread()[1..=count]);
+            entry.unscored.start += count;
+        }
+        let Entry { id, slot, sequence, top_logprobs, checkpoints, .. } = entry;
         sequence.has_read(count);
         if let Some(reached) = checkpoints.iter().position(|&at| at == sequence.read()) {
             checkpoints.swap_remove(reached);
@@ -389,19 +471,83 @@ impl Scheduler {
                 self.cache.insert(sequence.tokens(), prefix);
             }
         }
-        let (token_id, logprob) = match output {
-            Output::Token { id, logprob } => (id, logprob),
-            Output::Logits(logits) => {
-                let sampled = decoder.sample(&logits, sequence.sampling());
-                events.push((*id, Event::TopLogprobs(top_logprobs(&logits, *top, sampled))));
-                sampled
+        let outcome = match output {
+            Output::Nothing => return,
+            Output::Token { id, logprob } => {
+                let token = ScoredToken { id, logprob, top: Vec::new() };
+                Ok(Outcome::Sampled { token, completes_json: false, processor: None })
             }
-            _ => return,
+            Output::Logprobs(logprobs) => {
+                let scored = |(id, logprob)| ScoredToken { id, logprob, top: Vec::new() };
+                Ok(Outcome::Scored(scored_ids.into_iter().zip(logprobs).map(scored).collect()))
+            }
+            Output::Logits(logits) => {
+                let task = if scored_ids.is_empty() { sequence.sampling_task() } else { Task::Score(scored_ids) };
+                let (id, job) = (*id, Job { logits, top_logprobs: *top_logprobs, task });
+                if let Some(threads) = self.host_threads() {
+                    threads.submit(id, job);
+                    self.entries[index].has_job = true;
+                    return;
+                }
+                job.run(&|logits, params| decoder.sample(logits, params))
+            }
         };
-        let (token, reason) = sequence.push(token_id, logprob, &self.vocabulary);
-        events.push((*id, Event::Token(token)));
-        if let Some(reason) = reason {
-            events.push((*id, Event::End(reason)));
+        self.advance(index, outcome, decoder, events);
+    }
+
+    /// Where none can be started, jobs are run at once.
+    fn host_threads(&mut self) -> Option<&mut HostThreads> {
+        if self.host_threads.is_none() && self.host_thread_count > 0 {
+            self.host_threads = HostThreads::start(std::mem::take(&mut self.host_thread_count)).ok();
+        }
+        self.host_threads.as_mut()
+    }
+
+    /// Takes in the jobs that are done. If the device would have nothing to do, it waits for all of them.
+    fn collect_jobs(&mut self, decoder: &mut dyn Decoder, events: &mut Vec<(SequenceId, Event)>) {
+        let Some(threads) = self.host_threads.as_mut().filter(|threads| threads.is_busy()) else { return };
+        let is_idle = self.entries.iter().all(|entry| entry.has_job || entry.state != State::Running);
+        for (id, outcome) in threads.collect(is_idle) {
+            if let Some(index) = self.index_of(id) {
+                self.entries[index].has_job = false;
+                self.advance(index, outcome, decoder, events);
+            }
+        }
+    }
+
+    /// Tells what a sequence has scored or sampled, and ends it if that was its last.
+    fn advance(
+        &mut self,
+        index: usize,
+        outcome: Result<Outcome>,
+        decoder: &mut dyn Decoder,
+        events: &mut Vec<(SequenceId, Event)>,
+    ) {
+        let entry = &mut self.entries[index];
+        let id = entry.id;
+        let last_event = match outcome {
+            Err(error) => Some(Event::Failed(error)),
+            Ok(Outcome::Scored(tokens)) => {
+                events.extend(tokens.into_iter().map(|token| (id, Event::PromptToken(token))));
+                entry.is_done().then_some(Event::End(FinishReason::Length))
+            }
+            Ok(Outcome::Sampled { token, .. }) if entry.sequence.rejects(token.id, &self.vocabulary) => {
+                entry.state = State::Preempted;
+                return self.release(index, decoder);
+            }
+            Ok(Outcome::Sampled { token: sampled, completes_json, processor }) => {
+                entry.sequence.restore_processor(processor);
+                if entry.top_logprobs > 0 {
+                    events.push((id, Event::TopLogprobs(sampled.top)));
+                }
+                let (token, reason) =
+                    entry.sequence.push(sampled.id, sampled.logprob, completes_json, &self.vocabulary);
+                events.push((id, Event::Token(token)));
+                reason.map(Event::End)
+            }
+        };
+        if let Some(event) = last_event {
+            events.push((id, event));
             self.end(index, decoder);
         }
     }

@@ -17,6 +17,7 @@ use self::cache::Cache;
 use self::client::Client;
 use self::environment::Environment;
 pub(crate) use self::id::HubId;
+use crate::engine::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE};
 use crate::error::{Error, Result};
 use crate::files::read_optional_json;
 use crate::other_formats::GGUF;
@@ -65,15 +66,35 @@ impl<'a> Repository<'a> {
         Ok(Self { commit: cache.commit(&id.revision), id, cache, client, untouched: true, progress })
     }
 
+    /// If it holds an adapter, fetches that with its tokenizer, and gives their folder.
+    pub(crate) fn fetch_adapter(&mut self, with_tokenizer: bool) -> Result<Option<PathBuf>> {
+        let config = match self.cached(ADAPTER_CONFIG_FILE) {
+            Some(cached) => Some(cached),
+            None if self.cached(WEIGHTS_FILE).or(self.cached(INDEX_FILE)).is_some() => None,
+            None if self.fetch(CONFIG_FILE)?.is_some() => self.optional(ADAPTER_CONFIG_FILE)?,
+            None => self.fetch(ADAPTER_CONFIG_FILE)?,
+        };
+        let Some(mut folder) = config else { return Ok(None) };
+        folder.pop();
+        self.required(ADAPTER_WEIGHTS_FILE)?;
+        self.fetch_own_tokenizer(with_tokenizer)?;
+        Ok(Some(folder))
+    }
+
     /// Fetches the small files, and gives the folder that they and the weights lie in.
     pub(crate) fn fetch_settings(&mut self, with_tokenizer: bool) -> Result<PathBuf> {
         let mut folder = self.required(CONFIG_FILE)?;
         folder.pop();
         MODEL_SETTINGS.iter().try_for_each(|name| self.optional(name).map(drop))?;
-        if with_tokenizer && (self.optional(TOKENIZER_FILE)?.is_some() || self.fetch_bpe_files()?) {
+        self.fetch_own_tokenizer(with_tokenizer)?;
+        Ok(folder)
+    }
+
+    fn fetch_own_tokenizer(&mut self, is_wanted: bool) -> Result<()> {
+        if is_wanted && (self.optional(TOKENIZER_FILE)?.is_some() || self.fetch_bpe_files()?) {
             self.fetch_tokenizer_settings()?;
         }
-        Ok(folder)
+        Ok(())
     }
 
     /// Gives the path of the `tokenizer.json`.

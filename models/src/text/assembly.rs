@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
@@ -33,6 +33,11 @@ pub(super) struct Assembled {
 pub(super) fn exists(file: &Path) -> bool {
     is_present(file)
         || file.ends_with(TOKENIZER_FILE) && BPE_FILES.iter().all(|name| is_present(&file.with_file_name(name)))
+}
+
+/// The path of a folder's [`TOKENIZER_FILE`], if that [`exists`].
+pub(crate) fn own_tokenizer(folder: &Path) -> Option<PathBuf> {
+    Some(folder.join(TOKENIZER_FILE)).filter(|file| exists(file))
 }
 
 /// `model` is the `config.json` of the model that it is for.

@@ -38,15 +38,22 @@ pub enum ChatEnd {
 }
 
 pub(super) struct ChatTemplate {
+    source: String,
     template: Template,
-    /// Whether it has a variable that `reasoning_effort` sets.
-    has_thinking_switch: bool,
 }
 
 impl ChatTemplate {
     pub(super) fn new(source: &str) -> Self {
-        let has_thinking_switch = source.contains("enable_thinking") || source.contains("reasoning_effort");
-        Self { template: Template::new(source), has_thinking_switch }
+        Self { source: source.into(), template: Template::new(source) }
+    }
+
+    pub(super) fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// Whether it has a variable that `reasoning_effort` sets.
+    fn has_thinking_switch(&self) -> bool {
+        self.source.contains("enable_thinking") || self.source.contains("reasoning_effort")
     }
 
     /// `special_tokens` are such as `eos_token`, each with its text.
@@ -69,7 +76,7 @@ impl ChatTemplate {
             return up_to_marker(&text, &last.content).map(String::from);
         }
         let wants_no_thinking = options.reasoning_effort.as_deref() == Some("none");
-        if wants_no_thinking && !self.has_thinking_switch && text.trim_end().ends_with("<think>") {
+        if wants_no_thinking && !self.has_thinking_switch() && text.trim_end().ends_with("<think>") {
             let problem = "reasoning_effort is \"none\", but the model's chat template cannot turn thinking off";
             return Err(Error::Input(problem.into()));
         }

@@ -100,7 +100,11 @@ impl Class {
             }
         };
         let decoder = if is_sentence_piece {
-            json!({"type": "Sequence", "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]})
+            let mut steps = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+            if self == Self::Llama && settings.config["add_prefix_space"] != false {
+                steps.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+            }
+            json!({"type": "Sequence", "decoders": steps})
         } else {
             byte_level(true)
         };

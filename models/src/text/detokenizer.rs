@@ -26,6 +26,12 @@ impl Detokenizer {
         }
     }
 
+    /// Whether the decoder takes away the space before a text's first word.
+    pub(super) fn strips_first_space(&self) -> bool {
+        let decoded = |decoder: &DecoderWrapper| decoder.decode(vec![format!("▁{ANCHOR}")]).unwrap_or_default();
+        self.decoder.as_ref().is_none_or(|decoder| decoded(decoder) == ANCHOR)
+    }
+
     /// A token that was `added` to a byte-level vocabulary is plain text.
     pub(super) fn bytes(&self, token: String, added: bool) -> Vec<u8> {
         if self.byte_level {

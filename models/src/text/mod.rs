@@ -16,10 +16,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::assembly::{BPE_FILES, TOKENIZER_FILE};
+pub(crate) use self::assembly::{BPE_FILES, TOKENIZER_FILE, own_tokenizer};
 pub use self::chat::{ChatEnd, ChatOptions};
-use self::generation_config::GenerationConfig;
-pub(crate) use self::generation_config::{CONFIG_FILE, MODEL_SETTINGS};
+pub(crate) use self::generation_config::{CONFIG_FILE, GenerationConfig, MODEL_SETTINGS};
 pub use self::json_object::JsonObject;
 pub(crate) use self::settings::{ADDED_TOKENS_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_SETTINGS};
 pub(crate) use self::stream::TextStream;
@@ -74,7 +73,7 @@ pub struct Vocabulary {
     kind: Kind,
     /// Read first where there is nothing else, since a model predicts nothing before it has read a token.
     start: Option<u32>,
-    ends: Vec<u32>,
+    generation: GenerationConfig,
 }
 
 enum Kind {
@@ -87,26 +86,26 @@ enum Kind {
 impl Vocabulary {
     /// EGG's: a token is a byte, a text starts on a new line, and nothing ends it.
     pub(crate) fn bytes() -> Self {
-        Self { kind: Kind::Bytes, start: Some(b'\n'.into()), ends: Vec::new() }
+        Self { kind: Kind::Bytes, start: Some(b'\n'.into()), generation: GenerationConfig::default() }
     }
 
     /// That of a model at `path` whose ids stand for no text.
     pub(crate) fn ids_only(path: &Path) -> Self {
-        Self { kind: Kind::IdsOnly(path.into()), start: None, ends: Vec::new() }
+        Self { kind: Kind::IdsOnly(path.into()), start: None, generation: GenerationConfig::default() }
     }
 
     /// That of the checkpoint in `folder`, with its own tokenizer, if it has one, unless another's file is given.
     pub(crate) fn open(folder: &Path, tokenizer: Option<&Path>) -> Result<Self> {
-        let own = Some(folder.join(TOKENIZER_FILE)).filter(|file| assembly::exists(file));
+        let own = own_tokenizer(folder);
         let config = read_optional_json(&folder.join(CONFIG_FILE))?;
         let tokenizer = tokenizer.or(own.as_deref()).map(|file| Tokenizer::open(file, &config)).transpose()?;
-        let GenerationConfig { mut bos_ids, mut eos_ids } = GenerationConfig::read(folder)?;
+        let mut generation = GenerationConfig::read(folder)?;
         if let Some(tokenizer) = &tokenizer {
-            bos_ids.splice(..0, tokenizer.named("bos_token"));
-            eos_ids.extend(tokenizer.named("eos_token"));
+            generation.bos_ids.splice(..0, tokenizer.named("bos_token"));
+            generation.eos_ids.extend(tokenizer.named("eos_token"));
         }
         let kind = tokenizer.map_or_else(|| Kind::IdsOnly(folder.into()), |found| Kind::Tokenizer(found.into()));
-        Ok(Self { kind, start: bos_ids.first().or(eos_ids.first()).copied(), ends: eos_ids })
+        Ok(Self { kind, start: generation.bos_ids.first().or(generation.eos_ids.first()).copied(), generation })
     }
 
     /// At least one id.
@@ -161,19 +160,33 @@ impl Vocabulary {
         if let Kind::Tokenizer(tokenizer) = &self.kind { tokenizer.added_bos() } else { None }
     }
 
-    /// The tokens with which the model ends a text.
-    pub(crate) fn ends(&self) -> &[u32] {
-        &self.ends
+    /// The tokens with which the model ends a text, and those that it must not make.
+    pub(crate) fn generation(&self) -> &GenerationConfig {
+        &self.generation
+    }
+
+    /// The text of `bos_token`, `eos_token` or the like.
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        if let Kind::Tokenizer(tokenizer) = &self.kind { tokenizer.named_token(name) } else { None }
+    }
+
+    /// The source of its chat template.
+    pub fn chat_template(&self) -> Option<&str> {
+        if let Kind::Tokenizer(tokenizer) = &self.kind { tokenizer.chat_template() } else { None }
+    }
+
+    /// The text of ids that make a whole text, which unlike a continuation loses the space that a tokenizer adds.
+    pub(crate) fn detokenize(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
+        self.require_text()?;
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.token_bytes(id, skip_special_tokens)).collect();
+        let text = String::from_utf8_lossy(&bytes);
+        let strips_space = matches!(&self.kind, Kind::Tokenizer(tokenizer) if tokenizer.strips_first_space());
+        Ok(text.strip_prefix(' ').filter(|_| strips_space).unwrap_or(&text).into())
     }
 
     /// The special token that is written `text`.
     pub(crate) fn special(&self, text: &str) -> Option<u32> {
         if let Kind::Tokenizer(tokenizer) = &self.kind { tokenizer.special(text) } else { None }
-    }
-
-    /// The bytes that a token adds to a text. They may be part of a character, and a special token has none.
-    pub fn spell(&self, id: u32) -> Vec<u8> {
-        self.token_bytes(id, true)
     }
 
     /// The bytes that a token adds to a text. They may be part of a character.
@@ -186,7 +199,7 @@ impl Vocabulary {
     }
 
     pub(crate) fn has_chat(&self) -> bool {
-        matches!(&self.kind, Kind::Tokenizer(tokenizer) if tokenizer.has_chat())
+        self.chat_template().is_some()
     }
 
     /// Fails for a checkpoint without a tokenizer.

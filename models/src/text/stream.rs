@@ -13,6 +13,11 @@ impl TextStream {
         Self { stops, partial: Vec::new(), held: String::new() }
     }
 
+    /// From now on these end the text too.
+    pub(crate) fn watch_for(&mut self, stops: Vec<String>) {
+        self.stops.extend(stops);
+    }
+
     /// The text that `bytes` make certain, and whether a stop string follows it. The `last` bytes release all.
     pub(crate) fn push(&mut self, bytes: &[u8], last: bool) -> (String, bool) {
         self.partial.extend(bytes);

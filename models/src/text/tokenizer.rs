@@ -88,8 +88,16 @@ impl Tokenizer {
         template.render(&self.named_tokens, messages, options)
     }
 
-    pub(super) fn has_chat(&self) -> bool {
-        self.chat_template.is_some()
+    pub(super) fn chat_template(&self) -> Option<&str> {
+        self.chat_template.as_ref().map(ChatTemplate::source)
+    }
+
+    pub(super) fn named_token(&self, name: &str) -> Option<&str> {
+        self.named_tokens.get(name).map(String::as_str)
+    }
+
+    pub(super) fn strips_first_space(&self) -> bool {
+        self.detokenizer.strips_first_space()
     }
 
     pub(super) fn added_bos(&self) -> Option<u32> {

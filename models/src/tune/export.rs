@@ -11,6 +11,7 @@ use serde_json::{Map, json};
 
 use super::Tuner;
 use crate::engine::checkpoint::{Checkpoint, Tensor};
+use crate::engine::names::HEAD;
 use crate::error::{Error, Result};
 
 const WEIGHTS_FILE: &str = "model.safetensors";
@@ -104,6 +105,16 @@ fn copy_file(from: &Path, to: &Path) -> Result<()> {
     write_file(to, |file| io::copy(&mut source, file).map(drop).map_err(unwritable(to)))
 }
 
+/// An adapter that changes the head or the embeddings alone leaves them no longer tied.
+fn copy_config_untied(from: &Path, to: &Path) -> Result<()> {
+    let mut config = crate::files::read_optional_json(from)?;
+    config["tie_word_embeddings"] = false.into();
+    if let Some(text_config) = config.get_mut("text_config").filter(|text_config| text_config.is_object()) {
+        text_config["tie_word_embeddings"] = false.into();
+    }
+    write_file(to, |file| writeln!(file, "{config:#}").map_err(unwritable(to)))
+}
+
 impl Tuner {
     /// The hash of the tensors that [`Self::export`] writes.
     pub fn weights_hash(&mut self) -> Result<String> {
@@ -130,9 +141,13 @@ impl Tuner {
         if let Some(file) = &self.tokenizer {
             let beside = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
             copy_settings(beside, folder, is_of_tokenizer)?;
-            copy_file(file, &folder.join("tokenizer.json"))?;
+            if file.exists() {
+                copy_file(file, &folder.join("tokenizer.json"))?;
+            }
         }
-        copy_file(&self.folder.join("config.json"), &folder.join("config.json"))?;
+        let is_untied = self.is_merged && tensors.iter().any(|(name, _)| *name == HEAD);
+        let write_config = if is_untied { copy_config_untied } else { copy_file };
+        write_config(&self.folder.join("config.json"), &folder.join("config.json"))?;
         Ok(hash)
     }
 }

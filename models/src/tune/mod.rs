@@ -33,6 +33,7 @@ use crate::hub::Download;
 use crate::model::Model;
 use crate::open::{Located, is_pretrained, locate};
 use crate::options::Options;
+use crate::other_formats::{explain_file, explain_folder};
 use crate::text::Vocabulary;
 
 /// The most rollouts at once. On a GPU, more would gain no speed.
@@ -62,6 +63,8 @@ pub struct Tuner {
     /// Random weights have none.
     checkpoint: Option<Checkpoint>,
     folder: PathBuf,
+    /// Whether the checkpoint has an adapter merged into it.
+    is_merged: bool,
     tokenizer: Option<PathBuf>,
     probe: Option<Probe>,
     live_slots: usize,
@@ -96,23 +99,26 @@ impl Tuner {
         if !is_pretrained(name) {
             let problem =
                 "this is no pretrained model; give a folder with a config.json, or a hub id such as OWNER/NAME";
-            return Err(Error::file(name, problem));
+            let other_format = explain_file(name).or_else(|| explain_folder(name));
+            return Err(Error::file(name, other_format.as_deref().unwrap_or(problem)));
         }
         let settings = tuning.unwrap_or_default();
-        let Located { path, tokenizer, vocabulary, device } =
+        let Located { path, adapter, tokenizer, vocabulary, device } =
             locate(&base::pinned(name, settings.stored), options, progress)?;
         let mut load_options = LoadOptions {
             slots: settings.live_slots + if device.is_gpu() { GPU_SLOTS } else { CPU_SLOTS },
             sinks: None,
             least_context: settings.least_context,
             is_batch_invariant: true,
+            adapter: adapter.clone(),
+            always_rounds_adapter: true,
             ..options.for_checkpoint()?
         };
         if device.is_gpu() && options.kv_cache_bytes.is_none() {
             load_options.kv_pool = PoolSize::Share(GPU_POOL_SHARE);
         }
         let (mut program, capacity) = engine::wire(&path, &load_options)?;
-        let checkpoint = (!options.random_weights).then(|| Checkpoint::open(&path)).transpose()?;
+        let checkpoint = (!options.random_weights).then(|| Checkpoint::open(&path, adapter.as_deref())).transpose()?;
         let mut base = Base::default();
         if tuning.is_some() {
             let layers = base::layer_matrices(&program);
@@ -122,7 +128,8 @@ impl Tuner {
             // Reading a large base takes a while, so its size is checked first.
             layers.iter().for_each(|(id, matrix)| program.tune(*id, 0.0, running(matrix.dtype)));
             device.check_weights_fit(&program).map_err(Error::from_device)?;
-            base = Base::identify(name, &path, checkpoint.as_ref(), &layers, settings.stored)?;
+            base =
+                Base::identify(name, adapter.as_ref().unwrap_or(&path), checkpoint.as_ref(), &layers, settings.stored)?;
             for ((id, matrix), &rms) in layers.iter().zip(&base.scales) {
                 program.tune(*id, rms, running(matrix.dtype));
             }
@@ -139,6 +146,7 @@ impl Tuner {
             base,
             checkpoint,
             folder: path,
+            is_merged: adapter.is_some(),
             tokenizer,
             probe,
             live_slots: settings.live_slots,

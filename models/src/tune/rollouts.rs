@@ -146,7 +146,8 @@ impl Tuner {
                         }
                         finished.push(Answer { index, text, token_ids, finish_reason });
                     }
-                    Event::CachedTokens(_) | Event::TopLogprobs(_) => {}
+                    Event::Failed(error) => return Err(error),
+                    Event::CachedTokens(_) | Event::TopLogprobs(_) | Event::PromptToken(_) => {}
                 }
             }
             ended += finished.len();
@@ -161,7 +162,8 @@ impl Tuner {
     /// The device waits meanwhile, so each token's bytes are worked out only once.
     fn text_of(&mut self, ids: &[u32]) -> String {
         if self.token_bytes.is_empty() {
-            self.token_bytes = (0..self.engine.vocabulary() as u32).map(|id| self.vocabulary.spell(id)).collect();
+            self.token_bytes =
+                (0..self.engine.vocabulary() as u32).map(|id| self.vocabulary.token_bytes(id, true)).collect();
         }
         let bytes: Vec<u8> =
             ids.iter().filter_map(|&id| self.token_bytes.get(id as usize)).flatten().copied().collect();

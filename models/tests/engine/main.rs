@@ -2,8 +2,10 @@
 //!
 //! The checkpoints are in `tests/fixtures`, or in the folder that `BROOD_FIXTURES` names.
 
+mod adapters;
 mod backends;
 mod fixture;
+mod host_logits;
 mod memory;
 mod real_widths;
 mod refusals;
@@ -67,6 +69,9 @@ on_each_device!(
     backends::a_batch_changes_no_token,
     backends::sinks_agree_with_recomputed_positions_in_flat_memory,
     backends::a_model_too_large_is_refused,
+    host_logits::host_work_changes_no_neighbour_on_any_thread,
+    host_logits::json_follows_its_schema_on_host_threads,
+    host_logits::suppressed_tokens_are_never_made,
     scheduling::a_common_start_is_read_once,
     tuning::a_member_is_its_checkpoint_written_out,
     tuning::updates_equal_the_scalar_ones,

@@ -125,6 +125,27 @@ fn a_tokenizer_or_an_unknown_family_costs_no_weights() {
 }
 
 #[test]
+fn an_adapter_on_the_hub_names_its_base() {
+    let fixture = Fixture::new();
+    let factor = |name: &str, shape: Vec<usize>| {
+        (format!("base_model.model.model.layers.0.self_attn.v_proj.lora_{name}.weight"), shape)
+    };
+    let weights = tiny::weights(&[factor("A", vec![2, 32]), factor("B", vec![32, 2])]);
+    let config = |base: &str| json!({ "peft_type": "LORA", "r": 2, "base_model_name_or_path": base }).to_string();
+    fs::create_dir(fixture.sandbox.path("adapter")).unwrap();
+    fixture.sandbox.write("adapter/adapter_config.json", config("owner/tiny"));
+    fixture.sandbox.write("adapter/adapter_model.safetensors", &weights);
+    let adapted = Process::start(&mut fixture.command("--model adapter")).wait().json();
+    assert_ne!(adapted["logprobs"], fixture.expected["logprobs"]);
+
+    fixture.hub.state().files =
+        [("adapter_config.json".into(), config("local").into()), ("adapter_model.safetensors".into(), weights)].into();
+    for offline in ["0", "1"] {
+        assert_eq!(fixture.run(&[("HF_HOME", "other"), ("HF_HUB_OFFLINE", offline)]).json(), adapted);
+    }
+}
+
+#[test]
 fn the_token_goes_to_the_hub_alone() {
     let fixture = Fixture::new();
     fixture.hub.state().token = Some("right");

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use brood_models::engine::Decoder;
-use brood_models::internal::{Event, Request, Scheduler, SequenceId, Vocabulary, into_parts, is_on_gpu};
+use brood_models::engine::{Decoder, PoolUsage};
+use brood_models::internal::{Event, Request, Scheduler, ScoredToken, SequenceId, Vocabulary, into_parts, is_on_gpu};
 use brood_models::{FinishReason, Model, Sampling};
 use brood_proto::Error;
-use brood_proto::wire::{self, Candidate, GenerateResponse, ProgressEntry, generate_response, progress_entry};
+use brood_proto::wire::{
+    self, Candidate, GenerateResponse, KvPoolUse, ProgressEntry, generate_response, progress_entry,
+};
 
 use super::RUN_SLOTS;
 use super::handoff::Handoff;
@@ -19,12 +21,17 @@ use super::weights::Version;
 /// the weights well.
 const CPU_PREFILL_BUDGET: usize = 64;
 
+/// Beside a GPU, the most threads that work on logits. The CPU's own cores are busy with the model.
+const MAX_HOST_THREADS: usize = 8;
+
 #[derive(Default)]
 pub(super) struct DecodeLoop {
     /// By the number of their version.
     batches: BTreeMap<u64, (Batch, Box<dyn Decoder>)>,
     /// Made since the last handoff.
     output: Vec<ProgressEntry>,
+    /// For each resident version: its served name, and its KV pool's use as the session was last told it.
+    pools: BTreeMap<u64, (String, PoolUsage)>,
 }
 
 /// The requests for one model. Its decoder is lent to it for each call.
@@ -45,6 +52,21 @@ struct Choice {
     /// Among the choices of its prompt.
     place: u32,
     top_logprobs: Option<u32>,
+    skip_special_tokens: bool,
+    /// Told with its first token.
+    cached_tokens: u32,
+}
+
+impl Choice {
+    /// A token without its text. It has bytes only where log-probabilities are wanted.
+    fn describe(&self, id: u32, logprob: f64, top: Vec<(u32, f64)>, vocabulary: &Vocabulary) -> wire::Token {
+        let bytes_of = |id| match self.top_logprobs {
+            Some(_) => vocabulary.token_bytes(id, self.skip_special_tokens).into(),
+            None => wire::Bytes::new(),
+        };
+        let likeliest = top.into_iter().map(|(id, logprob)| Candidate { id, logprob, bytes: bytes_of(id) }).collect();
+        wire::Token { id, logprob, bytes: bytes_of(id), likeliest, ..wire::Token::default() }
+    }
 }
 
 fn entry(id: u64, kind: progress_entry::Kind) -> ProgressEntry {
@@ -57,9 +79,10 @@ fn response(id: u64, choice: u32, kind: generate_response::Kind) -> ProgressEntr
 
 impl DecodeLoop {
     /// Holds a model for as long as the worker lives.
-    pub fn add_resident(&mut self, model: Model) -> Version {
+    pub fn add_resident(&mut self, name: &str, model: Model) -> Version {
         let version = Version::of(&model);
         self.batches.insert(version.number, Batch::of(model, true));
+        self.pools.insert(version.number, (name.into(), PoolUsage::default()));
         version
     }
 
@@ -70,6 +93,7 @@ impl DecodeLoop {
         handoff.close();
         result.unwrap_or_else(|panic| resume_unwind(panic))?;
         self.batches.values_mut().for_each(|(batch, decoder)| batch.cancel(None, decoder.as_mut()));
+        self.pools.values_mut().for_each(|(_, reported)| *reported = PoolUsage::default());
         self.output.clear();
         Ok(())
     }
@@ -77,6 +101,7 @@ impl DecodeLoop {
     fn work(&mut self, handoff: &Handoff) -> Result<(), Error> {
         loop {
             self.batches.retain(|_, (batch, _)| batch.resident || !batch.is_idle());
+            self.report_pools(handoff);
             let idle = self.batches.values().all(|(batch, _)| batch.is_idle());
             let Some(inbox) = handoff.swap(&mut self.output, idle) else { return Ok(()) };
             for id in inbox.cancelled {
@@ -85,6 +110,17 @@ impl DecodeLoop {
             inbox.requests.into_iter().try_for_each(|prepared| self.accept(prepared))?;
             for (batch, decoder) in self.batches.values_mut().filter(|(batch, _)| !batch.is_idle()) {
                 batch.step(decoder.as_mut(), &mut self.output)?;
+            }
+        }
+    }
+
+    fn report_pools(&mut self, handoff: &Handoff) {
+        for (number, (model, reported)) in &mut self.pools {
+            let (_, decoder) = &self.batches[number];
+            let usage = decoder.pool_usage();
+            if std::mem::replace(reported, usage) != usage {
+                let (used_bytes, capacity_bytes) = (usage.used as u64, usage.budget as u64);
+                handoff.set_kv_pool(KvPoolUse { model: model.clone(), used_bytes, capacity_bytes });
             }
         }
     }
@@ -111,7 +147,12 @@ impl Batch {
     }
 
     pub fn new(scheduler: Scheduler, vocabulary: Arc<Vocabulary>, is_on_gpu: bool) -> Self {
-        let scheduler = if is_on_gpu { scheduler } else { scheduler.with_prefill_budget(CPU_PREFILL_BUDGET) };
+        let scheduler = if is_on_gpu {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            scheduler.with_host_threads((cores / 2).clamp(1, MAX_HOST_THREADS))
+        } else {
+            scheduler.with_prefill_budget(CPU_PREFILL_BUDGET)
+        };
         Self { vocabulary, scheduler, resident: true, waiting: VecDeque::new(), running: BTreeMap::new() }
     }
 
@@ -119,7 +160,15 @@ impl Batch {
         let PreparedRequest { id, starts, n, sampling, top_logprobs, .. } = prepared;
         for (start, first) in starts.into_iter().zip((0..).map(|prompt| prompt * n)) {
             let ids: Arc<[u32]> = start.prompt_ids[..].into();
-            let choice = |place| Choice { request: id, index: first + place, place, top_logprobs };
+            let skip_special_tokens = sampling.extra.skip_special_tokens;
+            let choice = |place| Choice {
+                request: id,
+                index: first + place,
+                place,
+                top_logprobs,
+                skip_special_tokens,
+                cached_tokens: 0,
+            };
             self.waiting.extend((0..n).map(|place| (choice(place), ids.clone(), sampling.clone())));
             output.push(response(id, first, generate_response::Kind::Start(start)));
         }
@@ -147,7 +196,17 @@ impl Batch {
             let mut request = Request::new(&ids, &sampling);
             request.top_logprobs = choice.top_logprobs.unwrap_or(0) as usize;
             match self.scheduler.add(request) {
-                Ok(sequence_id) => drop(self.running.insert(sequence_id, choice)),
+                Ok(sequence_id) => {
+                    self.running.insert(sequence_id, choice);
+                    if sampling.extra.scores_prompt {
+                        let first = choice.describe(ids[0], 0.0, Vec::new(), &self.vocabulary);
+                        output.push(response(
+                            choice.request,
+                            choice.index,
+                            generate_response::Kind::PromptToken(first),
+                        ));
+                    }
+                }
                 Err(error) => {
                     output.push(entry(choice.request, progress_entry::Kind::Refused(error.to_string())));
                     self.cancel(Some(choice.request), decoder);
@@ -163,30 +222,36 @@ impl Batch {
             Ok(events) => events,
             Err(error) => return self.fail(&error.to_string(), decoder, output),
         };
-        let mut likeliest = Vec::new();
+        let mut top = Vec::new();
         for (sequence_id, event) in events {
-            let choice = self.running[&sequence_id];
-            let spell = |id| choice.top_logprobs.map_or_else(Default::default, |_| self.vocabulary.spell(id).into());
+            // Another choice of its request may just have failed.
+            let Some(running) = self.running.get_mut(&sequence_id) else { continue };
+            let choice = *running;
             let kind = match event {
-                Event::CachedTokens(_) => continue,
-                Event::TopLogprobs(ranked) => {
-                    likeliest.extend(ranked.into_iter().map(|(id, logprob)| Candidate {
-                        id,
-                        logprob,
-                        bytes: spell(id),
-                    }));
+                Event::CachedTokens(tokens) => {
+                    running.cached_tokens = tokens as u32;
                     continue;
                 }
+                Event::TopLogprobs(ranked) => {
+                    top = ranked;
+                    continue;
+                }
+                Event::PromptToken(ScoredToken { id, logprob, top }) => {
+                    generate_response::Kind::PromptToken(choice.describe(id, logprob.into(), top, &self.vocabulary))
+                }
                 Event::Token(brood_models::Token { id, logprob, text, .. }) => {
-                    let likeliest = std::mem::take(&mut likeliest);
-                    generate_response::Kind::Token(wire::Token {
-                        id,
-                        logprob,
-                        text,
-                        bytes: spell(id),
-                        likeliest,
-                        step: None,
-                    })
+                    let token = choice.describe(id, logprob, std::mem::take(&mut top), &self.vocabulary);
+                    let cached_tokens = std::mem::take(&mut running.cached_tokens);
+                    generate_response::Kind::Token(wire::Token { text, cached_tokens, ..token })
+                }
+                Event::Failed(error) => {
+                    let kind = match error {
+                        brood_models::Error::Input(problem) => progress_entry::Kind::Refused(problem),
+                        other => progress_entry::Kind::Failed(other.to_string()),
+                    };
+                    output.push(entry(choice.request, kind));
+                    self.cancel(Some(choice.request), decoder);
+                    continue;
                 }
                 Event::End(reason) => {
                     self.running.remove(&sequence_id);
@@ -252,7 +317,8 @@ mod tests {
         let mut output = Vec::new();
         let mut decoder = OutOfMemory(decoder, room);
         for (request, &length) in (0..).zip(lengths) {
-            let choice = Choice { request, index: 0, place: 0, top_logprobs: None };
+            let choice =
+                Choice { request, index: 0, place: 0, top_logprobs: None, skip_special_tokens: true, cached_tokens: 0 };
             batch.waiting.push_back((choice, vec![1; length].into(), Arc::default()));
         }
         for _ in 0..steps {

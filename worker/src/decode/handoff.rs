@@ -1,11 +1,12 @@
 //! What passes between one session and the device's thread. A forward pass costs that thread one lock, and seldom a
 //! wake-up.
 
+use std::collections::BTreeMap;
 use std::mem::take;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use brood_proto::wire::ProgressEntry;
+use brood_proto::wire::{KvPoolUse, ProgressEntry};
 use tokio::sync::Notify;
 
 use super::intake::PreparedRequest;
@@ -24,6 +25,8 @@ pub(super) struct Inbox {
 struct State {
     inbox: Inbox,
     unsent: Vec<ProgressEntry>,
+    /// The latest figures that have not been sent, by model.
+    kv_pools: BTreeMap<String, KvPoolUse>,
     closed: bool,
     /// How long the device has been in its forward pass, as far as the session has seen, if it is in one.
     pass_time: Option<Duration>,
@@ -56,6 +59,14 @@ impl Handoff {
             Some(unseen) => drop(inbox.requests.remove(unseen)),
             None => inbox.cancelled.push(id),
         });
+    }
+
+    pub fn set_kv_pool(&self, pool: KvPoolUse) {
+        self.lock().kv_pools.insert(pool.model.clone(), pool);
+    }
+
+    pub fn take_kv_pools(&self) -> impl Iterator<Item = KvPoolUse> + use<> {
+        take(&mut self.lock().kv_pools).into_values()
     }
 
     /// Either side may end the session.

@@ -70,7 +70,10 @@ pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: 
         }
         Served::FinishedRun { model, step } => {
             let described = (Reader::of(&model).slots(), device_name(&model).to_owned());
-            sources.insert(LIVE.into(), Source::Resident(Version { step: Some(step), ..device.add_resident(model) }));
+            sources.insert(
+                LIVE.into(),
+                Source::Resident(Version { step: Some(step), ..device.add_resident(LIVE, model) }),
+            );
             described
         }
         Served::Models { models, .. } => {
@@ -78,8 +81,10 @@ pub fn decode(served: Served, options: &Options, drain_timeout: Duration, stop: 
             // An EGG model is on a plain "CPU" whatever the worker's device, which any other model names in full.
             let place = models.iter().map(|(_, model)| device_name(model)).max_by_key(|name| name.len());
             let described = (Reader::of(&first.1).slots(), place.unwrap_or_default().to_owned());
-            sources
-                .extend(models.into_iter().map(|(name, model)| (name, Source::Resident(device.add_resident(model)))));
+            for (name, model) in models {
+                let version = device.add_resident(&name, model);
+                sources.insert(name, Source::Resident(version));
+            }
             described
         }
     };

@@ -4,22 +4,23 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brood_proto::wire::decoding_client::DecodingClient;
 use brood_proto::wire::{
-    Assignment, DecodeOrder, DecodeReport, Empty, Offer, Progress, ProgressEntry, decode_order, decode_report,
-    progress_entry,
+    Assignment, DecodeOrder, DecodeReport, Empty, LookupResult, Offer, Progress, ProgressEntry, decode_order,
+    decode_report, progress_entry,
 };
 use brood_proto::{Error, Stop};
 use futures_util::{FutureExt, StreamExt, stream};
-use tokio::sync::mpsc;
+use prost::Message;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tonic::Streaming;
 
 use super::handoff::Handoff;
-use super::intake;
+use super::intake::{self, PreparedRequest, Refusal};
 use super::weights::Sources;
 use crate::link::{SessionEnd, dial, joined};
 use crate::session::{Backoff, Exit, Options};
@@ -29,8 +30,13 @@ const MAX_QUEUED_REPORTS: usize = 4;
 /// A CPU may take minutes over a pass of prefill for a large model.
 const MAX_PASS_TIME: Duration = Duration::from_secs(900);
 
-/// The threads that tokenize. With two, one long prompt holds up no other.
-const TOKENIZERS: usize = 2;
+/// The threads that tokenize, and how many of them large requests may take, so that those hold up no small one.
+const TOKENIZERS: usize = 4;
+const TOKENIZERS_FOR_LARGE: usize = 2;
+const LARGE_BYTES: usize = 32 << 10;
+
+/// The least time between two reports of the KV pools' use.
+const KV_POOL_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct Sessions {
     pub options: Options,
@@ -65,6 +71,28 @@ impl Reports {
             self.send(decode_report::Kind::Progress(progress)).await;
         }
     }
+}
+
+/// What has become of an order that needed the tokenizer.
+enum Tokenized {
+    Request(PreparedRequest),
+    Lookup(LookupResult),
+}
+
+/// Runs `work` on one of the [`TOKENIZERS`]. For a large request it first waits for one of the `permits`.
+async fn tokenize(
+    permits: Option<Arc<Semaphore>>,
+    work: impl FnOnce() -> Result<Tokenized, Refusal> + Send + 'static,
+) -> Result<Tokenized, Refusal> {
+    let permit = match permits {
+        Some(permits) => permits.acquire_owned().await.ok(),
+        None => None,
+    };
+    let done = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        work()
+    });
+    done.await.unwrap_or_else(|_| Err(Refusal::new("the prompt cannot be read")))
 }
 
 async fn next_order(orders: &mut Streaming<DecodeOrder>) -> Result<decode_order::Kind, SessionEnd> {
@@ -140,6 +168,7 @@ impl Sessions {
         handoff: &Handoff,
     ) -> Result<Infallible, SessionEnd> {
         let mut tokenizing = JoinSet::new();
+        let permits = Arc::new(Semaphore::new(TOKENIZERS_FOR_LARGE));
         let mut wanted = HashMap::<u64, AbortHandle>::new();
         loop {
             tokio::select! {
@@ -147,7 +176,16 @@ impl Sessions {
                     decode_order::Kind::Assignment(Assignment { id, request }) => {
                         let request = request.unwrap_or_default();
                         let sources = self.sources.clone();
-                        wanted.insert(id, tokenizing.spawn_blocking(move || intake::prepare(id, request, &sources)));
+                        let is_large = request.encoded_len() > LARGE_BYTES || request.json_schema.is_some();
+                        let work = move || intake::prepare(id, request, &sources).map(Tokenized::Request);
+                        wanted.insert(id, tokenizing.spawn(tokenize(is_large.then(|| permits.clone()), work)));
+                    }
+                    decode_order::Kind::Lookup(lookup) => {
+                        let id = lookup.id;
+                        let sources = self.sources.clone();
+                        let is_large = lookup.encoded_len() > LARGE_BYTES;
+                        let work = move || intake::look_up(lookup, &sources).map(Tokenized::Lookup);
+                        wanted.insert(id, tokenizing.spawn(tokenize(is_large.then(|| permits.clone()), work)));
                     }
                     decode_order::Kind::Cancel(id) => {
                         match wanted.remove(&id) {
@@ -159,13 +197,18 @@ impl Sessions {
                     decode_order::Kind::HeartbeatMillis(_) => {}
                 },
                 Some(done) = tokenizing.join_next_with_id() => {
-                    let (task, prepared) =
-                        done.unwrap_or_else(|error| (error.id(), Err("the prompt cannot be read".into())));
+                    // A task fails only if it was aborted, and is then no longer wanted.
+                    let Ok((task, tokenized)) = done else { continue };
                     let Some((id, _)) = wanted.extract_if(|_, handle| handle.id() == task).next() else { continue };
-                    match prepared.map_err(progress_entry::Kind::Refused) {
-                        Ok(prepared) => handoff.assign(prepared),
-                        Err(refusal) => reports.progress(vec![ProgressEntry { id, kind: Some(refusal) }]).await,
-                    }
+                    let kind = match tokenized {
+                        Ok(Tokenized::Request(prepared)) => {
+                            handoff.assign(prepared);
+                            continue;
+                        }
+                        Ok(Tokenized::Lookup(result)) => progress_entry::Kind::LookedUp(result),
+                        Err(refusal) => refusal.into(),
+                    };
+                    reports.progress(vec![ProgressEntry { id, kind: Some(kind) }]).await;
                 }
             }
         }
@@ -173,6 +216,7 @@ impl Sessions {
 
     /// Ends if the device has failed or hangs.
     async fn report(&self, reports: &Reports, handoff: &Handoff, heartbeat: Duration) -> SessionEnd {
+        let mut pools_sent = Instant::now();
         loop {
             match timeout(heartbeat, handoff.unsent()).await {
                 Ok(Some(entries)) => reports.progress(entries).await,
@@ -183,6 +227,12 @@ impl Sessions {
                     // The error itself is told by the device's thread, which may never come back.
                     tracing::warn!("{hung}, so this worker has left the fleet; restart it");
                     return SessionEnd::Fatal(Error::Failure(hung));
+                }
+            }
+            if pools_sent.elapsed() >= KV_POOL_INTERVAL {
+                pools_sent = Instant::now();
+                for pool in handoff.take_kv_pools() {
+                    reports.send(decode_report::Kind::KvPool(pool)).await;
                 }
             }
             sleep(self.report_interval).await;
