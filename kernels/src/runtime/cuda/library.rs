@@ -18,7 +18,24 @@ fn folders() -> impl Iterator<Item = PathBuf> {
         .chain([PathBuf::new()])
         .chain(named(&["CONDA_PREFIX"]))
         .chain(under("/usr/local/cuda".into()))
+        .chain(env::current_exe().into_iter().flat_map(|program| folders_installed_with(&program)))
         .chain(std::iter::once_with(pip_folders).flatten())
+}
+
+/// Where NVIDIA's wheels put their libraries, in a folder of Python's packages.
+fn wheel_folders(site: &Path) -> Vec<PathBuf> {
+    entries(&site.join("nvidia")).iter().map(|package| package.join("lib")).collect()
+}
+
+/// Those of the environment that pip installed `program` into, which need not be active. Packages lie in
+/// `lib/python3.N/site-packages` beside its `bin`, or after `pip install --target` right beside it.
+fn folders_installed_with(program: &Path) -> Vec<PathBuf> {
+    let Some(prefix) = program.parent().and_then(Path::parent) else { return Vec::new() };
+    let is_python =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"));
+    let pythons = ["lib", "lib64"].into_iter().flat_map(|lib| entries(&prefix.join(lib))).filter(is_python);
+    let sites = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)));
+    sites.chain([prefix.into()]).flat_map(|site| wheel_folders(&site)).collect()
 }
 
 /// Every `nvidia/*/lib` on the import path of the `python3` that the user would run.
@@ -28,7 +45,7 @@ fn pip_folders() -> Vec<PathBuf> {
     let listed = python.output().map(|output| output.stdout).unwrap_or_default();
     let listed = String::from_utf8_lossy(&listed);
     let sites = listed.lines().map(Path::new).filter(|site| site.is_absolute());
-    sites.flat_map(|site| entries(&site.join("nvidia"))).map(|package| package.join("lib")).collect()
+    sites.flat_map(wheel_folders).collect()
 }
 
 /// A folder's entries in order, or none if it cannot be read.
@@ -58,4 +75,20 @@ pub(super) unsafe fn function<Function: Copy>(library: &'static Library, name: &
     // SAFETY: the caller vouches for the type, and the library stays loaded.
     let symbol = unsafe { library.get::<Function>(name) };
     symbol.map(|symbol| *symbol).map_err(|_| Error::Device(format!("the library is too old to have {name}; update it")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wheels_are_found_beside_the_program() {
+        let prefix = tempfile::tempdir().unwrap();
+        let folders = ["lib/python3.12/site-packages/nvidia/cu13/lib", "nvidia/nccl/lib"];
+        let folders = folders.map(|folder| prefix.path().join(folder));
+        for folder in &folders {
+            std::fs::create_dir_all(folder).unwrap();
+        }
+        assert_eq!(folders_installed_with(&prefix.path().join("bin/brood")), folders);
+    }
 }
