@@ -24,6 +24,7 @@ mod worker;
 
 use crate::failure::Result;
 use crate::options::{Bench, Command};
+use crate::screen::output;
 use crate::signals::Signals;
 
 pub fn run(command: Command) -> Result<()> {
@@ -44,6 +45,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Generate(flags) => generate::run(&flags),
         Command::Status(flags) => status::run(&flags),
         Command::Dashboard(flags) => dashboard::run(&flags, &signals),
+        Command::SlurmScript => output::write(include_str!("../../deploy/slurm/brood.sbatch")),
         Command::Bench(Bench::Train(flags)) => bench::train(&flags, &signals),
         Command::Bench(Bench::Decode(flags)) => bench_decode::run(&flags),
         Command::Bench(Bench::Tune(flags)) => bench_tune::run(&flags),

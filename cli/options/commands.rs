@@ -51,6 +51,8 @@ pub enum Command {
     Status(Status),
     /// Show runs in a browser, with their curves overlaid
     Dashboard(Dashboard),
+    /// Print the script that runs a fleet on Slurm: `brood slurm-script > brood.sbatch`
+    SlurmScript,
     /// Measure speed
     #[command(subcommand)]
     Bench(Bench),

@@ -31,6 +31,11 @@ fn job(sandbox: &Sandbox, tasks: &str, flags: &str) -> Command {
     command
 }
 
+#[test]
+fn the_program_prints_the_script() {
+    assert_eq!(Sandbox::new().run("slurm-script").exits(0).stdout, fs::read_to_string(SCRIPT).unwrap());
+}
+
 /// A job that is stopped with SIGTERM when dropped, since killing the script would leave its processes running.
 struct Running(Option<Process>);
 
