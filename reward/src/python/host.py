@@ -2,7 +2,8 @@
 
 Standard input is a socket that carries a line of JSON each way for each request: first the functions to load, and then
 one call after another. `mod.rs` has the types of these messages. Standard output starts as a file for stack dumps.
-It runs on Python 3.9 and later, with the standard library alone.
+It runs on Python 3.9 and later, with the standard library alone. The `brood` package imports it too, to serve the
+functions of its own process.
 """
 
 # Whatever a reward raises is reported, `sys.exit` and math-verify's timeouts too, which are not `Exception`s.
@@ -31,6 +32,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, TextIO
 
 Json = dict[str, Any]
+ErrorTypes = tuple[type[BaseException], ...]
 
 TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 # The arguments of verl's functions for one answer, and those of its functions for a batch.
@@ -220,11 +222,12 @@ class Function:
             arguments = {name: value for name, value in arguments.items() if name in self.names}
         return self.function(**arguments)
 
-    def call(self, arguments: Json) -> Json:
+    def call(self, arguments: Json, propagated: ErrorTypes = ()) -> Json:
+        """Exceptions of the `propagated` types are raised, and all others become faults in the reply."""
         reply = Reply(len(arguments["completions"]))
         try:
             if self.verl_names == VERL_ARGUMENTS:
-                self.call_verl(arguments, reply)
+                self.call_verl(arguments, reply, propagated)
             elif self.verl_names == VERL_BATCH_ARGUMENTS:
                 self.call_verl_batch(arguments, reply)
             else:
@@ -232,6 +235,8 @@ class Function:
             return {"returned": reply.to_json()}
         except BadValue as bad:
             return {"fault": {bad.args[0]: bad.args[1]}}
+        except propagated:
+            raise
         except BaseException as error:
             return {"fault": {"raised": self.describe(error)}}
 
@@ -247,14 +252,18 @@ class Function:
         for value in to_list(self.loop.resolve(self.invoke(arguments))):
             reply.add_value(value)
 
-    def call_verl(self, arguments: Json, reply: Reply) -> None:
+    def call_verl(self, arguments: Json, reply: Reply, propagated: ErrorTypes) -> None:
         returned: list[Any] = []
         for index in range(reply.count):
             try:
                 returned.append(self.invoke(verl_arguments(arguments, index)))
+            except propagated:
+                raise
             except BaseException as error:
                 returned.append(error)
         for value in self.loop.resolve_each(returned):
+            if isinstance(value, propagated):
+                raise value
             if isinstance(value, BaseException):
                 reply.add_fault("raised", describe(value))
             else:
@@ -335,13 +344,14 @@ def find_function(spec: Json) -> tuple[Callable[..., Any], str | None]:
     return found, code.co_filename if code is not None else getattr(module, "__file__", None)
 
 
-def load(request: Json, stack_dump: TextIO) -> tuple[list[Function], Json]:
-    loop = EventLoop(request["timeout"], stack_dump)
+def load(
+    request: Json, loop: EventLoop, find: Callable[[Json], tuple[Callable[..., Any], str | None]]
+) -> tuple[list[Function], Json]:
     functions = []
     files = []
     for index, spec in enumerate(request["functions"]):
         try:
-            function, file = find_function(spec)
+            function, file = find(spec)
             functions.append(Function(function, request["columns"], loop))
             files.append(file)
         except MissingColumn as missing:
@@ -354,6 +364,10 @@ def load(request: Json, stack_dump: TextIO) -> tuple[list[Function], Json]:
                 cause += f"\nInstall it for {sys.executable}, or pass --python with an interpreter that has it."
             return [], {"failed": {"index": index, "cause": cause}}
     return functions, {"files": files}
+
+
+def encode(message: Json) -> bytes:
+    return json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
 
 
 def take_streams() -> tuple[socket.socket, TextIO]:
@@ -374,19 +388,15 @@ def main() -> None:
     channel, stack_dump = take_streams()
     faulthandler.enable(stack_dump, all_threads=False)
     faulthandler.register(signal.SIGUSR2, stack_dump, all_threads=False, chain=True)
-
-    def send(message: Json) -> None:
-        channel.sendall(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
-
     # A line without its end means that brood is gone.
     requests = (json.loads(line) for line in channel.makefile("rb") if line.endswith(b"\n"))
     for first in requests:
-        functions, loaded = load(first, stack_dump)
+        functions, loaded = load(first, EventLoop(first["timeout"], stack_dump), find_function)
         # Each batch makes thousands of objects, and the collector would walk all of torch's for them again and again.
         gc.freeze()
-        send(loaded)
+        channel.sendall(encode(loaded))
         for request in requests:
-            send(functions[request["index"]].call(request["arguments"]))
+            channel.sendall(encode(functions[request["index"]].call(request["arguments"])))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 //! Reward functions in the user's Python. `host.py` is the other side of the messages here.
 
+mod attached;
+mod channel;
 mod process;
 
 use std::collections::HashMap;
@@ -7,10 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use brood_corpus::Hash;
-use process::{NoReply, Process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use self::attached::Attached;
+use self::channel::{Host, NoReply};
+use self::process::Process;
 use crate::call::{Arguments, Backend, CallError, CallResult, Caller, Returned, Wait, passed_columns};
 use crate::error::{Error, Fault, Result};
 use crate::pool::Settings;
@@ -80,6 +84,8 @@ pub(crate) struct Python {
     /// The names of the rewards that are `functions`.
     names: Vec<String>,
     functions: Vec<Function>,
+    /// Whether the interpreter is running already.
+    is_attached: bool,
     /// As the first process found them.
     hashes: OnceLock<Vec<Hash>>,
 }
@@ -91,19 +97,25 @@ impl Python {
         let mut sources = HashMap::new();
         let functions = rewards().map(|reward| Function::of(reward, &mut sources)).collect::<Result<_>>()?;
         let names = rewards().map(|reward| reward.name.clone()).collect();
-        Ok(Self { settings: settings.clone(), names, functions, hashes: OnceLock::new() })
+        let is_attached = Attached::listens_at(&settings.options.python);
+        Ok(Self { settings: settings.clone(), names, functions, is_attached, hashes: OnceLock::new() })
     }
 
     /// Starts a process, and waits until it has loaded the same functions as every other.
-    fn load(&self, wait: &mut dyn FnMut() -> Wait) -> std::result::Result<Process, CallError> {
+    fn load(&self, wait: &mut dyn FnMut() -> Wait) -> std::result::Result<Box<dyn Host>, CallError> {
         let Settings { columns, options, .. } = &*self.settings;
-        let mut process = Process::spawn(&options.python)?;
+        let mut process: Box<dyn Host> = if self.is_attached {
+            Box::new(Attached::connect(&options.python)?)
+        } else {
+            Box::new(Process::spawn(&options.python)?)
+        };
         let columns: Vec<_> = passed_columns(columns).collect();
         let load =
             Load { functions: &self.functions, columns: columns.clone(), timeout: options.timeout.as_secs_f64() };
         let reply = match process.request(&encode(&load)?, options.load_timeout, wait) {
             Ok(reply) => reply,
             Err(NoReply::GaveUp) => return Err(CallError::GaveUp),
+            Err(NoReply::Lost(error)) => return Err(error.into()),
             Err(NoReply::Fault(fault)) => return Err(self.load_fault(&fault).into()),
         };
         match decode(&reply)? {
@@ -189,7 +201,7 @@ fn read_source(path: &Path) -> std::io::Result<Vec<u8>> {
 
 impl Backend for Python {
     fn max_callers(&self) -> usize {
-        self.settings.options.max_processes.get()
+        if self.is_attached { 1 } else { self.settings.options.max_processes.get() }
     }
 
     fn needs_cleanup(&self) -> bool {
@@ -208,13 +220,13 @@ impl Backend for Python {
 /// A process, which is replaced when it has died or had to be killed.
 struct Interpreter<'a> {
     python: &'a Python,
-    process: Option<Process>,
+    process: Option<Box<dyn Host>>,
 }
 
 impl Caller for Interpreter<'_> {
     fn call(&mut self, index: usize, arguments: &Arguments<'_>, wait: &mut dyn FnMut() -> Wait) -> CallResult {
         // One that died between calls did not die of these answers.
-        if self.process.take_if(Process::has_ended).is_some() {
+        if self.process.take_if(|process| process.has_ended()).is_some() {
             tracing::warn!("a process of the rewards ended while it was idle, and is started again");
         }
         let mut process = match self.process.take() {
@@ -225,6 +237,7 @@ impl Caller for Interpreter<'_> {
             match process.request(&encode(&Call { index, arguments })?, self.python.settings.options.timeout, wait) {
                 Ok(reply) => reply,
                 Err(NoReply::Fault(fault)) => return Err(CallError::Fault(fault)),
+                Err(NoReply::Lost(error)) => return Err(error.into()),
                 Err(NoReply::GaveUp) => return Err(CallError::GaveUp),
             };
         let called = decode(&reply)?;

@@ -5,8 +5,6 @@
 //! this also holds after a SIGKILL, for a reward that is stuck in C, and for the processes that a reward started.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
@@ -17,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
+use super::channel::{Channel, Exchange, Host, NoReply};
 use crate::call::Wait;
 use crate::error::{Error, Fault, Result};
 use crate::pool::POLL;
@@ -38,25 +37,18 @@ pub(super) struct Process {
     child: Child,
     /// Its standard input is the pipe.
     guard: Child,
-    /// The child's standard input, which carries lines of JSON both ways.
-    socket: BufReader<UnixStream>,
+    /// The child's standard input.
+    channel: Channel,
     /// The child's first standard output, where it writes its stack when it crashes or is told to.
     stack_dump: File,
     /// It has replied to the last request.
     is_idle: bool,
 }
 
-/// Why a request got no reply. The process is of no use after it.
-pub(super) enum NoReply {
-    Fault(Fault),
-    GaveUp,
-}
-
 impl Process {
     pub(super) fn spawn(python: &Path) -> Result<Self> {
         let (socket, childs_socket) = UnixStream::pair().map_err(Error::system)?;
-        socket.set_read_timeout(Some(POLL)).map_err(Error::system)?;
-        socket.set_write_timeout(Some(POLL)).map_err(Error::system)?;
+        let channel = Channel::new(socket).map_err(Error::system)?;
         let stack_dump = tempfile::tempfile().map_err(|cause| Error::system(format!("no temporary file: {cause}")))?;
         let childs_stack_dump = stack_dump.try_clone().map_err(Error::system)?;
         let mut guard = Command::new("/bin/sh")
@@ -76,7 +68,7 @@ impl Process {
             .process_group(guard.id() as i32)
             .spawn();
         match spawned {
-            Ok(child) => Ok(Self { child, guard, socket: BufReader::new(socket), stack_dump, is_idle: false }),
+            Ok(child) => Ok(Self { child, guard, channel, stack_dump, is_idle: false }),
             Err(cause) => {
                 // Waiting closes the pipe first.
                 let _ = guard.wait();
@@ -86,16 +78,34 @@ impl Process {
         }
     }
 
-    pub(super) fn has_ended(&mut self) -> bool {
-        self.exit_status().is_some()
-    }
-
     fn exit_status(&mut self) -> Option<ExitStatus> {
         self.child.try_wait().ok().flatten()
     }
 
-    /// Sends one line, and returns the line that comes back.
-    pub(super) fn request(
+    fn await_exit(&mut self) -> Option<ExitStatus> {
+        let start = Instant::now();
+        while !self.has_ended() && start.elapsed() < EXIT_GRACE {
+            std::thread::sleep(POLL);
+        }
+        self.exit_status()
+    }
+
+    /// What was dumped from `offset` on, without the host script's own frames.
+    fn traceback(&self, offset: u64) -> String {
+        let mut dump = vec![0; MAX_TRACEBACK_BYTES];
+        let len = self.stack_dump.read_at(&mut dump, offset).unwrap_or(0);
+        let dump = String::from_utf8_lossy(&dump[..len]);
+        let is_noise = |line: &str| line.contains("File \"<brood>\"") || line.contains("File \"<string>\", line 1 ");
+        dump.lines().filter(|line| !is_noise(line)).collect::<Vec<_>>().join("\n")
+    }
+}
+
+impl Host for Process {
+    fn has_ended(&mut self) -> bool {
+        self.exit_status().is_some()
+    }
+
+    fn request(
         &mut self,
         line: &[u8],
         timeout: Duration,
@@ -104,14 +114,10 @@ impl Process {
         self.is_idle = false;
         let start = Instant::now();
         let old_dump_len = self.stack_dump.metadata().map_or(0, |metadata| metadata.len());
-        let mut unsent = line;
-        let mut reply = Vec::new();
+        let mut exchange = Exchange::new(line);
         loop {
-            let is_connected = match self.transfer(&mut unsent, &mut reply) {
-                Ok(len) => len > 0,
-                Err(cause) => matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
-            };
-            if reply.ends_with(b"\n") {
+            let is_connected = self.channel.advance(&mut exchange);
+            if let Some(reply) = exchange.take_reply() {
                 self.is_idle = true;
                 return Ok(reply);
             }
@@ -135,38 +141,11 @@ impl Process {
             }
         }
     }
-
-    /// Moves some bytes, for at most [`POLL`] without any.
-    fn transfer(&mut self, unsent: &mut &[u8], reply: &mut Vec<u8>) -> io::Result<usize> {
-        if unsent.is_empty() {
-            return self.socket.read_until(b'\n', reply);
-        }
-        let len = self.socket.get_mut().write(unsent)?;
-        *unsent = &unsent[len..];
-        Ok(len)
-    }
-
-    fn await_exit(&mut self) -> Option<ExitStatus> {
-        let start = Instant::now();
-        while !self.has_ended() && start.elapsed() < EXIT_GRACE {
-            std::thread::sleep(POLL);
-        }
-        self.exit_status()
-    }
-
-    /// What was dumped from `offset` on, without the host script's own frames.
-    fn traceback(&self, offset: u64) -> String {
-        let mut dump = vec![0; MAX_TRACEBACK_BYTES];
-        let len = self.stack_dump.read_at(&mut dump, offset).unwrap_or(0);
-        let dump = String::from_utf8_lossy(&dump[..len]);
-        let is_noise = |line: &str| line.contains("File \"<brood>\"") || line.contains("File \"<string>\", line 1 ");
-        dump.lines().filter(|line| !is_noise(line)).collect::<Vec<_>>().join("\n")
-    }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if self.is_idle && self.socket.get_ref().shutdown(Shutdown::Both).is_ok() {
+        if self.is_idle && self.channel.close().is_ok() {
             self.await_exit();
         }
         // The child may have left the group, or the guard may have been killed.
