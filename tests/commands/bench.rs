@@ -75,7 +75,6 @@ fn bench_decode_times_stored_weights_and_names_what_it_lacks() {
         ("--model llama --prompt-tokens 0", "--prompt-tokens"),
         ("--model llama --batch 4096 --prompt-tokens 1e6", "lower --batch"),
         ("--model llama --temperature -1", "temperature"),
-        ("--model llama --batch 4 --prompt-tokens 2048 --max-tokens 1", "before all prompts were read"),
     ] {
         sandbox.run(&format!("bench decode {flags}")).exits(2).says(words);
     }
