@@ -141,6 +141,9 @@ pub struct Worker {
     /// Give up when the coordinator has been out of reach for this long [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     pub connect_timeout: Option<Duration>,
+    /// Train or tune on the first N GPUs, with a worker for each. If one fails, all exit
+    #[arg(long, value_name = "N", value_parser = values::workers)]
+    pub gpus: Option<u32>,
     #[command(flatten)]
     pub tuning: WithReward<RewardFlags>,
     #[command(flatten)]

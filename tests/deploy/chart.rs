@@ -129,6 +129,21 @@ fn words_stay_text_and_numbers_keep_their_digits() {
 }
 
 #[test]
+fn a_pod_has_a_worker_for_each_of_its_gpus() {
+    if !has_helm() {
+        return;
+    }
+    for (limits, workers, flag) in
+        [("{}", "3", None), ("{nvidia.com/gpu: 8}", "24", Some("--gpus=8")), ("{nvidia.com/gpu: null}", "3", None)]
+    {
+        let release = Release::render("brood", format!("workers: {{count: 3, resources: {{limits: {limits}}}}}"));
+        assert_eq!(release.variables("coordinator")["BROOD_WORKERS"], workers);
+        assert_eq!(release.words("workers").into_iter().find(|word| word.starts_with("--gpus")).as_deref(), flag);
+        assert_eq!(release.role("workers").unwrap()["spec"]["parallelism"], 3);
+    }
+}
+
+#[test]
 fn an_upgrade_replaces_only_what_it_must() {
     if !has_helm() {
         return;

@@ -5,6 +5,7 @@ mod harness;
 
 mod all_reduce;
 mod audits;
+mod cuda;
 mod faulty_worker;
 mod fleet;
 mod lost_coordinator;

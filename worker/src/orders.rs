@@ -67,6 +67,11 @@ impl<B: Backend> Worker<B> {
         link: &mut Link,
         live: &mut Live,
     ) -> Result<(), SessionEnd> {
+        if let Some(current) = &mut self.current {
+            current.group.take_if(|(number, _)| link.should_abort(*number));
+        }
+        // Leaving a group may hang the device, both here and where an all-reduce of this order fails.
+        self.backend.check_not_stuck()?;
         let done = match (order, &mut self.current) {
             (order::Kind::Run(run), _) => return self.prepare(run, link),
             (order::Kind::Sample(request), Some(current)) => return current.sample(request.seed, link),
@@ -74,6 +79,7 @@ impl<B: Backend> Worker<B> {
             (order::Kind::Work(work), Some(current)) => current.work(work, &self.backend, link, live)?,
             _ => return Err(SessionEnd::malformed("an order before the run")),
         };
+        self.backend.check_not_stuck()?;
         link.send(report::Kind::Done(done));
         Ok(())
     }
@@ -164,6 +170,23 @@ fn skipped(reason: impl ToString) -> Done {
     Done { result: Some(done::Result::Skipped(reason.to_string())), ..Done::default() }
 }
 
+fn no_all_reduce() -> SessionEnd {
+    SessionEnd::malformed("an all-reduce, which the task lacks")
+}
+
+/// Joins a group, and all-reduces whatever the votes now hold. From 2.22 on, NCCL connects its ranks only in the first
+/// all-reduce, for the algorithm that suits its size. That takes seconds, which a step's deadline does not allow.
+fn connect(
+    backend: &impl Backend,
+    join: &wire::JoinGroup,
+    task: &mut dyn SplitUpdate,
+    give_up: &dyn Fn() -> bool,
+) -> brood_kernels::Result<Box<dyn Group>> {
+    let mut group = backend.join_group(&join.id, join.rank, join.ranks, give_up)?;
+    group.all_reduce(task.votes(), give_up)?;
+    Ok(group)
+}
+
 impl WorkerState {
     fn restore(&mut self, restore: Restore, bytes: &[u8]) -> Result<Done, SessionEnd> {
         let digest = self.task.restore((!restore.initial).then_some(bytes))?;
@@ -174,7 +197,6 @@ impl WorkerState {
     }
 
     fn work(&mut self, work: Work, backend: &impl Backend, link: &Link, live: &mut Live) -> Result<Done, SessionEnd> {
-        self.group.take_if(|(number, _)| link.should_abort(*number));
         let Some(state) = self.state.filter(|&state| Some(state) == work.state) else {
             return Ok(skipped("it is in another state"));
         };
@@ -245,8 +267,7 @@ impl WorkerState {
     /// Sums the votes of some pairs, and returns the task that now holds them.
     fn sum_votes(&mut self, votes: Votes) -> Result<&mut dyn SplitUpdate, SessionEnd> {
         let pairs = self.pairs(votes.first, votes.pairs)?;
-        let task =
-            self.task.split_update().ok_or_else(|| SessionEnd::malformed("an all-reduce, which the task lacks"))?;
+        let task = self.task.split_update().ok_or_else(no_all_reduce)?;
         task.sum_votes(StepSeed(votes.seed), pairs.start, &unpack(votes)?.values())?;
         Ok(task)
     }
@@ -289,7 +310,8 @@ impl WorkerState {
             },
             work::Job::JoinGroup(join) => {
                 self.group = None;
-                match backend.join_group(&join.id, join.rank, join.ranks, &|| link.should_abort(join.group)) {
+                let task = self.task.split_update().ok_or_else(no_all_reduce)?;
+                match connect(backend, &join, task, &|| link.should_abort(join.group)) {
                     Ok(group) => {
                         self.group = Some((join.group, group));
                         return Ok(None);

@@ -11,7 +11,7 @@ use brood_proto::{Credentials, Error, Server, Stop, random_u64};
 
 use crate::link::{Link, SessionEnd};
 use crate::live::{IDLE_POLL, Live};
-use crate::orders::Worker;
+use crate::orders::{Worker, from_device};
 use crate::reactor::Reactor;
 use crate::tasks::Backend;
 
@@ -116,6 +116,11 @@ pub fn run(backend: impl Backend, options: &Options, stop: &Stop) -> Result<Exit
             }
             Err(end) => end,
         };
+        if let Err(stuck) = worker.backend.check_not_stuck() {
+            // Freeing the device's memory would wait for it too.
+            std::mem::forget(worker);
+            return if matches!(end, SessionEnd::Finished) { Ok(Exit::Finished) } else { Err(from_device(stuck)) };
+        }
         let cause = match end {
             SessionEnd::Lost(cause) if !server.has_finished() => cause,
             SessionEnd::Finished | SessionEnd::Lost(_) => return Ok(Exit::Finished),

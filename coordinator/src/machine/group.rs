@@ -10,8 +10,18 @@ use super::{Seconds, StateMachine, WorkerId};
 use crate::event::Event;
 use crate::options::UpdateMode;
 
-/// NCCL may take seconds to connect its ranks, both on joining and in the first all-reduce.
-const CONNECT_TIMEOUT: Seconds = 10.0;
+/// The time that ranks get to join a group and to connect, and what each rank adds to it. Eight take a few seconds.
+const CONNECT_TIMEOUT: Seconds = 60.0;
+const CONNECT_TIMEOUT_PER_RANK: Seconds = 0.1;
+
+/// No step is taken while a group forms, so the user is told if that lasts this long.
+const TELL_AFTER: Seconds = 2.0;
+
+/// After ranks have failed to connect in time, the run goes on without one for this many times as long as it waited.
+const RUN_TIME_PER_WAIT: f64 = 10.0;
+
+/// For this long a new group's ranks may be later than usual, since NCCL's first calls load and tune its kernels.
+const WARM_UP: Seconds = 10.0;
 
 /// The all-reduce group, and what is remembered of earlier ones.
 #[derive(Debug, Default)]
@@ -22,6 +32,8 @@ pub(super) struct Group {
     ranks: Vec<WorkerId>,
     /// The ranks that have yet to join.
     joining: usize,
+    began_forming: Seconds,
+    told_of_wait: bool,
     formed: Seconds,
     /// Groups lost in a row. Each puts the next try further off.
     losses: i32,
@@ -36,6 +48,15 @@ impl Group {
 
     pub fn is_live(&self) -> bool {
         !self.ranks.is_empty() && !self.is_forming()
+    }
+
+    fn connect_timeout(&self) -> Seconds {
+        CONNECT_TIMEOUT + CONNECT_TIMEOUT_PER_RANK * self.ranks.len() as f64
+    }
+
+    /// An estimate for an order that forms it, by which that is not overdue before the timeout.
+    fn connect_estimate(&self) -> Seconds {
+        self.connect_timeout() / 3.0
     }
 
     fn contains(&self, id: WorkerId) -> bool {
@@ -59,8 +80,10 @@ impl StateMachine {
         self.group.number += 1;
         self.group.joining = ranks.len();
         self.group.ranks = ranks;
+        self.group.began_forming = self.now;
+        self.group.told_of_wait = false;
         let job = Job::CreateGroup(self.group.number);
-        self.order(first, Some(work::Job::CreateGroup(Empty {})), job, CONNECT_TIMEOUT);
+        self.order(first, Some(work::Job::CreateGroup(Empty {})), job, self.group.connect_estimate());
     }
 
     pub(super) fn invite_ranks(&mut self, group: u64, id: Bytes) {
@@ -70,7 +93,7 @@ impl StateMachine {
         let ranks = self.group.ranks.clone();
         for (rank, &worker) in (0..).zip(&ranks) {
             let join = JoinGroup { group, id: id.clone(), rank, ranks: ranks.len() as u32 };
-            self.order(worker, Some(work::Job::JoinGroup(join)), Job::JoinGroup(group), CONNECT_TIMEOUT);
+            self.order(worker, Some(work::Job::JoinGroup(join)), Job::JoinGroup(group), self.group.connect_estimate());
         }
     }
 
@@ -100,13 +123,30 @@ impl StateMachine {
 
     /// The watchdog. A rank that hangs blocks all the others, and their heartbeats go on.
     pub(super) fn watch_group(&mut self) {
-        let new = self.now - self.group.formed < CONNECT_TIMEOUT;
+        if self.group.is_forming() {
+            self.watch_forming();
+        }
+        let new = self.group.is_forming() || self.now - self.group.formed < WARM_UP;
         let grace = self.options.worker_timeout.as_secs_f64() / if new { 1.0 } else { 4.0 };
         let ranks = || self.group.ranks.iter().map(|id| &self.workers[id]);
         // A fast rank waits for the slowest, so it is late only once that one is.
-        let slowest = ranks().filter_map(|rank| rank.queue.front()).map(|front| front.estimate).fold(0.0, f64::max);
+        let in_hand = ranks().filter_map(|rank| rank.queue.front());
+        let steps = in_hand.filter(|order| !matches!(order.job, Job::CreateGroup(_) | Job::JoinGroup(_)));
+        let slowest = steps.map(|order| order.estimate).fold(0.0, f64::max);
         if ranks().any(|rank| rank.lateness(self.now) > grace + slowest) {
             self.break_group("a rank is overdue".into());
+        }
+    }
+
+    fn watch_forming(&mut self) {
+        let waited = self.now - self.group.began_forming;
+        let timeout = self.group.connect_timeout();
+        let ranks = self.group.ranks.len();
+        if waited > timeout {
+            let advice = "NCCL_DEBUG=INFO on the workers shows why";
+            self.break_group(format!("{ranks} ranks did not connect in {timeout:.0} s; {advice}"));
+        } else if waited > TELL_AFTER && !std::mem::replace(&mut self.group.told_of_wait, true) {
+            self.emit(Event::Notice(format!("waiting up to {timeout:.0} s for {ranks} ranks to connect")));
         }
     }
 
@@ -116,7 +156,10 @@ impl StateMachine {
         }
         let lasted = self.group.is_live() && self.now - self.group.formed > 60.0;
         self.group.losses = if lasted { 0 } else { (self.group.losses + 1).min(6) };
-        self.group.retry_at = self.now + 4f64.powi(self.group.losses) / 4.0;
+        let backoff = 4f64.powi(self.group.losses) / 4.0;
+        let waited = self.now - self.group.began_forming;
+        let has_timed_out = self.group.is_forming() && waited > self.group.connect_timeout();
+        self.group.retry_at = self.now + if has_timed_out { backoff.max(RUN_TIME_PER_WAIT * waited) } else { backoff };
         self.abort_group();
         if !std::mem::replace(&mut self.group.reported_loss, true) {
             self.emit(Event::Warning(format!("no all-reduce ({reason}); every worker sums all the votes for now")));

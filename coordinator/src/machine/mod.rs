@@ -215,6 +215,10 @@ impl StateMachine {
         if self.is_off_the_clock() {
             self.progress.step_began += gap;
         }
+        // A group forms once, so a calibration that counted the wait would find a small part of the true speed.
+        if self.phase == Phase::Forming {
+            self.periodic.started += gap;
+        }
         self.now = now;
     }
 

@@ -21,7 +21,7 @@ const FIRST_SAMPLE: Seconds = 3.0;
 
 #[derive(Debug, Default)]
 pub(super) struct PeriodicWork {
-    /// When training started or resumed.
+    /// When training started or resumed, plus the time since that went to forming groups.
     pub started: Seconds,
     /// The time spent on scoring since then.
     pub scoring: Seconds,

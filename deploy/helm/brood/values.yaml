@@ -63,7 +63,7 @@ coordinator:
   tolerations: []
 
 workers:
-  # One GPU each. Changing it disturbs neither the coordinator nor the workers that stay.
+  # Pods. Changing it disturbs neither the coordinator nor the workers that stay.
   count: 1
   # A new run starts after this long with the workers that came.
   startSeconds: 600
@@ -75,6 +75,7 @@ workers:
   args: []
   env: {}
   resources:
+    # A pod has a worker for each of its GPUs, and each needs about this much. NCCL uses NVLink only within a pod.
     requests: {cpu: 1, memory: 2Gi}
     limits: {nvidia.com/gpu: 1}
   nodeSelector: {}

@@ -64,6 +64,11 @@ pub trait Backend {
 
     /// Waits for all ranks to join, polling `give_up`.
     fn join_group(&self, id: &[u8], rank: u32, ranks: u32, give_up: &dyn Fn() -> bool) -> Result<Box<dyn Group>>;
+
+    /// Fails if leaving a group has hung, after which any call on the device may block for ever.
+    fn check_not_stuck(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Backend for Device {
@@ -92,6 +97,10 @@ impl Backend for Device {
 
     fn join_group(&self, id: &[u8], rank: u32, ranks: u32, give_up: &dyn Fn() -> bool) -> Result<Box<dyn Group>> {
         self.join_group(id, rank, ranks, give_up)
+    }
+
+    fn check_not_stuck(&self) -> Result<()> {
+        self.check_not_stuck()
     }
 }
 

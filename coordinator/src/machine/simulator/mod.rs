@@ -2,6 +2,7 @@
 
 mod disk;
 mod faults;
+mod group_tests;
 mod network;
 mod rollouts;
 mod scenario;
@@ -61,6 +62,8 @@ struct Simulation {
     events: Vec<(Seconds, Event)>,
     /// The parts of all-reduces that were summed again.
     checksums: usize,
+    /// In tokens a second.
+    calibrated_speed: Option<f64>,
     cancelled_jobs: usize,
     shortened_jobs: usize,
     /// The coordinator sends one order at a time.
@@ -96,6 +99,7 @@ impl Simulation {
             collectives: BTreeMap::new(),
             events: Vec::new(),
             checksums: 0,
+            calibrated_speed: None,
             cancelled_jobs: 0,
             shortened_jobs: 0,
             sending_until: 0.0,
@@ -218,7 +222,7 @@ impl Simulation {
                 }
                 Command::Disconnect(id) => self.transmit(id, DOWN, SimEvent::Closed(id)),
                 Command::Emit(event) => self.events.push((self.now, event)),
-                Command::Calibrated(_) => unreachable!("no scenario calibrates"),
+                Command::Calibrated(measured) => self.calibrated_speed = Some(measured.tokens_per_second),
                 Command::Record(record) => {
                     if matches!(record, Record::Summary(_)) {
                         self.after(0.01, SimEvent::Recorded);

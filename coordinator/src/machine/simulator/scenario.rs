@@ -65,6 +65,8 @@ pub(super) struct Scenario {
     pub answers_differ: bool,
     pub corruption: Option<Corruption>,
     pub nccl_missing: bool,
+    /// What joining a group takes, with the all-reduce that connects its ranks.
+    pub connect_time: Seconds,
     /// Crashes, freezes, cuts and slowdowns, which all come before `faults_end`.
     pub faults: usize,
     pub faults_end: Seconds,
@@ -88,6 +90,7 @@ impl Scenario {
             answers_differ: false,
             corruption: None,
             nccl_missing: false,
+            connect_time: 0.01,
             faults: 0,
             faults_end: 0.0,
         }

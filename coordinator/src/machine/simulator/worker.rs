@@ -156,6 +156,9 @@ impl Simulation {
         }
         let Collective { arrived, sum } = self.collectives.remove(&call).unwrap();
         for index in arrived {
+            if self.scenario.connect_time.is_infinite() {
+                continue;
+            }
             // NCCL may finish on some ranks and hang on the others.
             if self.now < self.scenario.faults_end && self.scenario.faults > 0 && self.rng.chance(0.005) {
                 continue;
@@ -166,7 +169,7 @@ impl Simulation {
             };
             if call.2.is_none() {
                 self.workers[index].group = Some((call.1, ranks));
-                self.answer(index, 0.01, done);
+                self.answer(index, self.scenario.connect_time, done);
             } else {
                 let update_nanos = ((self.now - since) * 1e9) as u64;
                 let time = self.workers[index].step_time * self.scenario.update_share / f64::from(ranks);

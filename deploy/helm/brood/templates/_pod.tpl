@@ -109,3 +109,8 @@ env:
 - --tls-ca=/tls/ca.crt
 {{- end }}
 {{- end -}}
+
+{{/* The training workers in a pod: one for each of its GPUs, or one if it has none. */}}
+{{- define "brood.workersPerPod" -}}
+{{ dig "limits" "nvidia.com/gpu" 1 (.Values.workers.resources | default dict) | int | max 1 }}
+{{- end -}}

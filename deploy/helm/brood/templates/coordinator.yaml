@@ -80,4 +80,4 @@ metadata:
   name: {{ include "brood.name" . }}
   labels: {{- include "brood.labels" . | nindent 4 }}
 data:
-  workers: {{ max 1 (int .Values.workers.count) | quote }}
+  workers: {{ mul (int .Values.workers.count) (include "brood.workersPerPod" . | int) | max 1 | quote }}

@@ -11,6 +11,9 @@ spec:
       command: [brood, worker]
       args:
         {{- include "brood.dial" . | nindent 8 }}
+        {{- if gt (include "brood.workersPerPod" . | int) 1 }}
+        - --gpus={{ include "brood.workersPerPod" . }}
+        {{- end }}
         {{- include "brood.words" .Values.workers.args | trim | nindent 8 }}
       {{- include "brood.container" $role | nindent 6 }}
       volumeMounts:
