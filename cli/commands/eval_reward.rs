@@ -7,6 +7,7 @@ use brood_models::tune::Tuner;
 use brood_worker::tune::{Prompts, score_prompts};
 use serde_json::json;
 
+use super::eval::{check_held_out, manifest_for_held_out};
 use super::load;
 use crate::failure::{Failure, Result};
 use crate::options::{Eval, ScoringFlags};
@@ -14,15 +15,27 @@ use crate::screen::downloads::downloads;
 use crate::screen::meter::Meter;
 use crate::screen::units::{counted, grouped};
 use crate::screen::{log, output};
+use crate::tasks::tune::StoredRun;
 
 pub fn run(flags: &Eval, scoring: &ScoringFlags) -> Result<()> {
     let data = Dataset::read(&flags.text.data, &scoring.prompt_field, Purpose::Evaluation)?;
+    let mut held_out = None;
+    if flags.held_out {
+        let run = StoredRun::read(&manifest_for_held_out(flags)?)?;
+        check_held_out(flags, run.valid_hash.is_some(), data.hash() == run.data_hash)?;
+        held_out = Some(run.settings.held_out as usize);
+    }
     let pool = scoring.rewards.rewards()?.load(&scoring.policy(), data.columns())?.pool;
     let options = flags.model.options(&flags.device, flags.context);
     let open = |name: &std::path::Path| Ok(Tuner::open_for_scoring(name, &options, &mut downloads())?);
     let mut model = load::with_checkpoint(&flags.model.name, &flags.device, open)?;
     let generation = scoring.generation(0.0);
-    let prompts = Prompts::tokenize(data.examples(), &model.reader(), &generation).map_err(Failure::Usage)?;
+    let prompts = match held_out {
+        Some(_) => Prompts::of_run(&data, None, &model.reader(), &generation),
+        None => Prompts::tokenize(data.examples(), &model.reader(), &generation),
+    };
+    let mut prompts = prompts.map_err(Failure::Usage)?;
+    prompts.all.truncate(held_out.unwrap_or(usize::MAX));
 
     let count = prompts.all.len() as u64;
     let mut meter = Meter::new(0.0);

@@ -1,5 +1,8 @@
 //! `brood status`.
 
+use std::time::Duration;
+
+use brood_coordinator::folder::last_sign_of_life;
 use brood_proto::WorkerStatus;
 
 use crate::failure::Result;
@@ -7,9 +10,30 @@ use crate::options::Status;
 use crate::screen::output;
 use crate::screen::progress::describe_round;
 use crate::screen::units::{counted, grouped, score, short};
+use crate::tasks::summary_of;
+
+/// A finished run's coordinator that has given no sign of life for this long is not worth dialling.
+const GONE_AFTER: Duration = Duration::from_secs(60);
+
+/// A finished run is answered from its folder, unless its coordinator still serves it.
+fn fetch(flags: &Status) -> Result<brood_proto::Status> {
+    let credentials = flags.dial.credentials(flags.api_key.secret()?)?;
+    let finished = flags.server.run_folder().and_then(|dir| Some((dir, summary_of(dir)?)));
+    let Some((dir, summary)) = finished else { return Ok(brood_proto::status(&flags.server, &credentials)?) };
+    let may_be_serving = last_sign_of_life(dir).is_some_and(|time| time.elapsed().unwrap_or_default() < GONE_AFTER);
+    let stored = summary.status();
+    // Another run may have taken its port since.
+    let is_this_run = |status: &brood_proto::Status| {
+        (&status.phase, status.step, status.any_objective().valid) == (&stored.phase, stored.step, Some(summary.valid))
+    };
+    if may_be_serving && let Some(status) = brood_proto::status(&flags.server, &credentials).ok().filter(is_this_run) {
+        return Ok(status);
+    }
+    Ok(stored)
+}
 
 pub fn run(flags: &Status) -> Result<()> {
-    let status = brood_proto::status(&flags.server, &flags.dial.credentials(flags.api_key.secret()?)?)?;
+    let status = fetch(flags)?;
     let mut fields = Vec::new();
     let objective = status.any_objective();
     if status.phase != "serving" {

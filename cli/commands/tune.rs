@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use brood_coordinator::Summary;
 use brood_gateway::ListenOptions;
-use brood_worker::tune::Node;
+use brood_worker::tune::{ExportTarget, Node};
 
 use super::coordinate::{Leader, coordinate};
 use super::decoders::Decoders;
@@ -15,7 +15,7 @@ use crate::options::{Coordinator, Tune, TuneFlags};
 use crate::screen::downloads::downloads;
 use crate::screen::log;
 use crate::signals::Signals;
-use crate::tasks::tune::saved::{SavedRun, exported};
+use crate::tasks::tune::saved::{SavedRun, exported, fault_of_export};
 use crate::tasks::tune::{MODEL_FOLDER, dry_run, open};
 
 pub fn run(flags: &Tune, signals: &Signals) -> Result<()> {
@@ -30,13 +30,27 @@ pub fn run(flags: &Tune, signals: &Signals) -> Result<()> {
     let mut workers = Workers::open(device, flags.workers.workers)?;
     let opened = open(&flags.run, workers.count, &rewards, &device.model_options())?;
     let mut node = Node::new(rewards, || Box::new(downloads()));
-    node.export_to = Some(model.clone());
+    let dir = opened.run.dir().clone();
+    let workers_dir = dir.clone();
+    node.export_to = Some(ExportTarget { folder: model.clone(), check: Box::new(move || workers_dir.check()) });
     workers.tune(Arc::new(node), device);
 
-    // The worker that takes the last hash exports too, unless it is another process's.
-    let complete = |summary: &Summary| match exported(out) {
-        Some(_) => Ok(()),
-        None => SavedRun::read(out)?.export(summary.steps, None, &model, &device.model_options()).map(drop),
+    let has_finished_before = opened.run.summary().is_some();
+    let complete = |summary: &Summary| {
+        // The worker that takes the last hash exports too, unless it is another process's.
+        let mut is_exported = exported(out).is_some();
+        if has_finished_before {
+            SavedRun::read(out)?.check_journal();
+            if is_exported && let Some(fault) = fault_of_export(&model, summary) {
+                log::warning(&format!("{fault}; rebuilding it from the journal"));
+                is_exported = false;
+            }
+        }
+        if !is_exported {
+            dir.check()?;
+            SavedRun::read(out)?.export(summary.steps, None, &model, &device.model_options())?;
+        }
+        Ok(())
     };
     let keep_serving = |decoders: &Decoders, summary: &Summary| {
         let mut options = device.model_options();
@@ -67,6 +81,9 @@ pub fn coordinator(flags: &Coordinator, run: &TuneFlags, signals: &Signals) -> R
     let mut opened = open(run, flags.workers, &rewards, &on_cpu)?;
     // It needed them only for their hashes.
     drop(rewards);
+    if opened.run.summary().is_some() {
+        SavedRun::read(&run.out)?.check_journal();
+    }
     let dir = run.out.display();
     if exported(&run.out).is_none() {
         opened.model = format!("make it with: brood export --model {dir} --out {}", opened.model);

@@ -186,6 +186,9 @@ pub struct Eval {
     pub context: Option<usize>,
     #[command(flatten)]
     pub text: DataFlags,
+    /// MODEL is a run folder and --data is its training data: score only the part that the run held out
+    #[arg(long)]
+    pub held_out: bool,
     #[command(flatten)]
     pub scoring: WithReward<ScoringFlags>,
     #[command(flatten)]

@@ -5,6 +5,7 @@ pub mod tune;
 
 use std::path::Path;
 
+use brood_coordinator::folder::read_summary;
 use brood_coordinator::{Event, Manifest, Run, Start, Summary};
 use brood_es::Profile;
 use brood_proto::Error;
@@ -27,6 +28,12 @@ pub struct OpenedRun {
 /// Whether a MODEL is a checkpoint, a hub id or a tuning run's folder, and so not an EGG model.
 pub fn is_pretrained(name: &Path) -> bool {
     brood_models::internal::is_pretrained(name) || tune::saved::is_run(name)
+}
+
+/// The summary of the run in `dir`, if there is one that has finished.
+pub fn summary_of(dir: &Path) -> Option<Summary> {
+    let profile = profile_of(&Manifest::read(dir).ok()??).ok()?;
+    read_summary(dir, &profile.objective).ok()?
 }
 
 /// The profile of a stored run of any task.

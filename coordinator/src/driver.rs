@@ -79,7 +79,7 @@ pub fn coordinate(
         began: Instant::now(),
         queue: Arc::new(queue),
         calibration,
-        dir: folder.dir().to_owned(),
+        dir: folder.dir().to_path_buf(),
     };
     let recorder = Recorder { folder, writer, event_log, events, finished: Some(finished) };
     let (step, summary) = std::thread::scope(|scope| {

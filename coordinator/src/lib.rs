@@ -26,7 +26,7 @@ mod toy;
 pub use bench::{FleetBench, FleetReport, bench_fleet};
 pub use driver::{Outcome, coordinate};
 pub use event::{Event, Start};
-pub use folder::{Manifest, RunFolder, Saved, SavedStep, read_saved};
+pub use folder::{LockedDir, Manifest, RunFolder, Saved, SavedStep, read_saved};
 pub use metrics::{Metrics, MetricsTable};
 pub use options::{FleetOptions, UpdateMode};
 pub use run::{Calibration, Measured, Run, RunOptions, RunSpec, SavedState};

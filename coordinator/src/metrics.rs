@@ -3,11 +3,13 @@
 //! `metrics.jsonl`, TensorBoard, Prometheus and JSON logs all go through [`MetricsTable`], so a new metric is a field
 //! of [`Metrics`] and a line in [`MetricsTable::new`]. The terminal and the dashboard chart the profile's objective.
 
-use brood_es::{Objective, Profile, Schedule};
+use brood_es::{Objective, Profile, Schedule, Total};
 use brood_proto::wire::RolloutStats;
 use serde::Serialize;
 use serde::ser::SerializeMap;
 use serde_json::Value;
+
+use crate::machine::Entry;
 
 /// What is known of one training step.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,16 +30,16 @@ pub struct Metrics {
     pub base_valid: Option<f64>,
     /// The terms, such as bytes, that this score is the mean of.
     pub valid_terms: Option<u64>,
-    /// Over this whole step.
+    /// Over `step_seconds`.
     pub tokens_per_second: f64,
-    /// The time of this step.
+    /// The time of this step, without any wait for workers to join or for a group to form.
     pub step_seconds: f64,
     /// The workers that evaluated pairs.
     pub workers: u64,
-    /// The weights that rose.
-    pub moved_up: u64,
+    /// The weights that rose, unless the step is known only from the journal.
+    pub moved_up: Option<u64>,
     /// The weights that fell.
-    pub moved_down: u64,
+    pub moved_down: Option<u64>,
     /// The share of pairs whose fitness is not 0.
     pub non_zero_fitness: f64,
     /// The value of the profile's schedule: a learning rate or a threshold.
@@ -57,6 +59,35 @@ pub struct Metrics {
 }
 
 impl Metrics {
+    /// All that the journal knows of a step. `rollout_tokens` are those of the run up to its end, if it has rollouts.
+    pub(crate) fn of_entry(profile: &Profile, entry: &Entry, rollout_tokens: u64) -> Self {
+        let cost = entry.cost;
+        let steps = entry.steps.unwrap_or(profile.steps);
+        let total = match &entry.rollouts {
+            Some(stats) => Total { sum: entry.objective_sum, count: stats.scored },
+            None => profile.objective.total_of_pairs(entry.objective_sum, entry.pairs.into()),
+        };
+        let step_tokens = entry.rollouts.as_ref().map_or(profile.tokens_per_step(), |stats| stats.tokens);
+        Self {
+            step: entry.to.step,
+            steps,
+            tokens: if profile.has_rollouts { rollout_tokens } else { entry.to.step * step_tokens },
+            seconds: cost.total,
+            train: profile.objective.mean(total),
+            base_valid: entry.base_score,
+            tokens_per_second: step_tokens as f64 / cost.step.max(1e-9),
+            step_seconds: cost.step,
+            workers: cost.workers.into(),
+            non_zero_fitness: entry.non_zero as f64 / f64::from(entry.pairs),
+            schedule: profile.schedule.at(entry.from.step, steps).into(),
+            forward_seconds: cost.forward,
+            wait_seconds: (cost.step - cost.forward - cost.update).max(0.0),
+            update_seconds: cost.update,
+            rollouts: entry.rollouts.clone(),
+            ..Self::default()
+        }
+    }
+
     fn of_rollouts<T: Into<Value>>(&self, value: impl Fn(&RolloutStats) -> T) -> Value {
         self.rollouts.as_ref().map(value).into()
     }

@@ -17,11 +17,14 @@ use crate::summary::Summary;
 const QUEUE_KIB: usize = 128 << 10;
 const MIN_ITEM_KIB: usize = 8;
 
+/// Snapshots are counted apart, since a large model's would fill the queue and hold up every step until it is synced.
+const MAX_QUEUED_SNAPSHOTS: usize = 2;
+
 /// The recorder looks at its queue this often. Waking it for each step would cost that step a system call.
 const POLL: Duration = Duration::from_millis(10);
 
-/// How often the folder is marked as in use, for those who watch a run whose steps take minutes.
-const TOUCH_EVERY: Duration = Duration::from_secs(10);
+/// How often the folder is checked to be still this run's, and marked as in use for those who watch it.
+const TOUCH_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) enum Item {
     Record(Record),
@@ -37,20 +40,19 @@ pub(crate) enum Item {
 pub(crate) struct Queue {
     items: SyncSender<(Item, OwnedSemaphorePermit)>,
     capacity: Arc<Semaphore>,
+    snapshots: Arc<Semaphore>,
 }
 
 impl Queue {
     pub async fn push(&self, item: Item) {
-        let bytes = match &item {
-            Item::Record(Record::Entry(entry)) => entry.fitness.len(),
-            Item::Record(Record::Snapshot { snapshot, model, .. }) => {
-                model.len() + snapshot.state.as_ref().map_or(0, |state| state.bytes.len())
+        let (room, needed) = match &item {
+            Item::Record(Record::Snapshot { .. }) => (&self.snapshots, 1),
+            Item::Record(Record::Entry(entry)) => {
+                (&self.capacity, (entry.fitness.len() >> 10).clamp(MIN_ITEM_KIB, QUEUE_KIB))
             }
-            _ => 0,
+            _ => (&self.capacity, MIN_ITEM_KIB),
         };
-        if let Ok(capacity) =
-            self.capacity.clone().acquire_many_owned((bytes >> 10).clamp(MIN_ITEM_KIB, QUEUE_KIB) as u32).await
-        {
+        if let Ok(capacity) = room.clone().acquire_many_owned(needed as u32).await {
             // If the recorder has failed, its result says why.
             let _ = self.items.send((item, capacity));
         }
@@ -75,19 +77,25 @@ pub(crate) struct Recorder {
 pub(crate) type Items = Receiver<(Item, OwnedSemaphorePermit)>;
 
 pub(crate) fn queue() -> (Queue, Items) {
-    let (items, receiver) = mpsc::sync_channel(QUEUE_KIB / MIN_ITEM_KIB);
-    (Queue { items, capacity: Arc::new(Semaphore::new(QUEUE_KIB)) }, receiver)
+    let (items, receiver) = mpsc::sync_channel(QUEUE_KIB / MIN_ITEM_KIB + MAX_QUEUED_SNAPSHOTS);
+    let [capacity, snapshots] = [QUEUE_KIB, MAX_QUEUED_SNAPSHOTS].map(|permits| Arc::new(Semaphore::new(permits)));
+    (Queue { items, capacity, snapshots }, receiver)
 }
 
 impl Recorder {
     /// Writes until the queue is dropped, then syncs. Returns the summary if it wrote one.
     pub fn run(mut self, items: Items) -> Result<Option<Summary>, Error> {
-        let mut summary = None;
+        let mut summary: Option<Summary> = None;
         let mut unflushed_kib = 0;
         let mut touched: Option<Instant> = None;
         loop {
             if touched.is_none_or(|at| at.elapsed() > TOUCH_EVERY) {
-                self.folder.touch();
+                self.folder.dir().touch();
+                // The logs are open files, so they alone would go on into a deleted folder without an error.
+                if let Some(writer) = self.writer.as_mut().filter(|_| summary.is_none()) {
+                    writer.flush()?;
+                    self.folder.dir().check()?;
+                }
                 touched = Some(Instant::now());
             }
             let next = items.try_recv();
@@ -156,5 +164,24 @@ impl Recorder {
     fn emit(&mut self, event: Event) {
         self.event_log.add(&event);
         let _ = self.events.try_send(event);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::machine::{Entry, Snapshot};
+
+    #[test]
+    fn steps_go_on_while_a_large_snapshot_waits_for_the_disk() {
+        let (queue, _unread) = queue();
+        let is_taken = |record| queue.push(Item::Record(record)).now_or_never().is_some();
+        let model = brood_proto::wire::Bytes::from(vec![0; 2 * QUEUE_KIB * 1024]);
+        let snapshot = || Record::Snapshot { snapshot: Snapshot::default(), model: model.clone(), keep: false };
+        assert!(is_taken(snapshot()));
+        assert!((0..1000).all(|_| is_taken(Record::Entry(Entry::default()))));
+        assert!(is_taken(snapshot()) && !is_taken(snapshot()), "memory stays bounded");
     }
 }

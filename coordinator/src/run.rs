@@ -8,7 +8,7 @@ use brood_es::{JsonObject, Profile};
 use brood_proto::Error;
 use brood_proto::wire::{self, Bytes, MAX_WORKERS};
 
-use crate::folder::{Manifest, RunFolder, Writer};
+use crate::folder::{LockedDir, Manifest, RunFolder, Writer};
 use crate::machine::{History, Plan, Position, Snapshot};
 use crate::summary::Summary;
 
@@ -134,11 +134,17 @@ impl Run {
         Ok(Self { folder, writer: None, plan, history, calibration, warnings: Vec::new() })
     }
 
-    /// The run in `folder`, whose manifest `spec` holds.
-    pub fn resume(folder: RunFolder, spec: RunSpec, options: RunOptions) -> Result<Self, Error> {
-        let finished = folder.summary(&spec.profile)?;
-        let plan = Plan { resumed: true, finished, ..Plan::new(spec, options.checked()?) };
+    /// The run in `folder`, whose manifest `spec` holds. Unless a finished one `has_its_model`, which only its task can
+    /// tell, its end is taken again.
+    pub fn resume(
+        folder: RunFolder,
+        spec: RunSpec,
+        options: RunOptions,
+        has_its_model: impl FnOnce(&Summary) -> bool,
+    ) -> Result<Self, Error> {
         let mut warnings = Vec::new();
+        let finished = folder.summary(&spec.profile, &mut warnings)?.filter(has_its_model);
+        let plan = Plan { resumed: true, finished, ..Plan::new(spec, options.checked()?) };
         let (history, writer) = if plan.finished.is_some() {
             (History::default(), None)
         } else {
@@ -146,6 +152,11 @@ impl Run {
             (history, Some(writer))
         };
         Ok(Self { folder, writer, plan, history, calibration: None, warnings })
+    }
+
+    /// Its folder. Whatever else writes there must check this first.
+    pub fn dir(&self) -> &LockedDir {
+        self.folder.dir()
     }
 
     /// Set if the run has finished.

@@ -1,9 +1,12 @@
 //! `summary.json`: how a run ended.
 
-use brood_es::{JsonObject, Objective};
-use brood_proto::WorkerStatus;
+use brood_es::{Direction, JsonObject, Objective};
+use brood_proto::wire::ObjectiveStatus;
+use brood_proto::{Status, WorkerStatus};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
+
+use crate::options::UpdateMode;
 
 /// The result of a finished run. It serializes as `summary.json`.
 #[derive(Clone, Debug, PartialEq)]
@@ -63,6 +66,25 @@ struct Stored {
 }
 
 impl Summary {
+    /// What the run's coordinator would answer if it were still there.
+    pub fn status(&self) -> Status {
+        let mut status = Status {
+            phase: "finished".into(),
+            step: self.steps,
+            steps: self.steps,
+            update: UpdateMode::Broadcast.to_string(),
+            ..Status::default()
+        };
+        status.set_objective(ObjectiveStatus {
+            name: self.objective.name.into(),
+            unit: self.objective.unit.into(),
+            maximize: self.objective.direction == Direction::Maximize,
+            train: None,
+            valid: Some(self.valid),
+        });
+        status
+    }
+
     /// Reads the summary of a run with this `objective`, or returns `None` if it is damaged.
     pub(crate) fn parse(json: &[u8], objective: &Objective) -> Option<Self> {
         let mut stored: Stored = serde_json::from_slice(json).ok()?;

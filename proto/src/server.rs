@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use tonic::codegen::http::uri::Authority;
@@ -58,13 +58,18 @@ impl Server {
         Ok(address.to_owned())
     }
 
+    /// The run folder that it is named by, if it is.
+    pub fn run_folder(&self) -> Option<&Path> {
+        match self {
+            Self::File(folder) if folder.is_dir() => Some(folder),
+            Self::File(path) if path.ends_with("address") => path.parent(),
+            _ => None,
+        }
+    }
+
     /// Whether the address file lies in the folder of a finished run, whose coordinator will not come back.
     pub fn has_finished(&self) -> bool {
-        match self {
-            Self::Address(_) | Self::Secure(_) => false,
-            Self::File(folder) if folder.is_dir() => folder.join("summary.json").exists(),
-            Self::File(path) => path.ends_with("address") && path.with_file_name("summary.json").exists(),
-        }
+        self.run_folder().is_some_and(|folder| folder.join("summary.json").exists())
     }
 }
 

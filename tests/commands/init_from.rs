@@ -50,3 +50,14 @@ fn a_stopped_run_gives_the_same_start_each_time() {
     let score = sandbox.run("eval --model first --data text.txt --json");
     assert!(score.says("has not finished").json()["bits_per_byte"].as_f64().unwrap() < start("first") - 0.3);
 }
+
+#[test]
+fn a_pretrained_model_is_pointed_to_tune() {
+    let sandbox = Sandbox::new();
+    crate::tiny::write(&sandbox.path("llama"), &crate::tiny::byte_level());
+    for source in ["llama", "owner/name"] {
+        let refused = sandbox.run(&format!("train {QUICK} --out run --init-from {source}"));
+        refused.exits(2).says(&format!("use brood tune --model {source}"));
+    }
+    assert!(!sandbox.path("run").exists());
+}

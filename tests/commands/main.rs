@@ -8,6 +8,7 @@ mod tiny;
 mod bench;
 mod data;
 mod exactness;
+mod finished;
 mod hub;
 mod init_from;
 mod models;

@@ -1,10 +1,10 @@
-//! A full disk, a torn journal and a damaged snapshot.
+//! A full disk, a torn journal, a damaged snapshot and a deleted folder.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::fleet::{Fleet, RUN};
-use crate::harness::{BROOD, Process};
+use crate::harness::{BROOD, Process, QUICK, wait_until};
 
 /// A run that was stopped some steps after its snapshots of steps 10 and 20, or of two later tens.
 fn stopped() -> Fleet {
@@ -65,4 +65,21 @@ fn a_full_disk_stops_the_run_with_a_clear_error_and_loses_nothing() {
     assert!(fleet.sandbox.steps("run") >= steps);
     run_out_of_room(&fleet, 114, "metrics.jsonl");
     fleet.resume();
+}
+
+#[test]
+fn a_run_whose_folder_is_deleted_stops_and_leaves_the_next_run_there_alone() {
+    let fleet = Fleet::new();
+    let sandbox = &fleet.sandbox;
+    let mut old = sandbox.start(&format!("train {QUICK} --out run --steps 1e6 --keep-every 2"));
+    wait_until("a step", || sandbox.steps("run") > 0);
+    old.freeze();
+    fs::remove_dir_all(sandbox.path("run")).unwrap();
+    let hash = sandbox.train("run", "--steps 3 --seed 7");
+    let files = || fs::read_dir(sandbox.path("run")).unwrap().map(|entry| fs::read(entry.unwrap().path()).unwrap());
+    let before: Vec<_> = files().collect();
+    old.signal("CONT");
+    old.wait().exits(1).says("run or its lock was deleted, moved or replaced");
+    assert!(files().eq(before));
+    assert_eq!(sandbox.train("run", "--steps 3 --seed 7"), hash);
 }

@@ -10,6 +10,7 @@ mod tiny;
 mod data;
 mod faults;
 mod fleet;
+mod folder;
 mod live;
 mod models;
 mod rewards;

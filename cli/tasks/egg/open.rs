@@ -13,7 +13,7 @@ use crate::failure::{Failure, Result};
 use crate::options::RunFlags;
 use crate::screen::log;
 use crate::screen::units::{counted, grouped};
-use crate::tasks::OpenedRun;
+use crate::tasks::{OpenedRun, is_pretrained};
 
 /// Checks the settings before it builds the corpus, which may take long, and both before it touches the run folder.
 pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&Device>) -> Result<OpenedRun> {
@@ -24,6 +24,7 @@ pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&De
     if let Some(manifest) = Manifest::read(&flags.out)? {
         reader = StoredRun::read(&manifest)?.reader;
     } else {
+        check_init_from(flags)?;
         new_settings = Some(request.resolve(&Context { workers, ..Context::default() })?);
     }
     let (corpus, valid) = corpora(flags, reader, cache_dir)?;
@@ -69,6 +70,13 @@ fn check_out(flags: &RunFlags) -> Result<()> {
         ));
     }
     Ok(())
+}
+
+fn check_init_from(flags: &RunFlags) -> Result<()> {
+    let Some(source) = flags.init_from.as_ref().filter(|source| is_pretrained(source)) else { return Ok(()) };
+    let problem = if source.exists() { "is a pretrained model" } else { "does not exist here" };
+    let advice = format!("to fine-tune a pretrained model, use brood tune --model {}", source.display());
+    Err(Failure::file(source, format!("{problem}, and --init-from takes only an EGG model or run; {advice}")))
 }
 
 /// Where the text to score on lies in a folder of training text, it is not trained on.

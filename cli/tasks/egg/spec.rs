@@ -1,6 +1,6 @@
 //! Resolves what was asked for into a run for the coordinator, or checks it against a stored run.
 
-use brood_coordinator::{Calibration, Manifest, Run, RunFolder, RunOptions, RunSpec, SavedState};
+use brood_coordinator::{Calibration, Manifest, Run, RunFolder, RunOptions, RunSpec, SavedState, Summary};
 use brood_corpus::{Corpus, Hash, ReaderVersion, Split, Watch};
 use brood_egg::loss::score_window_count;
 use brood_egg::{Context, Origin, Prior, Request, Settings, State, TASK};
@@ -8,14 +8,17 @@ use brood_es::JsonObject;
 use brood_proto::Error;
 use serde::{Deserialize, Serialize};
 
+use super::saved;
+use crate::screen::log;
+
 /// EGG's part of `run.json`.
 #[derive(Serialize, Deserialize)]
 pub struct StoredRun {
     pub settings: Settings,
     request: Request,
-    corpus_hash: Hash,
+    pub corpus_hash: Hash,
     /// Whether part of the corpus is held out of training.
-    held_out: bool,
+    pub held_out: bool,
     /// The rules by which its files became the corpus.
     #[serde(default = "reader_of_the_first_release")]
     pub reader: ReaderVersion,
@@ -100,7 +103,12 @@ impl Inputs {
                  with --init-from {dir} to go on from this run's weights"
             )));
         }
-        Run::resume(folder, self.spec(manifest, &stored.settings)?, self.options)
+        let dir = folder.dir().clone();
+        let has_its_model = |summary: &Summary| {
+            let model = saved::final_model(&dir, summary);
+            model.inspect_err(|fault| log::warning(&format!("{fault}; rebuilding it from the run's snapshot"))).is_ok()
+        };
+        Run::resume(folder, self.spec(manifest, &stored.settings)?, self.options, has_its_model)
     }
 
     /// With a budget in minutes and no speed yet, this gives the throwaway run that measures one.

@@ -78,6 +78,7 @@ pub fn open(flags: &TuneFlags, workers: u32, rewards: &Rewards, device: &brood_m
     if saved::is_run(&inputs.setup.model) {
         let rebuilt = absolute(&flags.out).join(BASE_FOLDER);
         if manifest.is_none() {
+            folder.dir().check()?;
             inputs.setup.model = saved::checkpoint(&inputs.setup.model, &rebuilt, device)?;
         } else {
             // Workers refuse it unless it is the same base under another name.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use brood_coordinator::folder::{METRICS_FILE, read_lines, read_summary};
 use brood_coordinator::{Manifest, SavedStep, Summary, read_saved};
 use brood_models::Options;
-use brood_models::tune::{Tuner, TunerSettings};
+use brood_models::tune::{Tuner, TunerSettings, hash_of_checkpoint};
 use brood_worker::Position;
 use brood_worker::tune::{TASK, apply_step};
 use serde::Deserialize;
@@ -33,6 +33,15 @@ pub fn has_finished(dir: &Path) -> bool {
 /// The model of a finished run, if that was exported into its folder. The config is written last.
 pub fn exported(dir: &Path) -> Option<PathBuf> {
     Some(dir.join(MODEL_FOLDER)).filter(|model| has_finished(dir) && model.join("config.json").exists())
+}
+
+/// What is wrong with the model that a finished run has exported. This reads all of it.
+pub fn fault_of_export(model: &Path, summary: &Summary) -> Option<String> {
+    match hash_of_checkpoint(model) {
+        Ok(hash) if hash == summary.weights_hash => None,
+        Ok(_) => Some(format!("{} is damaged or replaced: its hash is not that in summary.json", model.display())),
+        Err(error) => Some(error.to_string()),
+    }
 }
 
 /// A folder in the Hugging Face layout with the newest model of the run in `dir`: its own, or else `rebuilt`.
@@ -70,7 +79,21 @@ impl SavedRun {
         let stored = Manifest::read(dir)?.map(|manifest| StoredRun::read(&manifest)).transpose()?;
         let stored = stored.ok_or_else(|| Failure::file(dir, "is not a run folder: it has no run.json"))?;
         let summary = read_summary(dir, &stored.settings.profile().objective)?;
-        Ok(Self { dir: dir.into(), journal: read_saved(dir)?.journal, stored, summary })
+        let saved = read_saved(dir)?;
+        if let Some(loss) = saved.loss.filter(|_| summary.is_none()) {
+            log::warning(&loss);
+        }
+        Ok(Self { dir: dir.into(), journal: saved.journal, stored, summary })
+    }
+
+    /// Warns if a finished run could no longer be rebuilt.
+    pub fn check_journal(&self) {
+        let journaled = self.journal.len() as u64;
+        if journaled < self.last_step() {
+            let dir = self.dir.display();
+            let advice = "restore it, or delete summary.json and run this again to take those steps anew";
+            log::warning(&format!("the journal in {dir} is missing or damaged after step {journaled}; {advice}"));
+        }
     }
 
     pub fn last_step(&self) -> u64 {

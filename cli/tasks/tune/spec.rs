@@ -21,8 +21,8 @@ pub struct StoredRun {
     /// With the reward that is now in use.
     pub settings: Settings,
     pub(super) request: Request,
-    data_hash: Hash,
-    valid_hash: Option<Hash>,
+    pub data_hash: Hash,
+    pub valid_hash: Option<Hash>,
     /// Those that were in use before, oldest first.
     pub earlier_rewards: Vec<EarlierReward>,
     pub base: Base,
@@ -160,7 +160,8 @@ impl Inputs {
         amended.settings.setup = self.setup.clone();
         amended.request.model = self.request.model.clone();
         let id = manifest.id;
-        let mut run = Run::resume(folder, self.spec(manifest, &amended), self.options)?;
+        // The exported model is rebuilt from the journal, with no worker.
+        let mut run = Run::resume(folder, self.spec(manifest, &amended), self.options, |_| true)?;
         let earlier = &stored.settings.setup;
         let [was, now] = [earlier, &self.setup].map(describe_rewards);
         let step = run.step();

@@ -1,6 +1,5 @@
 //! `events.jsonl`: what happened in a run besides its steps, for the dashboard to show again later.
 
-use std::path::Path;
 use std::time::SystemTime;
 
 use brood_gateway::WorkerEvent;
@@ -9,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files::{Log, cannot_read};
 use super::lines::last_whole_line;
+use super::lock::LockedDir;
 use crate::event::Event;
 
 /// Its name in a run folder.
@@ -114,10 +114,10 @@ pub(crate) struct EventLog {
 
 impl EventLog {
     /// Opens the file for appending, after dropping a torn line.
-    pub(super) fn open(dir: &Path, step: u64) -> Result<Self, Error> {
+    pub(super) fn open(dir: &LockedDir, step: u64) -> Result<Self, Error> {
         let path = dir.join(FILE);
         let (_, length) = last_whole_line(&path).map_err(cannot_read(&path))?;
-        Ok(Self { log: Log::open(path, length)?, step, training: false })
+        Ok(Self { log: Log::open(dir, path, length)?, step, training: false })
     }
 
     pub fn add(&mut self, event: &Event) {

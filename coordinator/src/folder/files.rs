@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use brood_proto::Error;
 
+use super::lock::LockedDir;
+
 pub(super) fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| {
         let path = path.display();
@@ -26,18 +28,20 @@ pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, Error> {
     }
 }
 
-/// Writes by temporary file, fsync and rename. The folder's lock makes one temporary name enough.
-pub(super) fn replace(path: &Path, parts: &[&[u8]]) -> Result<(), Error> {
+/// Writes a file of `dir` by temporary file, fsync and rename. The lock makes one temporary name enough.
+pub(super) fn replace(dir: &LockedDir, path: &Path, parts: &[&[u8]]) -> Result<(), Error> {
     let temporary = path.with_file_name(".draft");
+    dir.check()?;
     let written = File::create(&temporary).and_then(|mut file| {
         parts.iter().try_for_each(|part| file.write_all(part))?;
-        file.sync_all()?;
-        fs::rename(&temporary, path)
+        file.sync_all()
     });
-    if written.is_err() {
+    // A large file takes long enough for the folder to be replaced meanwhile.
+    dir.check()?;
+    if let Err(error) = written.and_then(|()| fs::rename(&temporary, path)) {
         let _ = fs::remove_file(&temporary);
+        return Err(cannot_write(path)(error));
     }
-    written.map_err(cannot_write(path))?;
     // Some network file systems cannot sync a folder. Their renames are durable as they are.
     if let Some(folder) = path.parent() {
         let _ = File::open(folder).and_then(|folder| folder.sync_all());
@@ -63,9 +67,13 @@ impl NumberedFiles {
         Ok(steps)
     }
 
-    pub fn retain(self, dir: &Path, keep: impl Fn(u64) -> bool) -> Result<(), Error> {
-        let mut unwanted = self.steps(dir)?.into_iter().filter(|&step| !keep(step)).map(|step| self.path(dir, step));
-        unwanted.try_for_each(|path| fs::remove_file(&path).map_err(cannot_write(&path)))
+    pub fn retain(self, dir: &LockedDir, keep: impl Fn(u64) -> bool) -> Result<(), Error> {
+        for step in self.steps(dir)?.into_iter().filter(|&step| !keep(step)) {
+            let path = self.path(dir, step);
+            dir.check()?;
+            fs::remove_file(&path).map_err(cannot_write(&path))?;
+        }
+        Ok(())
     }
 }
 
@@ -77,8 +85,9 @@ pub(super) struct Log {
 }
 
 impl Log {
-    /// Opens or creates a file, and cuts it to `length`.
-    pub fn open(path: PathBuf, length: u64) -> Result<Self, Error> {
+    /// Opens or creates a file of `dir`, and cuts it to `length`.
+    pub fn open(dir: &LockedDir, path: PathBuf, length: u64) -> Result<Self, Error> {
+        dir.check()?;
         let file = File::options().append(true).create(true).open(&path);
         let file = file.and_then(|file| file.set_len(length).map(|()| file)).map_err(cannot_write(&path))?;
         Ok(Self { path, file, pending: Vec::new() })

@@ -3,7 +3,7 @@
 //! A file is a magic string with the version, and then records. A record is a 32-bit length, 8 bytes of its body's
 //! BLAKE3, and the body. Reading ends at the first record that is torn or does not continue the chain.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use brood_es::Fitness;
 use brood_proto::Error;
@@ -11,6 +11,7 @@ use brood_proto::wire::{Bytes, RolloutStats};
 use prost::Message;
 
 use super::files::{self, Log, NumberedFiles};
+use super::lock::LockedDir;
 use crate::machine::{Cost, Entry, History, Position};
 
 pub(super) const JOURNALS: NumberedFiles = NumberedFiles("journal");
@@ -85,10 +86,15 @@ impl JournalEnd {
         Self { file: step, length: 0, torn: false }
     }
 
+    /// The file that the journal should go on in, if it is not there.
+    pub fn missing_file(self, dir: &Path) -> Option<PathBuf> {
+        Some(JOURNALS.path(dir, self.file)).filter(|path| !path.exists())
+    }
+
     /// Cuts off all that follows, and opens the journal for appending.
-    pub fn open(self, dir: &Path) -> Result<Log, Error> {
+    pub fn open(self, dir: &LockedDir) -> Result<Log, Error> {
         JOURNALS.retain(dir, |step| step <= self.file)?;
-        let mut log = Log::open(JOURNALS.path(dir, self.file), self.length as u64)?;
+        let mut log = Log::open(dir, JOURNALS.path(dir, self.file), self.length as u64)?;
         if self.length == 0 {
             log.pending.extend(MAGIC);
         }

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::files;
+use super::lock::LockedDir;
 
 const FILE: &str = "run.json";
 
@@ -90,7 +91,7 @@ impl Manifest {
         self.path.is_some()
     }
 
-    pub(super) fn write(&self, dir: &Path) -> Result<(), Error> {
-        files::replace(&dir.join(FILE), &[&self.json])
+    pub(super) fn write(&self, dir: &LockedDir) -> Result<(), Error> {
+        files::replace(dir, &dir.join(FILE), &[&self.json])
     }
 }

@@ -8,6 +8,7 @@ use brood_proto::Error;
 use serde::Deserialize;
 
 use super::files::{Log, cannot_read};
+use super::lock::LockedDir;
 use crate::metrics::{Metrics, MetricsTable};
 
 /// Its name in a run folder.
@@ -31,9 +32,9 @@ pub(super) struct MetricsLog {
 
 impl MetricsLog {
     /// Opens the file for appending, after dropping a torn line and the lines past `step`.
-    pub fn open(dir: &Path, step: u64) -> Result<Self, Error> {
+    pub fn open(dir: &LockedDir, step: u64) -> Result<Self, Error> {
         let (last, length) = last_line(&dir.join(FILE), step)?;
-        Ok(Self { log: Log::open(dir.join(FILE), length)?, last })
+        Ok(Self { log: Log::open(dir, dir.join(FILE), length)?, last })
     }
 
     /// Adds a line, and returns whether its step was new.
@@ -49,10 +50,10 @@ impl MetricsLog {
 }
 
 /// Opens `rollouts.jsonl` for appending, after dropping a torn line and the lines past `step`.
-pub(super) fn open_rollouts(dir: &Path, step: u64) -> Result<Log, Error> {
+pub(super) fn open_rollouts(dir: &LockedDir, step: u64) -> Result<Log, Error> {
     let path = dir.join(ROLLOUTS_FILE);
     let (_, length) = last_line(&path, step)?;
-    Log::open(path, length)
+    Log::open(dir, path, length)
 }
 
 /// The step of the last whole line that is not past `step`, and where that line ends. Both are 0 if there is none.

@@ -2,24 +2,25 @@
 //!
 //! Writes come in an order that any stop leaves usable. A step goes to TensorBoard's file, then to the metrics, and
 //! only then comes the journal entry that starts from it; the journal is synced before a snapshot is written; and old
-//! files go only after that.
+//! files go only after that. The journal is the truth: at a resume the logs are cut or filled in to match it.
 
 mod events;
 mod files;
 mod journal;
 mod lines;
+mod lock;
 mod manifest;
 mod metrics;
+mod saved;
 mod snapshot;
 mod tensorboard;
 #[cfg(test)]
 mod tests;
 
-use std::fs::{self, File, TryLockError};
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::fs;
+use std::path::Path;
 
-use brood_es::{Fitness, JsonObject, Objective, Profile};
+use brood_es::{JsonObject, Profile};
 use brood_proto::Error;
 
 pub(crate) use self::events::EventLog;
@@ -28,9 +29,12 @@ pub use self::files::cannot_read;
 use self::files::{Log, cannot_write};
 use self::journal::{JOURNALS, JournalEnd};
 pub use self::lines::read_lines;
+pub use self::lock::LockedDir;
 pub use self::manifest::Manifest;
 pub use self::metrics::FILE as METRICS_FILE;
 use self::metrics::MetricsLog;
+use self::saved::read_history;
+pub use self::saved::{Saved, SavedStep, last_sign_of_life, read_latest, read_saved, read_summary};
 use self::snapshot::SNAPSHOTS;
 use self::tensorboard::EventFile;
 use crate::machine::{Entry, History, Position, Snapshot};
@@ -39,19 +43,16 @@ use crate::run::RunSpec;
 use crate::summary::Summary;
 
 const MODEL: &str = "model.safetensors";
-const LOCK: &str = "lock";
 const SUMMARY: &str = "summary.json";
 
 /// A run folder that this process has locked.
 pub struct RunFolder {
-    dir: PathBuf,
-    /// The kernel lets go of it when the process ends, however it ends.
-    lock: File,
+    dir: LockedDir,
 }
 
 /// The files of a run that has started.
 pub(crate) struct Writer {
-    dir: PathBuf,
+    dir: LockedDir,
     run: u64,
     table: MetricsTable,
     has_snapshots: bool,
@@ -67,26 +68,9 @@ pub(crate) struct Writer {
 }
 
 impl RunFolder {
-    /// Makes the folder if it is not there, and takes its lock.
+    /// Makes the folder if it is not there, and takes its lock. A finished run's may be one that can only be read.
     pub fn lock(dir: &Path) -> Result<Self, Error> {
-        let open = |()| File::options().create(true).append(true).open(dir.join(LOCK));
-        let unusable = |error| Error::Usage(format!("cannot use {} as a run folder: {error}", dir.display()));
-        let lock = fs::create_dir_all(dir).and_then(open).map_err(unusable)?;
-        // A coordinator that was just killed may take a moment to go.
-        for _ in 0..20 {
-            match lock.try_lock() {
-                Ok(()) => {}
-                Err(TryLockError::Error(error)) => {
-                    tracing::warn!("cannot lock {} ({error}); start no other coordinator on it", dir.display())
-                }
-                Err(TryLockError::WouldBlock) => {
-                    std::thread::sleep(Duration::from_millis(50));
-                    continue;
-                }
-            }
-            return Ok(Self { dir: dir.to_owned(), lock });
-        }
-        Err(Error::Usage(format!("another coordinator is using {}; stop it, or choose a new --out", dir.display())))
+        Ok(Self { dir: LockedDir::acquire(dir, dir.join(SUMMARY).exists())? })
     }
 
     /// The manifest of the run in it, or `None` if none has started.
@@ -95,13 +79,8 @@ impl RunFolder {
     }
 
     /// Its path, as it was given.
-    pub fn dir(&self) -> &Path {
+    pub fn dir(&self) -> &LockedDir {
         &self.dir
-    }
-
-    /// Moves the time that [`last_sign_of_life`] gives. A failure only makes a page take the run for stopped.
-    pub(crate) fn touch(&self) {
-        let _ = self.lock.set_modified(SystemTime::now());
     }
 
     /// Stores a resumed run's manifest, if it was amended.
@@ -118,10 +97,14 @@ impl RunFolder {
         Err(Error::Usage(format!("{dir} holds a {name} but no run.json, so it cannot resume; choose a new --out")))
     }
 
-    /// The summary of a finished run. If it or the model is lost, the run's end is taken again.
-    pub(crate) fn summary(&self, profile: &Profile) -> Result<Option<Summary>, Error> {
-        let model_is_lost = profile.has_snapshots && !self.dir.join(MODEL).exists();
-        Ok(read_summary(&self.dir, &profile.objective)?.filter(|_| !model_is_lost))
+    /// The summary of a finished run. If it is damaged, the run's end is taken again.
+    pub(crate) fn summary(&self, profile: &Profile, warnings: &mut Vec<String>) -> Result<Option<Summary>, Error> {
+        let path = self.dir.join(SUMMARY);
+        let summary = read_summary(&self.dir, &profile.objective)?;
+        if summary.is_none() && path.exists() {
+            warnings.push(format!("{} is damaged; the run's end is computed again", path.display()));
+        }
+        Ok(summary)
     }
 
     /// Opens `events.jsonl`, for a run that has taken `step` steps.
@@ -130,7 +113,7 @@ impl RunFolder {
     }
 
     pub(crate) fn write_address(&self, address: &str) -> Result<(), Error> {
-        files::replace(&self.dir.join("address"), &[address.as_bytes(), b"\n"])
+        files::replace(&self.dir, &self.dir.join("address"), &[address.as_bytes(), b"\n"])
     }
 
     /// Stores a new run.
@@ -142,53 +125,30 @@ impl RunFolder {
 
     /// Reads what a run has saved, and adds to `warnings` what of it was damaged.
     pub(crate) fn resume(&self, spec: &RunSpec, warnings: &mut Vec<String>) -> Result<(History, Writer), Error> {
-        // If a power cut took metrics but not the journal, those steps are taken again to leave no gap.
+        let (history, end) = read_history(&self.dir, &spec.manifest, warnings)?;
+        let head = history.head().step;
         let (last_line, _) = metrics::last_line(&self.dir.join(METRICS_FILE), u64::MAX)?;
-        let (history, end) = read_history(&self.dir, &spec.manifest, last_line.saturating_add(1), warnings)?;
-        let writer = Writer::open(&self.dir, spec, history.base().position, end, history.head().step)?;
+        let loss = match end.missing_file(&self.dir) {
+            // A run that is killed as it starts has no journal yet.
+            Some(path) if head > 0 || last_line > 0 => Some(format!("{} is missing", path.display())),
+            _ if end.torn => Some(format!("the journal is torn after step {head}")),
+            _ if last_line > head => Some(format!("the journal ends at step {head}, and the metrics at {last_line}")),
+            _ => None,
+        };
+        warnings.extend(loss.map(|loss| format!("{loss}; what followed step {head} is computed again")));
+        let mut writer = Writer::open(&self.dir, spec, history.base().position, end, head)?;
+        writer.fill_in_metrics(&spec.profile, &history, warnings);
         Ok((history, writer))
     }
 }
 
-fn read_history(
-    dir: &Path,
-    run: &Manifest,
-    limit: u64,
-    warnings: &mut Vec<String>,
-) -> Result<(History, JournalEnd), Error> {
-    let mut newest = None;
-    for step in SNAPSHOTS.steps(dir)?.into_iter().rev() {
-        newest = snapshot::read(dir, run.id, step);
-        if newest.is_some() {
-            break;
-        }
-        warnings.push(format!("{} is damaged; using an older state", SNAPSHOTS.path(dir, step).display()));
-    }
-    // The task can make its own first state again, which is of use while the journal still starts there.
-    let from_start = run.init_from.is_none() && JOURNALS.steps(dir)?.first().is_none_or(|&step| step == 0);
-    let first = from_start.then(|| Snapshot { position: Position { step: 0, chain: run.id }, ..Snapshot::default() });
-    let mut history = History::new(newest.or(first).ok_or_else(|| {
-        Error::Failure(format!(
-            "{} has no undamaged snapshot; restore one, or go on with --init-from {} and a new --out",
-            dir.display(),
-            dir.join(MODEL).display()
-        ))
-    })?);
-    let end = journal::read(dir, &mut history, limit)?;
-    if end.torn {
-        warnings
-            .push(format!("the journal is torn after step {}; what followed is computed again", history.head().step));
-    }
-    Ok((history, end))
-}
-
 impl Writer {
-    fn open(dir: &Path, spec: &RunSpec, base: Position, end: JournalEnd, head: u64) -> Result<Self, Error> {
+    fn open(dir: &LockedDir, spec: &RunSpec, base: Position, end: JournalEnd, head: u64) -> Result<Self, Error> {
         let spare = SNAPSHOTS.steps(dir)?.into_iter().rfind(|&step| step < base.step).unwrap_or(0);
         let metrics = MetricsLog::open(dir, head)?;
         let tensorboard = EventFile::open(dir, metrics.last)?;
         Ok(Self {
-            dir: dir.to_owned(),
+            dir: dir.clone(),
             run: spec.manifest.id,
             table: MetricsTable::new(&spec.profile),
             has_snapshots: spec.profile.has_snapshots,
@@ -199,6 +159,29 @@ impl Writer {
             tensorboard,
             rollouts: spec.profile.has_rollouts.then(|| metrics::open_rollouts(dir, head)).transpose()?,
         })
+    }
+
+    /// Fills in the lines that the metrics lack, from the journal. The head's own comes once its workers have reported.
+    fn fill_in_metrics(&mut self, profile: &Profile, history: &History, warnings: &mut Vec<String>) {
+        let last_line = self.metrics.last;
+        let head = history.head().step;
+        let mut rollout_tokens = 0;
+        for entry in history.entries().iter().filter(|entry| entry.to.step < head) {
+            rollout_tokens += entry.rollout_tokens();
+            if entry.to.step > last_line {
+                self.add_metrics(&Metrics::of_entry(profile, entry, rollout_tokens));
+            }
+        }
+        let snapshot = history.base().position.step;
+        let path = self.dir.join(METRICS_FILE);
+        let path = path.display();
+        if last_line < snapshot {
+            warnings.push(format!("{path} has lost steps {} to {snapshot}; the run itself has not", last_line + 1));
+        }
+        if self.metrics.last > last_line {
+            let steps = format!("steps {} to {}", last_line.max(snapshot) + 1, self.metrics.last);
+            warnings.push(format!("{path} lacked {steps}; they are rebuilt from the journal, without held-out scores"));
+        }
     }
 
     /// Returns whether the step was new.
@@ -245,10 +228,11 @@ impl Writer {
         self.sync()?;
         if keep {
             let kept = self.dir.join("kept");
+            self.dir.check()?;
             fs::create_dir_all(&kept).map_err(cannot_write(&kept))?;
-            files::replace(&kept.join(format!("model-{step:08}.safetensors")), &[model])?;
+            files::replace(&self.dir, &kept.join(format!("model-{step:08}.safetensors")), &[model])?;
         }
-        files::replace(&self.dir.join(MODEL), &[model])?;
+        files::replace(&self.dir, &self.dir.join(MODEL), &[model])?;
         snapshot::write(&self.dir, self.run, snapshot)?;
         self.journal = JournalEnd::empty(step).open(&self.dir)?;
         if step > self.base.step {
@@ -275,74 +259,6 @@ impl Writer {
     pub fn finish(&mut self, summary: &Summary) -> Result<(), Error> {
         self.sync()?;
         let json = serde_json::to_vec_pretty(summary).expect("a summary has text for keys");
-        files::replace(&self.dir.join(SUMMARY), &[&json, b"\n"])
+        files::replace(&self.dir, &self.dir.join(SUMMARY), &[&json, b"\n"])
     }
-}
-
-/// All that is needed to rebuild the newest state of a run.
-#[derive(Clone, Debug)]
-pub struct Saved {
-    /// Its task, and that task's settings.
-    pub manifest: Manifest,
-    /// The step of `state`.
-    pub step: u64,
-    /// The newest snapshot, or `None` for the first state that the task makes.
-    pub state: Option<Vec<u8>>,
-    /// Each step since.
-    pub journal: Vec<SavedStep>,
-}
-
-/// What the journal holds of one update.
-#[derive(Clone, Debug)]
-pub struct SavedStep {
-    /// Of every pair.
-    pub fitness: Fitness,
-    /// Under a time budget, the steps of the whole run as they were then reckoned.
-    pub steps: Option<u64>,
-    /// Of the state that it applies to.
-    pub digest: u64,
-    /// Names the state that it leads to.
-    pub chain: u64,
-}
-
-/// When a coordinator last showed that it is at work in `dir`. It does so every few seconds, however long a step takes.
-pub fn last_sign_of_life(dir: &Path) -> Option<SystemTime> {
-    [LOCK, METRICS_FILE].iter().filter_map(|name| dir.join(name).metadata().ok()?.modified().ok()).max()
-}
-
-/// The summary of the run in `dir`, if it has finished.
-pub fn read_summary(dir: &Path, objective: &Objective) -> Result<Option<Summary>, Error> {
-    Ok(files::read(&dir.join(SUMMARY))?.and_then(|json| Summary::parse(&json, objective)))
-}
-
-/// The newest line of a run's metrics.
-pub fn read_latest(dir: &Path) -> Result<Option<JsonObject>, Error> {
-    let path = dir.join(METRICS_FILE);
-    Ok(serde_json::from_slice(&lines::last_whole_line(&path).map_err(cannot_read(&path))?.0).ok())
-}
-
-/// Reads the newest state of a run that may be running, stopped or finished. It takes no lock and changes nothing.
-pub fn read_saved(dir: &Path) -> Result<Saved, Error> {
-    let not_a_run = || Error::Usage(format!("{} is not a run folder: it has no run.json", dir.display()));
-    let manifest = Manifest::read(dir)?.ok_or_else(not_a_run)?;
-    let read = || read_history(dir, &manifest, u64::MAX, &mut Vec::new());
-    // A running coordinator may prune the snapshots between their listing and their reading.
-    let mut result = read();
-    for _ in 0..5 {
-        if result.is_ok() {
-            break;
-        }
-        result = read();
-    }
-    let (history, _) = result?;
-    let saved_step = |entry: &Entry| {
-        let fitness = Fitness::from_packed(entry.fitness.to_vec(), entry.pairs as usize)?;
-        Some(SavedStep { fitness, steps: entry.steps, digest: entry.digest, chain: entry.to.chain })
-    };
-    Ok(Saved {
-        step: history.base().position.step,
-        state: history.base().state.as_ref().map(|state| state.bytes.to_vec()),
-        journal: history.entries().iter().map_while(saved_step).collect(),
-        manifest,
-    })
 }

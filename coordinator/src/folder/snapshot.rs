@@ -6,6 +6,7 @@ use brood_proto::Error;
 use brood_proto::wire::Bytes;
 
 use super::files::{self, NumberedFiles};
+use super::lock::LockedDir;
 use crate::machine::{Position, Snapshot};
 use crate::run::SavedState;
 
@@ -13,12 +14,13 @@ pub(super) const SNAPSHOTS: NumberedFiles = NumberedFiles("snapshot");
 
 const MAGIC: &[u8; 16] = b"brood snapshot 1";
 
-pub(super) fn write(dir: &Path, run: u64, snapshot: &Snapshot) -> Result<(), Error> {
+pub(super) fn write(dir: &LockedDir, run: u64, snapshot: &Snapshot) -> Result<(), Error> {
     let Some(SavedState { digest, bytes: state }) = &snapshot.state else { return Ok(()) };
     let header = [run, snapshot.position.step, snapshot.position.chain, *digest, snapshot.seconds.to_bits()];
     let header = header.map(u64::to_le_bytes);
     let hash = blake3::Hasher::new().update(header.as_flattened()).update(state).finalize();
     files::replace(
+        dir,
         &SNAPSHOTS.path(dir, snapshot.position.step),
         &[MAGIC, hash.as_bytes(), header.as_flattened(), state],
     )

@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::path::Path;
 use std::time::SystemTime;
 
 use brood_proto::Error;
@@ -13,6 +12,7 @@ use prost::Message;
 
 use super::events::unix_time;
 use super::files::{Log, NumberedFiles, cannot_read};
+use super::lock::LockedDir;
 use crate::metrics::{Metrics, MetricsTable};
 
 /// Numbered in the order that they were started, which is the order that TensorBoard reads them in.
@@ -57,17 +57,17 @@ pub(super) struct EventFile {
 
 impl EventFile {
     /// Drops a torn record and the steps past `step` from the files so far, and starts another.
-    pub fn open(dir: &Path, step: u64) -> Result<Self, Error> {
+    pub fn open(dir: &LockedDir, step: u64) -> Result<Self, Error> {
         let numbers = FILES.steps(dir)?;
         for path in numbers.iter().rev().map(|&number| FILES.path(dir, number)) {
             let (last, length) =
                 File::open(&path).and_then(|file| last_record(file, step)).map_err(cannot_read(&path))?;
-            Log::open(path, length)?;
+            Log::open(dir, path, length)?;
             if last > 0 {
                 break;
             }
         }
-        let mut file = Self { log: Log::open(FILES.path(dir, numbers.last().map_or(0, |last| last + 1)), 0)? };
+        let mut file = Self { log: Log::open(dir, FILES.path(dir, numbers.last().map_or(0, |last| last + 1)), 0)? };
         file.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() });
         Ok(file)
     }
@@ -150,14 +150,14 @@ mod tests {
         MetricsTable::new(&crate::toy::loss_profile(1, 1))
     }
 
-    fn write(dir: &Path, after: u64, last: u64) {
+    fn write(dir: &LockedDir, after: u64, last: u64) {
         let mut file = EventFile::open(dir, after).unwrap();
         (after + 1..=last).for_each(|step| file.append(&table(), &Metrics { step, ..Metrics::default() }));
         file.log.flush().unwrap();
     }
 
     /// Every file must be whole records to its end.
-    fn steps(dir: &Path) -> Vec<u64> {
+    fn steps(dir: &LockedDir) -> Vec<u64> {
         let files = FILES.steps(dir).unwrap().into_iter().map(|number| std::fs::read(FILES.path(dir, number)).unwrap());
         let bytes = files.collect::<Vec<_>>().concat();
         let mut rest = &bytes[..];
@@ -167,32 +167,35 @@ mod tests {
 
     #[test]
     fn no_step_is_there_twice_however_far_a_run_goes_back() {
-        let dir = tempfile::tempdir().unwrap();
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = &LockedDir::acquire(scratch.path(), false).unwrap();
         for (after, last) in [(0, 20), (15, 30), (30, 30), (30, 31), (7, 12), (0, 3)] {
-            write(dir.path(), after, last);
-            assert_eq!(steps(dir.path()), (1..=last).collect::<Vec<_>>());
+            write(dir, after, last);
+            assert_eq!(steps(dir), (1..=last).collect::<Vec<_>>());
         }
     }
 
     #[test]
     fn a_torn_record_is_dropped() {
-        let dir = tempfile::tempdir().unwrap();
-        write(dir.path(), 0, 5);
-        let file = File::options().write(true).open(FILES.path(dir.path(), 0)).unwrap();
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = &LockedDir::acquire(scratch.path(), false).unwrap();
+        write(dir, 0, 5);
+        let file = File::options().write(true).open(FILES.path(dir, 0)).unwrap();
         file.set_len(file.metadata().unwrap().len() - 3).unwrap();
-        write(dir.path(), 5, 6);
-        assert_eq!(steps(dir.path()), [1, 2, 3, 4, 6]);
+        write(dir, 5, 6);
+        assert_eq!(steps(dir), [1, 2, 3, 4, 6]);
     }
 
     #[test]
     fn a_long_run_is_thinned_but_for_its_scored_steps() {
         assert_eq!((1..=1_000_000).filter(|&step| is_round(step)).count(), 28_000);
-        let dir = tempfile::tempdir().unwrap();
-        let mut file = EventFile::open(dir.path(), 0).unwrap();
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = &LockedDir::acquire(scratch.path(), false).unwrap();
+        let mut file = EventFile::open(dir, 0).unwrap();
         for step in 9_999..=10_011 {
             file.append(&table(), &Metrics { step, valid: (step == 10_003).then_some(2.0), ..Metrics::default() });
         }
         file.log.flush().unwrap();
-        assert_eq!(steps(dir.path()), [9_999, 10_000, 10_003, 10_010]);
+        assert_eq!(steps(dir), [9_999, 10_000, 10_003, 10_010]);
     }
 }

@@ -1,6 +1,6 @@
 //! The folder, written as a run writes it and then damaged.
 
-use brood_es::Shaping;
+use brood_es::{Fitness, Shaping};
 use brood_proto::wire::Bytes;
 use tempfile::TempDir;
 
@@ -78,6 +78,7 @@ impl Fixture {
     fn go_on_to(&self, steps: u64) -> u64 {
         let (history, mut writer, _) = self.resume().unwrap();
         train(&mut writer, history.head(), steps);
+        drop(writer);
         let expected = (0..steps).fold(self.spec.first_snapshot().position, |position, _| entry(position).to);
         assert_eq!(self.resume().unwrap().0.head(), expected);
         assert_eq!(self.metrics_steps(), (1..steps).collect::<Vec<_>>());
@@ -136,13 +137,66 @@ fn with_every_snapshot_damaged_nothing_is_touched() {
 }
 
 #[test]
-fn metrics_behind_the_journal_leave_no_gap() {
+fn metrics_behind_the_journal_are_rebuilt_from_it() {
     let fixture = Fixture::new(28);
     fixture.edit(metrics::FILE, |bytes| {
         bytes.truncate(bytes.len() * 23 / 27 + 20);
         bytes.resize(600_000, 0);
     });
-    assert_eq!(fixture.go_on_to(29), 24);
+    assert!(fixture.resume().unwrap().2[0].contains("lacked steps 24 to 27"));
+    assert_eq!(fixture.go_on_to(29), 28);
+}
+
+#[test]
+fn no_log_shortens_the_journal() {
+    for (profile, first_line) in [(toy::loss_profile(5, 1000), 21), (toy::reward_profile(5, 1000), 1)] {
+        let fixture = Fixture::of(profile, 28);
+        let journal = JOURNALS.path(fixture.dir.path(), first_line - 1);
+        let whole = fs::read(&journal).unwrap();
+        fs::remove_file(fixture.dir.path().join(metrics::FILE)).unwrap();
+        let (history, mut writer, warnings) = fixture.resume().unwrap();
+        writer.flush().unwrap();
+        assert_eq!((history.head().step, fs::read(&journal).unwrap()), (28, whole));
+        assert_eq!(fixture.metrics_steps(), (first_line..28).collect::<Vec<_>>());
+        assert_eq!(warnings[0].contains("has lost steps 1 to 20"), first_line > 1);
+    }
+}
+
+#[test]
+fn a_missing_or_short_journal_is_reported() {
+    let fixture = Fixture::new(28);
+    fixture.edit("journal-00000020", |bytes| bytes.truncate(16));
+    assert!(fixture.resume().unwrap().2[0].contains("the journal ends at step 20, and the metrics at 27"));
+    assert_eq!(fixture.go_on_to(28), 20);
+    fs::remove_file(JOURNALS.path(fixture.dir.path(), 20)).unwrap();
+    assert!(read_saved(fixture.dir.path()).unwrap().loss.unwrap().contains("missing or damaged after step 20"));
+    assert!(fixture.resume().unwrap().2[0].contains("journal-00000020 is missing"));
+    assert_eq!(fixture.go_on_to(28), 20);
+}
+
+#[test]
+fn nothing_is_written_to_another_folder_under_the_same_name() {
+    let files = |dir: &Path| -> Vec<_> {
+        let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+        paths.map(|path| (fs::read(&path).unwrap(), path)).collect()
+    };
+    for keeps_the_directory in [false, true] {
+        let fixture = Fixture::new(15);
+        let dir = fixture.dir.path();
+        let (history, mut writer, _) = fixture.resume().unwrap();
+        files(dir).iter().for_each(|(_, path)| fs::remove_file(path).unwrap());
+        if !keeps_the_directory {
+            fs::remove_dir(dir).unwrap();
+        }
+        let first = fixture.spec.first_snapshot();
+        train(&mut RunFolder::lock(dir).unwrap().create(&fixture.spec, &first).unwrap(), first.position, 25);
+        let before = files(dir);
+        writer.add_entry(&entry(history.head())).unwrap();
+        for refused in [writer.save(history.base(), b"other", true), writer.rewind(12)] {
+            assert!(refused.unwrap_err().to_string().contains("was deleted, moved or replaced"));
+        }
+        assert!(files(dir) == before);
+    }
 }
 
 #[test]
@@ -187,8 +241,9 @@ fn without_snapshots_the_whole_journal_is_kept_and_a_summary_needs_no_model() {
         workers: Vec::new(),
     };
     writer.finish(&summary).unwrap();
+    drop(writer);
     assert!(fs::read_to_string(fixture.dir.path().join(SUMMARY)).unwrap().contains(r#""valid_reward": -0.25"#));
-    assert_eq!(RunFolder::lock(fixture.dir.path()).unwrap().summary(profile).unwrap(), Some(summary));
+    assert_eq!(RunFolder::lock(fixture.dir.path()).unwrap().summary(profile, &mut Vec::new()).unwrap(), Some(summary));
 }
 
 #[test]

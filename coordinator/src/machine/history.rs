@@ -80,7 +80,7 @@ impl Entry {
         self.non_zero = fitness.non_zero();
     }
 
-    fn rollout_tokens(&self) -> u64 {
+    pub fn rollout_tokens(&self) -> u64 {
         self.rollouts.as_ref().map_or(0, |stats| stats.tokens)
     }
 

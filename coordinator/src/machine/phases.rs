@@ -72,6 +72,8 @@ pub(super) struct Progress {
     /// When the round's progress was last told.
     pub told: Seconds,
     pub step_began: Seconds,
+    /// The part of the time since then that says nothing of later steps: waits for workers to join or to connect.
+    pub stalled: Seconds,
     pub step_time: Option<Estimate>,
     /// When a calibration had warmed up, and at which step.
     warmed_up: Option<(Seconds, u64)>,
@@ -302,9 +304,10 @@ impl StateMachine {
         let Some(Uncommitted { fitness, mut entry, shown }) = self.progress.uncommitted.take() else { return };
         self.ask_for_sample();
         let took = self.now - std::mem::replace(&mut self.progress.step_began, self.now);
-        entry.cost.step = took;
+        let worked = (took - std::mem::take(&mut self.progress.stalled)).max(1e-9);
+        entry.cost.step = worked;
         entry.cost.total = self.history.seconds() + took;
-        self.progress.step_time.get_or_insert(Estimate(took)).observe(took);
+        self.progress.step_time.get_or_insert(Estimate(worked)).observe(worked);
         entry.set_update(self.history.head(), &fitness, self.steps_that_fit(entry.cost.total));
         self.progress.clear();
         self.workers.values_mut().for_each(|worker| worker.head_report = None);

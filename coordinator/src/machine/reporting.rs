@@ -71,33 +71,16 @@ impl StateMachine {
     pub(super) fn report_step(&mut self) {
         // After a resume right at a snapshot there is no entry, and the line is on disk already.
         let Some(entry) = self.history.entries().last() else { return };
-        let profile = self.profile();
-        let objective = &profile.objective;
-        let cost = entry.cost;
         let head = self.workers.values().find_map(|worker| worker.head_report).unwrap_or_default();
         let scored_rollouts = self.progress.scored_rollouts.as_ref();
         let metrics = Metrics {
-            step: entry.to.step,
-            steps: self.steps(),
-            tokens: self.tokens_so_far(),
-            seconds: cost.total,
-            train: objective.mean(self.total_of(entry.objective_sum, entry.pairs, entry.rollouts.as_ref())),
             valid: self.head_score(),
-            base_valid: entry.base_score,
             valid_terms: self.progress.score.map(|total| total.count),
-            tokens_per_second: self.tokens_per_step() as f64 / cost.step.max(1e-9),
-            step_seconds: cost.step,
-            workers: cost.workers.into(),
-            moved_up: head.moved_up,
-            moved_down: head.moved_down,
-            non_zero_fitness: entry.non_zero as f64 / f64::from(entry.pairs),
-            schedule: profile.schedule.at(entry.from.step, self.steps()).into(),
-            forward_seconds: cost.forward,
-            wait_seconds: (cost.step - cost.forward - cost.update).max(0.0),
-            update_seconds: cost.update,
-            rollouts: entry.rollouts.clone(),
+            moved_up: Some(head.moved_up),
+            moved_down: Some(head.moved_down),
             valid_rollouts: scored_rollouts.map(|it| it.stats.clone()),
             kl_from_base: scored_rollouts.and_then(|it| it.kl_from_base),
+            ..Metrics::of_entry(self.profile(), entry, self.history.rollout_tokens())
         };
         self.progress.latest_train = Some(metrics.train);
         self.progress.latest_valid = metrics.valid.or(self.progress.latest_valid);

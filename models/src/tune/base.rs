@@ -54,12 +54,7 @@ impl Base {
         stored: Option<&Self>,
     ) -> Result<Self> {
         let hash = match checkpoint {
-            Some(checkpoint) => {
-                let tensors: Vec<_> = checkpoint.0.iter().collect();
-                hash_of_all(&in_parallel(&tensors, |(name, tensor)| {
-                    Ok(hash_of_tensor(name, tensor, &tensor.read(name)?))
-                })?)
-            }
+            Some(checkpoint) => hash_of(checkpoint)?,
             None => "random".into(),
         };
         if let Some(stored) = stored {
@@ -76,6 +71,16 @@ impl Base {
         let commit = HubId::parse(name).and(folder.file_name()).map(|commit| commit.to_string_lossy().into());
         Ok(Self { hash, commit, scales: in_parallel(layers, |(_, matrix)| root_mean_square(matrix))? })
     }
+}
+
+/// The `weights_hash` of the checkpoint in `folder`.
+pub fn hash_of_checkpoint(folder: &Path) -> Result<String> {
+    hash_of(&Checkpoint::open(folder, None)?)
+}
+
+fn hash_of(checkpoint: &Checkpoint) -> Result<String> {
+    let tensors: Vec<_> = checkpoint.0.iter().collect();
+    Ok(hash_of_all(&in_parallel(&tensors, |(name, tensor)| Ok(hash_of_tensor(name, tensor, &tensor.read(name)?)))?))
 }
 
 /// Its terms are added in a fixed order, so every machine gets the same bits.

@@ -19,7 +19,7 @@ use brood_es::{Applied, StepSeed};
 use brood_kernels::llm::{Dtype, Engine};
 pub use brood_kernels::llm::{MAX_PAIRS, Member, Traffic, TunedMatrix, Update};
 
-pub use self::base::Base;
+pub use self::base::{Base, hash_of_checkpoint};
 pub use self::bench::{StepTiming, StepWorkload};
 use self::divergence::Probe;
 pub use self::inspect::{Inspection, inspect};

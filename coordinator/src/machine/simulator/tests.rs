@@ -99,6 +99,16 @@ fn a_lost_shard_costs_little_whatever_the_heartbeats_say() {
 }
 
 #[test]
+fn a_wait_for_the_only_worker_counts_in_the_runs_time_and_not_in_its_speed() {
+    let mut simulation = Simulation::healthy(Scenario::healthy(vec![0.1], 100, 30));
+    simulation.run_to_step(10);
+    simulation.inject(Fault::Freeze(0, 40.0));
+    simulation.finish();
+    assert!(simulation.longest_step(10) < 0.2, "{}", simulation.longest_step(10));
+    assert!(simulation.disk.summary.unwrap().seconds > 42.0);
+}
+
+#[test]
 fn a_killed_workers_pairs_are_spread_over_the_rest() {
     let mut scenario = Scenario::healthy(vec![20.0; 10], 1000, 6);
     scenario.update_share = 0.001;

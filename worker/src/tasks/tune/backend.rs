@@ -19,6 +19,14 @@ use crate::tasks::{Backend, Task, TaskError, TaskResult, TaskSpec};
 /// Makes something that shows how far a download is.
 pub type Downloads = fn() -> Box<dyn FnMut(Download<'_>)>;
 
+/// A folder inside the run's.
+pub struct ExportTarget {
+    #[allow(missing_docs)]
+    pub folder: PathBuf,
+    /// Fails if the run's folder is no longer this process's to write.
+    pub check: Box<dyn Fn() -> Result<(), Error> + Send + Sync>,
+}
+
 /// What a process's own command says of a run, and what its workers need only once between them.
 pub struct Node {
     /// The only rewards that it will run.
@@ -28,7 +36,7 @@ pub struct Node {
     /// The same for a tokenizer.
     pub tokenizer: Option<PathBuf>,
     /// Where the model goes when the run ends.
-    pub export_to: Option<PathBuf>,
+    pub export_to: Option<ExportTarget>,
     downloads: Downloads,
     data: Mutex<Option<Arc<RunData>>>,
     prompts: Mutex<Option<TokenizedData>>,
@@ -110,13 +118,14 @@ impl Node {
 
     /// The hash of the tuned model, which is exported too if this process is to do that.
     pub(super) fn finish(&self, tuner: &mut Tuner) -> TaskResult<String> {
-        let Some(folder) = &self.export_to else { return Ok(tuner.weights_hash()?) };
+        let Some(ExportTarget { folder, check }) = &self.export_to else { return Ok(tuner.weights_hash()?) };
         let mut exported = lock(&self.exported);
         if let Some(hash) = exported.clone()
             && tuner.weights_hash()? == hash
         {
             return Ok(hash);
         }
+        check().map_err(TaskError::Worker)?;
         let failure = |error| Error::Failure(format!("{error}; make room or fix that, and the same command resumes"));
         Ok(exported.insert(tuner.export(folder).map_err(failure).map_err(TaskError::Worker)?).clone())
     }

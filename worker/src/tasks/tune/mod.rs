@@ -16,7 +16,7 @@ use brood_es::{Applied, Fitness};
 use brood_models::tune::Tuner;
 use brood_proto::Error;
 
-pub use self::backend::{Downloads, Node, TuneBackend};
+pub use self::backend::{Downloads, ExportTarget, Node, TuneBackend};
 pub use self::prompts::{Prompts, TokenizedPrompt};
 pub use self::rewards::{LoadedRewards, Rewards};
 pub use self::rollouts::{OnPass, Pass, Scored, score_prompts};
