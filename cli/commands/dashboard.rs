@@ -16,11 +16,11 @@ const DEFAULT_PORT: u16 = 7448;
 
 /// The dashboard that every coordinator shows of itself.
 pub fn pages(fleet: Fleet) -> Routes {
-    brood_dashboard::pages(fleet, tasks::profile_of)
+    brood_dashboard::pages(fleet, tasks::describe)
 }
 
 pub fn run(flags: &Dashboard, signals: &Signals) -> Result<()> {
-    let runs = RunFolders::find(&flags.dirs, tasks::profile_of)?;
+    let runs = RunFolders::find(&flags.dirs, tasks::describe)?;
     let options = ListenOptions { default_port: Some(DEFAULT_PORT), ..flags.listen.options(true)? };
     // It waits for no worker, so off loopback a key is all that it needs.
     let listener = Listener::bind(ListenOptions { has_workers: true, only_serves: true, ..options })?;

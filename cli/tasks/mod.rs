@@ -7,7 +7,7 @@ use std::path::Path;
 
 use brood_coordinator::folder::read_summary;
 use brood_coordinator::{Event, Manifest, Run, Start, Summary};
-use brood_es::Profile;
+use brood_dashboard::RunDescription;
 use brood_proto::Error;
 
 /// A run that is ready to be coordinated, with the parts of its output that only its task can give.
@@ -32,15 +32,15 @@ pub fn is_pretrained(name: &Path) -> bool {
 
 /// The summary of the run in `dir`, if there is one that has finished.
 pub fn summary_of(dir: &Path) -> Option<Summary> {
-    let profile = profile_of(&Manifest::read(dir).ok()??).ok()?;
+    let profile = describe(&Manifest::read(dir).ok()??).ok()?.profile;
     read_summary(dir, &profile.objective).ok()?
 }
 
-/// The profile of a stored run of any task.
-pub fn profile_of(manifest: &Manifest) -> Result<Profile, Error> {
+/// A stored run of any task.
+pub fn describe(manifest: &Manifest) -> Result<RunDescription, Error> {
     match manifest.task.as_str() {
-        brood_egg::TASK => Ok(egg::StoredRun::read(manifest)?.settings.profile()),
-        brood_worker::tune::TASK => Ok(tune::StoredRun::read(manifest)?.settings.profile()),
+        brood_egg::TASK => Ok(egg::StoredRun::read(manifest)?.describe(manifest)),
+        brood_worker::tune::TASK => Ok(tune::StoredRun::read(manifest)?.describe()),
         other => Err(Error::Usage(format!("{}: the task {other:?} needs a newer brood", manifest.path().display()))),
     }
 }

@@ -27,6 +27,7 @@ use crate::run::{Calibration, Run};
 use crate::service::{self, DriverMessage, Outgoing, Session, Training};
 use crate::status::{Fleet, LiveRun, Pages};
 use crate::summary::Summary;
+use crate::viewers::Viewers;
 
 const MAX_MESSAGES: usize = 256;
 const MAX_EVENTS: usize = 4096;
@@ -83,9 +84,14 @@ pub fn coordinate(
     };
     let recorder = Recorder { folder, writer, event_log, events, finished: Some(finished) };
     let (step, summary) = std::thread::scope(|scope| {
-        let recording = scope.spawn(|| recorder.run(items));
+        // Nothing is sent: the channel closes when the recorder has ended.
+        let (saving, saved) = oneshot::channel();
+        let recording = scope.spawn(|| {
+            let _saving = saving;
+            recorder.run(items)
+        });
         let driving = std::thread::Builder::new().name(MACHINE_THREAD.into());
-        let driving = driving.spawn_scoped(scope, || driver.serve(listener, pages, options, stop, recorded));
+        let driving = driving.spawn_scoped(scope, || driver.serve(listener, pages, options, stop, recorded, saved));
         let driving = driving.expect("the system has room for a thread");
         warnings.into_iter().map(Event::Warning).chain(emitted).for_each(on_event);
         let step = driving.join().unwrap_or_else(|panic| resume_unwind(panic));
@@ -137,6 +143,7 @@ impl Driver {
         options: &FleetOptions,
         stop: &Stop,
         recorded: oneshot::Receiver<()>,
+        saved: oneshot::Receiver<()>,
     ) -> Result<u64, Error> {
         let runtime = runtime_for(self.expected).map_err(cannot_serve)?;
         let result = runtime.block_on(async {
@@ -149,7 +156,8 @@ impl Driver {
             };
             let gateway = Gateway::new(worker_timeout, &[LIVE.into()], Box::new(record));
             let metrics = MetricsTable::new(self.machine.profile());
-            let run = LiveRun { dir: self.dir.clone(), metrics, driver: sender.clone() };
+            let viewers = Viewers::default();
+            let run = LiveRun { dir: self.dir.clone(), metrics, viewers: viewers.clone(), driver: sender.clone() };
             let fleet = Fleet::new(gateway.clone(), Some(run));
             let training = Training::new(self.datasets.clone(), sender, drain_timeout);
             let routes = service::routes(Some(training), fleet.clone(), pages(fleet));
@@ -159,7 +167,7 @@ impl Driver {
             let finished = self.finished.is_some() && !keep_serving;
             // This ends the training sessions, and has the journal synced while the last answers are written.
             drop(self);
-            let had_clients = gateway.drain(drain_timeout, finished).await;
+            let (had_clients, ()) = tokio::join!(gateway.drain(drain_timeout, finished), viewers.show_end(saved));
             // A scheduler signals the workers too, so a stopped coordinator does not wait for them.
             if had_clients || !stop.is_cancelled() {
                 server.close().await;

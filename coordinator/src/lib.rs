@@ -22,6 +22,7 @@ mod status;
 mod summary;
 #[cfg(test)]
 mod toy;
+mod viewers;
 
 pub use bench::{FleetBench, FleetReport, bench_fleet};
 pub use driver::{Outcome, coordinate};
@@ -33,3 +34,4 @@ pub use run::{Calibration, Measured, Run, RunOptions, RunSpec, SavedState};
 pub use serve::{ServeOptions, serve};
 pub use status::{Fleet, LiveRun, Pages};
 pub use summary::Summary;
+pub use viewers::Viewers;

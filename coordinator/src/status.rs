@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::metrics::MetricsTable;
 use crate::service::DriverMessage;
+use crate::viewers::Viewers;
 
 /// Makes the HTTP routes that show a fleet, such as the dashboard's.
 pub type Pages = fn(Fleet) -> Routes;
@@ -26,6 +27,8 @@ pub struct LiveRun {
     pub dir: PathBuf,
     /// The metrics that it reports. They are known before it starts, and so before its folder can say.
     pub metrics: MetricsTable,
+    /// The pages that show it.
+    pub viewers: Viewers,
     pub(crate) driver: mpsc::Sender<DriverMessage>,
 }
 

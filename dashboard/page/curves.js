@@ -28,7 +28,7 @@ const view = {
   zoom: /** @type {[number, number] | null} */ (null),
 };
 
-/** @type {Map<number, {query: string, revision: string, points: Points}>} By run. */
+/** @type {Map<string, {query: string, revision: string, points: Points}>} By the id of the run. */
 const fetched = new Map();
 /** @type {{objective: Chart, speed: Chart}} */
 let charts;
@@ -55,17 +55,22 @@ export function startCurves(onChange) {
 
 /**
  * @param {Run[]} runs
- * @param {import("./runs.js").Choice} choice
+ * @param {Run} detailed
+ * @param {Set<string>} hidden The ids of the runs to leave out.
  * @param {LoggedEvent[]} events Those to mark on the chart of speed.
  */
-export async function showCurves(runs, { detailed, hidden }, events) {
+export async function showCurves(runs, detailed, hidden, events) {
+  const gone = [...fetched.keys()].filter((id) => !runs.some((run) => run.id === id));
+  // A stretch of the runs that were here says nothing of those that have taken their place.
+  if (gone.length > 0 && gone.length === fetched.size) view.zoom = null;
+  for (const id of gone) fetched.delete(id);
   // One chart has one objective. A run that has not started has none yet, so it gives way to one that has.
-  const leading = [runs[detailed], ...runs].find((run) => run.objective) ?? runs[detailed];
+  const leading = [detailed, ...runs].find((run) => run.objective) ?? detailed;
   const { axis, logarithmic, zoom } = view;
   const points = Math.ceil(byId("objective-chart").clientWidth / PIXELS_PER_POINT) * (logarithmic ? 4 : 1);
   const query = `axis=${axis}&points=${points}${zoom ? `&from=${zoom[0].toFixed(4)}&to=${zoom[1].toFixed(4)}` : ""}`;
-  const wanted = [...runs.entries()].filter(([index, run]) => !hidden.has(index) && comparable(run, leading));
-  const curves = await Promise.all(wanted.map(([index, run]) => fetchCurve(index, run, query)));
+  const wanted = runs.filter((run) => run.objective && !hidden.has(run.id) && comparable(run, leading));
+  const curves = await Promise.all(wanted.map((run) => fetchCurve(run, query)));
   const overlaid = runs.length > 1;
 
   press(byId("axis"), axis);
@@ -92,18 +97,18 @@ export async function showCurves(runs, { detailed, hidden }, events) {
 }
 
 /**
- * @param {number} index
  * @param {Run} run
  * @param {string} query
  * @returns {Promise<Curve>}
  */
-async function fetchCurve(index, run, query) {
-  let known = fetched.get(index);
+async function fetchCurve(run, query) {
+  const index = run.number;
+  let known = fetched.get(run.id);
   // New steps change nothing in a stretch that ends before them.
   const settled = view.zoom !== null && view.zoom[1] < (known?.points.x.at(-1) ?? -Infinity);
   if (known?.query !== query || (known.revision !== run.curves_revision && !settled)) {
     known = { query, revision: run.curves_revision, points: await get(`dashboard/runs/${index}/curves?${query}`) };
-    fetched.set(index, known);
+    fetched.set(run.id, known);
   }
   return { index, name: run.name, points: known.points, base: run.tuning?.base_valid ?? null };
 }

@@ -11,6 +11,9 @@ export const grouped = (number) => Math.round(number).toLocaleString("en-US");
  */
 export const counted = (number, thing) => `${grouped(number)} ${thing}${number === 1 ? "" : "s"}`;
 
+/** @param {string} words As an error has them: without a capital or a full stop. */
+export const sentence = (words) => words.charAt(0).toUpperCase() + words.slice(1) + (/[.!?]$/.test(words) ? "" : ".");
+
 /** @param {number | null} value Of an objective. */
 export const score = (value) => (value === null ? MISSING : value.toFixed(4));
 
@@ -18,7 +21,7 @@ export const score = (value) => (value === null ? MISSING : value.toFixed(4));
 export const objectiveName = (run) => run.objective?.name ?? "result";
 
 /**
- * Whether two runs are judged by the same number, and so can share a chart or a ranking.
+ * Whether two runs are judged by the same number, and so can share a chart.
  * @param {Run} one
  * @param {Run} other
  */

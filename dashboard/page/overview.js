@@ -11,30 +11,29 @@ const TONES = {
   waiting: "warning",
   measuring: "warning",
   offline: "bad",
+  unreadable: "bad",
 };
 
 /** @param {string} phase */
 export const phaseClass = (phase) => `pill ${TONES[phase] ?? ""}`;
 
-/** @param {string} phase Empty to show none. */
-export function showPhase(phase) {
-  Object.assign(byId("phase"), { textContent: phase, className: phaseClass(phase), hidden: !phase });
-}
-
 /**
- * @param {State} state
+ * @param {Fleet | null} fleet
+ * @param {Run[]} runs
  * @param {Run | undefined} run The one whose details are shown.
+ * @param {boolean} isOffline
  */
-export function showOverview({ fleet, runs }, run) {
+export function showOverview(fleet, runs, run, isOffline) {
   const alone = runs.length === 1 ? run : undefined;
-  const phase = fleet?.phase ?? alone?.phase ?? "";
+  const phase = isOffline ? "offline" : (fleet?.phase ?? alone?.phase ?? "");
   const title = runs.length > 1 ? counted(runs.length, "run") : (alone?.name ?? "");
   const done = alone?.steps ? alone.step / alone.steps : 0;
   byId("title").textContent = title;
-  document.title = [phase === "training" && `${Math.floor(100 * done)}%`, title, "brood"].filter(Boolean).join(" · ");
-  showPhase(phase);
+  const news = phase === "training" ? `${Math.floor(100 * done)}%` : phase !== "serving" && phase;
+  document.title = [news, title, "brood"].filter(Boolean).join(" · ");
+  Object.assign(byId("phase"), { textContent: phase, className: phaseClass(phase), hidden: !phase });
 
-  byId("overview").hidden = !alone;
+  byId("overview").hidden = !alone || alone.phase === "unreadable";
   byId("progress").value = done;
   const figures = alone ? figuresOf(alone, phase, done, fleet?.round ?? null) : [];
   fill(byId("figures"), figures, () =>

@@ -1,14 +1,17 @@
 // The prompt box, a client of the server's OpenAI routes like any other.
 
-import { byId, make, onPress, passage, press } from "./dom.js";
-import { counted, grouped, short } from "./format.js";
+import { byId, fill, make, onPress, passage, press } from "./dom.js";
+import { counted, grouped, sentence, short } from "./format.js";
 import { get, stream } from "./server.js";
 
 /** A fast model sends thousands of tokens a second, and laying the page out for each would freeze it. */
 const SHOW_EVERY_MS = 50;
 
-/** @type {Map<string, boolean>} Each model, and whether it can chat. */
+/** @type {Map<string, boolean>} Each model that is served, and whether it can chat. */
 let models = new Map();
+/** @type {{name: string, canChat: boolean} | null} The model that the user has chosen or asked. It stays the chosen one
+ * while it is not served, as when its worker restarts, so that a conversation never goes on with another. */
+let kept = null;
 /** @type {"chat" | "complete"} What the user prefers, for models that can do both. */
 let preferred = "chat";
 /** @type {{role: string, content: string}[]} */
@@ -17,48 +20,59 @@ let conversation = [];
 let running = null;
 
 const [form, picker, prompt, answer] = ["ask", "model", "prompt", "answer"].map(byId);
-const chats = () => preferred === "chat" && models.get(picker.value) === true;
+const canChat = () => models.get(picker.value) ?? kept?.canChat ?? false;
+const chats = () => preferred === "chat" && canChat();
+const keepModel = () => (kept = { name: picker.value, canChat: canChat() });
 
 onPress(byId("mode"), (mode) => {
+  if (mode === preferred) return;
   preferred = mode;
   clear();
 });
-picker.onchange = byId("clear").onclick = clear;
+picker.onchange = () => {
+  keepModel();
+  clear();
+};
+byId("clear").onclick = clear;
 prompt.onkeydown = (/** @type {KeyboardEvent} */ event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !running) form.requestSubmit();
 };
 form.onsubmit = (/** @type {Event} */ event) => {
   event.preventDefault();
-  void ask();
+  if (!running && models.has(picker.value)) void ask();
 };
-byId("send").onclick = (/** @type {Event} */ event) => {
-  if (!running) return;
-  event.preventDefault();
-  running.abort();
+byId("send").onclick = (/** @type {MouseEvent} */ event) => {
+  // The first click of two turns Send into Stop, or Stop into Send.
+  const isRepeated = event.detail > 1;
+  if (isRepeated || running) event.preventDefault();
+  if (!isRepeated) running?.abort();
 };
 
-/** @param {Fleet | null} fleet */
+/** @param {Fleet | null} fleet Without one nothing can be asked, but what was said stays. */
 export async function showPrompt(fleet) {
-  form.hidden = !fleet;
+  form.hidden = !fleet && !answer.hasChildNodes() && !prompt.value;
   const names = fleet?.models ?? [];
   if (names.length !== models.size || names.some((name) => !models.has(name))) {
     /** @type {{data: {id: string, chat?: boolean}[]}} */
-    const { data } = await get("v1/models");
-    const chosen = picker.value;
+    const { data } = fleet ? await get("v1/models") : { data: [] };
     models = new Map(data.map((model) => [model.id, model.chat === true]));
-    picker.replaceChildren(...data.map((model) => new Option(model.id, model.id, false, model.id === chosen)));
   }
   showControls();
 }
 
 function showControls() {
-  picker.hidden = models.size === 0;
-  byId("mode").hidden = !models.get(picker.value);
+  const chosen = kept?.name ?? picker.value;
+  const names = [...new Set([...models.keys(), ...(kept ? [kept.name] : [])])];
+  const labels = names.map((name) => (models.has(name) ? name : `${name} (not served now)`));
+  fill(picker, labels, () => names.map((name, at) => new Option(labels[at], name, false, name === chosen)));
+  picker.hidden = names.length === 0;
+  picker.title = picker.value;
+  byId("mode").hidden = !canChat();
   press(byId("mode"), preferred);
-  prompt.placeholder =
-    models.size === 0 ? "No model is served yet" : chats() ? "A message" : "Text for the model to continue";
+  form.classList.toggle("chatting", chats());
+  prompt.placeholder = picker.hidden ? "No model is served" : chats() ? "A message" : "Text for the model to continue";
   byId("send").textContent = running ? "Stop" : chats() ? "Send" : "Generate";
-  byId("send").disabled = !running && models.size === 0;
+  byId("send").disabled = !running && !models.has(picker.value);
 }
 
 function clear() {
@@ -72,19 +86,21 @@ function clear() {
 async function ask() {
   const [chat, model, said, text] = [chats(), picker.value, prompt.value, new Text()];
   const [earlier, message] = [conversation, { role: "user", content: said }];
-  if (chat) answer.append(passage("You", "", said, false), passage(model, "", text, true));
-  else answer.replaceChildren(passage(model, said, text, true));
+  const reply = passage(model, chat ? "" : said, text, true);
+  const mark = (/** @type {string} */ ending) => reply.append(make("small.ending", ending));
+  keepModel();
+  if (chat) answer.append(passage("You", "", said, false), reply);
+  else answer.replaceChildren(reply);
   if (chat) prompt.value = "";
   const controller = (running = new AbortController());
   showControls();
   try {
-    await generate(
-      chat ? { model, messages: [...earlier, message] } : { model, prompt: said },
-      text,
-      controller.signal,
-    );
+    const request = chat ? { model, messages: [...earlier, message] } : { model, prompt: said };
+    const finishReason = await generate(request, text, controller.signal);
+    if (finishReason === "length") mark("Cut at the limit of tokens");
   } catch (error) {
-    if (!controller.signal.aborted) answer.append(make("p.error", /** @type {Error} */ (error).message));
+    if (controller.signal.aborted) mark("Stopped");
+    else reply.after(make("p.error", sentence(/** @type {Error} */ (error).message)));
     prompt.value ||= text.data ? "" : said;
   }
   if (chat && text.data) earlier.push(message, { role: "assistant", content: text.data });
@@ -97,6 +113,7 @@ async function ask() {
  * @param {object} request
  * @param {Text} text Grows as the answer comes.
  * @param {AbortSignal} signal
+ * @returns {Promise<string | null>} Why the answer ended.
  */
 async function generate(request, text, signal) {
   const path = "messages" in request ? "v1/chat/completions" : "v1/completions";
@@ -104,6 +121,7 @@ async function generate(request, text, signal) {
   const body = { ...request, ...sampling, stream_options: { include_usage: true } };
   const began = performance.now();
   let [unshown, facts, step] = ["", "", /** @type {number | null} */ (null)];
+  let finishReason = null;
   const show = () => {
     const following = !text.data || answer.scrollHeight - answer.scrollTop - answer.clientHeight < 40;
     text.appendData(unshown);
@@ -117,12 +135,14 @@ async function generate(request, text, signal) {
     for await (const { choices, usage, ...chunk } of stream(path, body, signal)) {
       unshown += choices[0]?.text ?? choices[0]?.delta?.content ?? "";
       step = chunk.step ?? step;
+      finishReason = choices[0]?.finish_reason ?? finishReason;
       if (usage) facts = pace(usage.completion_tokens, (performance.now() - began) / 1000);
     }
   } finally {
     clearInterval(showing);
     show();
   }
+  return finishReason;
 }
 
 /**

@@ -1,76 +1,118 @@
 // Several runs side by side: their results, and the settings that they differ in.
 
 import { byId, fill, make, table } from "./dom.js";
-import { MISSING, comparable, grouped, score, short, time } from "./format.js";
+import { MISSING, grouped, score, short, time } from "./format.js";
 import { phaseClass } from "./overview.js";
 import { seriesColour } from "./theme.js";
 
 /**
+ * Both hold ids of runs.
  * @typedef {object} Choice
- * @property {number} detailed The run whose workers, events and samples are shown.
- * @property {Set<number>} hidden The runs that the charts leave out.
+ * @property {string} detailed The run whose workers, events and samples are shown. If it is gone, the first is.
+ * @property {Set<string>} hidden The runs that the charts leave out.
  */
+
+const HEADINGS = ["Run", "State", ">Held-out", ">Training", ">Steps", ">Tokens", ">Time", ">Tokens/s"];
+
+/**
+ * The cell with each run's checkbox and name, by its number. These are never replaced: a click is lost if its element
+ * goes between the press and the release, and so is the focus.
+ * @type {Map<number, {cell: HTMLElement, box: HTMLInputElement, name: HTMLButtonElement}>}
+ */
+const controls = new Map();
 
 /**
  * @param {Run[]} runs
+ * @param {Run | undefined} detailed
  * @param {Choice} choice
  * @param {() => void} onChange
  */
-export function showRuns(runs, choice, onChange) {
+export function showRuns(runs, detailed, choice, onChange) {
   byId("runs").hidden = runs.length < 2;
-  if (runs.length < 2) return;
+  if (runs.length < 2) {
+    // A run that is left alone has no checkbox by which to show it again.
+    choice.hidden.clear();
+    return;
+  }
   const settings = runs.map((run) => new Map(run.settings));
-  const names = new Set(settings.flatMap((each) => [...each.keys()]));
+  const known = settings.filter((each) => each.size > 0);
+  const names = new Set(known.flatMap((each) => [...each.keys()]));
   const differing = [...names].filter(
-    (name) => name !== "steps" && new Set(settings.map((each) => each.get(name))).size > 1,
+    (name) => name !== "steps" && new Set(known.map((each) => each.get(name))).size > 1,
   );
-  const headings = ["Run", "State", ">Held-out", ">Training", ">Steps", ">Tokens", ">Time", ">Tokens/s"];
-  const row = (/** @type {Run} */ run, /** @type {number} */ index) => [
-    make("td", nameOf(run, index, choice, onChange)),
-    make("td", Object.assign(make("span", run.phase), { className: phaseClass(run.phase) })),
-    make(isBest(run, runs) ? "td.number.best" : "td.number", score(run.valid)),
-    ...[
-      score(run.train),
-      grouped(run.step),
-      short(run.tokens),
-      time(run.seconds),
-      short(run.tokens_per_second),
-    ].map((text) => make("td.number", text)),
-    ...differing.map((name) => make("td.number.faint", settings[index].get(name) ?? MISSING)),
-  ];
-  fill(byId("runs-table"), [runs, choice.detailed], () => [
-    table([...headings, ...differing.map((name) => `>${name}`)], runs.map(row)),
+  const scored = runs.filter((run) => run.valid !== null);
+  byId("unranked").hidden = scored.every((run) => run === scored[0] || isScoredAlike(run, scored[0]));
+
+  const nameCells = runs.map((run) => nameCell(run, run === detailed, choice, onChange));
+  const focused = /** @type {HTMLElement | null} */ (document.activeElement);
+  const headings = [...HEADINGS, ...differing];
+  fill(byId("runs-table"), [headings, runs.map((run) => run.number)], () => [
+    table(
+      headings,
+      nameCells.map((cell) => [cell, ...headings.slice(1).map(() => make("td"))]),
+    ),
   ]);
+  if (focused?.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
+
+  for (const [index, run] of runs.entries()) {
+    const [, phase, ...cells] = byId("runs-table").querySelector("tbody").rows[index].cells;
+    fill(phase, run.phase, () => [Object.assign(make("span", run.phase), { className: phaseClass(run.phase) })]);
+    const figures = [score(run.valid), score(run.train), grouped(run.step), short(run.tokens), time(run.seconds)];
+    const texts = [...figures, short(run.tokens_per_second), ...differing.map((name) => settings[index].get(name))];
+    for (const [column, cell] of cells.entries()) {
+      const text = run.phase === "unreadable" ? MISSING : (texts[column] ?? MISSING);
+      fill(cell, text, () => [text]);
+      cell.className = column > figures.length ? "faint setting" : "number";
+    }
+    cells[0].classList.toggle("best", isBest(run, scored));
+  }
 }
 
 /**
- * Whether no run with the same objective has a better held-out score.
- * @param {Run} run
- * @param {Run[]} runs
+ * @param {Run} one
+ * @param {Run} other
  */
-function isBest(run, runs) {
-  const scores = runs.filter((other) => comparable(run, other)).flatMap((other) => other.valid ?? []);
-  return run.valid === (run.objective?.direction === "maximize" ? Math.max(...scores) : Math.min(...scores));
+const isScoredAlike = (one, other) => one.scored_on !== null && one.scored_on === other.scored_on;
+
+/**
+ * Whether other runs were scored on the same data in the same way, and none of them did better.
+ * @param {Run} run
+ * @param {Run[]} scored
+ */
+function isBest(run, scored) {
+  const scores = scored.filter((other) => isScoredAlike(run, other)).flatMap((other) => other.valid ?? []);
+  const best = run.objective?.direction === "maximize" ? Math.max(...scores) : Math.min(...scores);
+  return scores.length > 1 && run.valid === best;
 }
 
 /**
  * @param {Run} run
- * @param {number} index
+ * @param {boolean} isDetailed
  * @param {Choice} choice
  * @param {() => void} onChange
+ * @returns {HTMLElement}
  */
-function nameOf(run, index, choice, onChange) {
-  const box = Object.assign(make("input"), { type: "checkbox", checked: !choice.hidden.has(index) });
-  box.ariaLabel = `Chart ${run.name}`;
-  box.style.accentColor = `var(${seriesColour(index)})`;
+function nameCell(run, isDetailed, choice, onChange) {
+  let own = controls.get(run.number);
+  if (!own) {
+    const box = Object.assign(make("input"), { type: "checkbox" });
+    box.style.accentColor = `var(${seriesColour(run.number)})`;
+    const name = make("button.quiet");
+    own = { cell: make("td.name", make("span.beside", box, name)), box, name };
+    controls.set(run.number, own);
+  }
+  const { cell, box, name } = own;
+  Object.assign(box, { checked: !choice.hidden.has(run.id), ariaLabel: `Chart ${run.name}` });
   box.onchange = () => {
-    if (!choice.hidden.delete(index)) choice.hidden.add(index);
+    if (box.checked) choice.hidden.delete(run.id);
+    else choice.hidden.add(run.id);
     onChange();
   };
-  const name = Object.assign(make("button.quiet", run.name), { ariaPressed: String(index === choice.detailed) });
+  fill(name, run.name, () => [run.name]);
+  name.ariaPressed = String(isDetailed);
   name.onclick = () => {
-    choice.detailed = index;
+    choice.detailed = run.id;
     onChange();
   };
-  return make("span.beside", box, name);
+  return cell;
 }

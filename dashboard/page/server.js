@@ -3,7 +3,10 @@
 import { byId } from "./dom.js";
 import { recall, remember } from "./remembered.js";
 
-const TIMEOUT_MS = 30_000;
+/** Longer than a pause at the server. */
+const TIMEOUT_MS = 12_000;
+
+const CUT_OFF = "the answer was cut off, because the connection to the server was lost";
 
 /** @type {Promise<void> | null} Shared by all requests that are waiting for the key. */
 let asking = null;
@@ -32,19 +35,31 @@ function askForKey(refused) {
 }
 
 /**
+ * Throws in plain words what a browser calls "Failed to fetch", "signal timed out" or "Unexpected token".
+ * @param {Error} error
+ * @returns {never}
+ */
+function explain(error) {
+  if (error.name === "TimeoutError") throw new Error(`the server has not answered in ${TIMEOUT_MS / 1000} seconds`);
+  if (error.name === "SyntaxError") throw new Error("something other than brood has answered at this address");
+  throw new Error("the server cannot be reached");
+}
+
+/**
  * @param {string} path
- * @param {{body: string, signal: AbortSignal}} [post]
+ * @param {AbortSignal[]} signals Any of them stops it.
+ * @param {string} [post] The body, if it is a POST. An answer to that may take any time.
  * @returns {Promise<Response>} A good one. Any other is thrown, with the server's own words.
  */
-async function request(path, post) {
+async function request(path, signals, post) {
   for (;;) {
     const key = recall("key");
     const headers = {
       ...(key && { authorization: `Bearer ${key}` }),
       ...(post && { "content-type": "application/json" }),
     };
-    const how = post ? { method: "POST", ...post } : { signal: AbortSignal.timeout(TIMEOUT_MS) };
-    const response = await fetch(path, { headers, ...how });
+    const signal = AbortSignal.any(post ? signals : [...signals, AbortSignal.timeout(TIMEOUT_MS)]);
+    const response = await fetch(path, { method: post ? "POST" : "GET", headers, body: post, signal }).catch(explain);
     byId("forget-key").hidden = !key || response.status === 401;
     if (response.ok) return response;
     if (response.status !== 401) {
@@ -60,9 +75,19 @@ async function request(path, post) {
 
 /**
  * @param {string} path
+ * @param {AbortSignal} [signal]
  * @returns {Promise<any>}
  */
-export const get = async (path) => (await request(path)).json();
+export const get = async (path, signal) => (await request(path, signal ? [signal] : [])).json().catch(explain);
+
+/** @param {string} json */
+function parse(json) {
+  try {
+    return JSON.parse(json);
+  } catch (error) {
+    explain(/** @type {Error} */ (error));
+  }
+}
 
 /**
  * Posts to one of OpenAI's routes, and yields the chunks of its stream. One that is cut short throws.
@@ -72,17 +97,17 @@ export const get = async (path) => (await request(path)).json();
  * @returns {AsyncGenerator<any>}
  */
 export async function* stream(path, body, signal) {
-  const response = await request(path, { body: JSON.stringify({ ...body, stream: true }), signal });
+  const response = await request(path, [signal], JSON.stringify({ ...body, stream: true }));
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   for (let pending = ""; ;) {
-    const piece = await reader?.read();
-    if (!piece || piece.done) throw new Error("the answer was cut off");
+    const piece = await reader?.read().catch(() => null);
+    if (!piece || piece.done) throw new Error(CUT_OFF);
     const lines = (pending + piece.value).split("\n");
     pending = lines.pop() ?? "";
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
+      const chunk = parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
       yield chunk;
     }

@@ -61,18 +61,17 @@ const cards = PANELS.map((panel) => {
 });
 
 /** The series that are shown, and what they were fetched for. */
-let fetched = { run: -1, revision: "", series: /** @type {Record<string, Series>} */ ({}) };
+let fetched = { run: "", revision: "", series: /** @type {Record<string, Series>} */ ({}) };
 
 /**
  * @param {Run | undefined} run The one whose details are shown.
- * @param {number} index
  */
-export async function showTuning(run, index) {
+export async function showTuning(run) {
   const tuning = run?.tuning;
   byId("tuning").hidden = !tuning;
   if (!run || !tuning) return;
-  if (fetched.run !== index || fetched.revision !== run.curves_revision) {
-    fetched = { run: index, revision: run.curves_revision, series: await get(`dashboard/runs/${index}/tuning`) };
+  if (fetched.run !== run.id || fetched.revision !== run.curves_revision) {
+    fetched = { run: run.id, revision: run.curves_revision, series: await get(`dashboard/runs/${run.number}/tuning`) };
   }
   for (const card of cards) {
     const keys = Object.keys(fetched.series).filter(card.shows);

@@ -50,8 +50,14 @@ interface Objective {
 }
 
 interface Run {
+  /** Names it in routes, and gives it its colour. */
+  number: number;
+  /** Differs for another run, even under the same number and name. */
+  id: string;
   name: string;
   phase: string;
+  /** Equal for runs whose held-out scores can be ranked. */
+  scored_on: string | null;
   settings: [string, string][];
   step: number;
   steps: number;
@@ -89,6 +95,10 @@ interface Series {
 interface State {
   fleet: Fleet | null;
   runs: Run[];
+  runs_left_out: number;
+  /** Whether the server is a run's own, and so ends with it. */
+  tells_of_end: boolean;
+  has_ended: boolean;
 }
 
 type Axis = "steps" | "tokens" | "seconds";

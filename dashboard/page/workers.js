@@ -40,7 +40,7 @@ function row({ name, device, health, share, tokens_per_second, models = [], sequ
   const trains = tokens_per_second > 0;
   const busy = sequences > 0 ? `, ${counted(sequences, "sequence")}` : "";
   return [
-    Object.assign(make("td.name", name), { title: name }),
+    make("td.name", name),
     make("td", make(`span.pill.${TONES[health] ?? "warning"}`, health)),
     trains ? make("td", make("span.beside", bar, `${(100 * share).toFixed(1)}%`)) : make("td.faint", MISSING),
     trains ? make("td.number", short(tokens_per_second)) : make("td.number.faint", MISSING),

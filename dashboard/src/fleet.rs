@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brood_coordinator::{Fleet, MetricsTable};
+use brood_coordinator::{Fleet, MetricsTable, Viewers};
 use brood_gateway::Gateway;
 use brood_proto::{Status, WorkerStatus};
 use tokio::sync::Mutex;
@@ -30,6 +30,10 @@ impl CachedFleet {
 
     pub fn metrics_table(&self) -> Option<&MetricsTable> {
         self.fleet.run().map(|run| &run.metrics)
+    }
+
+    pub fn viewers(&self) -> Option<&Viewers> {
+        self.fleet.run().map(|run| &run.viewers)
     }
 
     pub fn gateway(&self) -> &Gateway {

@@ -23,16 +23,23 @@ use brood_proto::Error;
 
 use self::fleet::CachedFleet;
 pub use self::folders::RunFolders;
-use self::run::WatchedRun;
 
 /// The most workers that are listed, on the page or in `/metrics`.
 const MAX_WORKERS: usize = 1024;
 
-/// Gives a stored run's profile. The caller knows the tasks, so that this crate need not.
-pub type ProfileOf = fn(&Manifest) -> Result<Profile, Error>;
+/// What only a run's task can tell from its manifest.
+pub struct RunDescription {
+    /// Its shown settings name its data and its first weights too.
+    pub profile: Profile,
+    /// Equal for two runs only if their held-out scores measure the same thing. `None` if that is not known.
+    pub scored_on: Option<String>,
+}
+
+/// The caller knows the tasks, so that this crate need not.
+pub type Describe = fn(&Manifest) -> Result<RunDescription, Error>;
 
 /// The pages of a running coordinator, with its run if it has one.
-pub fn pages(fleet: Fleet, profile_of: ProfileOf) -> Routes {
-    let run = fleet.run().map(|run| WatchedRun::new(folders::name_of(&run.dir), &run.dir, profile_of));
-    routes::routes(Some(CachedFleet::new(fleet)), run.into_iter().collect())
+pub fn pages(fleet: Fleet, describe: Describe) -> Routes {
+    let runs = RunFolders::only(fleet.run().map(|run| &*run.dir), describe);
+    routes::routes(Some(CachedFleet::new(fleet)), runs)
 }

@@ -10,19 +10,21 @@ use brood_es::{Direction, Objective, Profile};
 use brood_proto::{Error, WorkerStatus};
 use serde::Serialize;
 
-use super::ProfileOf;
 use super::curves::{self, Curves, LineParser, Points, Window};
 use super::tail::Tail;
 use super::timeline::Timeline;
 use super::tuning::{Series, TuningMetrics, TuningOverview};
+use super::{Describe, RunDescription};
 
 /// An unfinished run that has given no sign of life for this long is taken for stopped.
 const STALE_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) struct WatchedRun {
-    name: String,
+    /// Names it in routes, and gives it its colour.
+    pub number: usize,
+    pub name: String,
     dir: PathBuf,
-    profile_of: ProfileOf,
+    describe: Describe,
     curves: Tail<Curves>,
     timeline: Tail<Timeline>,
     /// Of a run with rollouts.
@@ -32,9 +34,14 @@ pub(super) struct WatchedRun {
 /// Where a run stands.
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Overview {
+    number: usize,
+    /// Differs for another run, even one with the same number, folder or server address.
+    id: String,
     name: String,
-    /// waiting, training, stopped or finished.
-    phase: &'static str,
+    /// waiting, training, stopped, finished or unreadable.
+    pub phase: &'static str,
+    /// As [`RunDescription::scored_on`].
+    scored_on: Option<String>,
     /// As text, since JavaScript's numbers would round a seed.
     settings: Vec<(&'static str, String)>,
     step: u64,
@@ -67,16 +74,19 @@ struct ObjectiveLabel {
 }
 
 impl WatchedRun {
-    pub fn new(name: String, dir: &Path, profile_of: ProfileOf) -> Self {
+    pub fn new(number: usize, name: String, dir: &Path, describe: Describe) -> Self {
         let curves = Tail::new(dir.join(METRICS_FILE), Curves::new(LineParser::default()));
         let timeline = Tail::new(dir.join(EVENTS_FILE), Timeline::default());
-        Self { name, dir: dir.to_owned(), profile_of, curves, timeline, tuning: None }
+        Self { number, name, dir: dir.to_owned(), describe, curves, timeline, tuning: None }
     }
 
     /// Reads what is new until `deadline`. A folder that cannot be read is shown with its problem, beside the others.
     pub fn overview(&mut self, deadline: Instant) -> Overview {
-        self.read_overview(deadline)
-            .unwrap_or_else(|error| Overview { problem: Some(error.to_string()), ..self.waiting() })
+        self.read_overview(deadline).unwrap_or_else(|error| Overview {
+            phase: "unreadable",
+            problem: Some(error.to_string()),
+            ..self.waiting()
+        })
     }
 
     pub fn points(&self, window: Window) -> Result<Points, Error> {
@@ -97,12 +107,23 @@ impl WatchedRun {
     }
 
     fn waiting(&self) -> Overview {
-        Overview { name: self.name.clone(), phase: "waiting", read: 1.0, ..Overview::default() }
+        let id = format!("{}-{}", self.number, self.timeline.lines.began.unwrap_or_default());
+        Overview {
+            number: self.number,
+            id,
+            name: self.name.clone(),
+            phase: "waiting",
+            read: 1.0,
+            ..Overview::default()
+        }
     }
 
     fn read_overview(&mut self, deadline: Instant) -> Result<Overview, Error> {
         let manifest = Manifest::read(&self.dir)?;
-        let profile = manifest.as_ref().map(self.profile_of).transpose()?;
+        let (profile, scored_on) = match manifest.as_ref().map(self.describe).transpose()? {
+            Some(RunDescription { profile, scored_on }) => (Some(profile), scored_on),
+            None => (None, None),
+        };
         let mut read = self.timeline.catch_up(deadline)?;
         // Only the run's task knows the keys of its metrics, and another run may have taken the folder since.
         let parser = profile.as_ref().map(|profile| LineParser::new(&profile.objective)).unwrap_or_default();
@@ -117,12 +138,15 @@ impl WatchedRun {
         if profile.is_some() {
             read = read.min(self.curves.catch_up(deadline)?);
         }
+        let waiting = self.waiting();
         let files = Overview {
+            id: format!("{}-{:x}", waiting.id, manifest.map_or(0, |manifest| manifest.id)),
+            scored_on,
             read,
             curves_revision: self.curves.revision(),
             timeline_revision: self.timeline.revision(),
             problem: self.damage(),
-            ..self.waiting()
+            ..waiting
         };
         match profile {
             Some(profile) => self.add_progress(files, profile),

@@ -16,6 +16,9 @@ pub(super) struct Timeline {
     pub events: VecDeque<LoggedEvent>,
     /// By rising step. The first and the newest are always there.
     samples: Vec<LoggedEvent>,
+    /// When the first event was. It tells a run from an earlier one with the same settings and folder.
+    #[serde(skip)]
+    pub began: Option<f64>,
     /// Of training workers, as are the losses.
     #[serde(skip)]
     pub joins: u64,
@@ -26,6 +29,7 @@ pub(super) struct Timeline {
 impl LineSink for Timeline {
     fn add(&mut self, line: &[u8], _: u64) -> bool {
         let Ok(logged) = serde_json::from_slice::<LoggedEvent>(line) else { return false };
+        self.began.get_or_insert(logged.time);
         self.joins += u64::from(matches!(logged.kind, EventKind::Joined { role: Role::Train, .. }));
         self.losses += u64::from(matches!(logged.kind, EventKind::Left { role: Role::Train, .. }));
         if let EventKind::Sample { .. } = logged.kind {

@@ -4,10 +4,13 @@ import json
 import re
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from playwright.sync_api import Locator, Page, Route, expect, sync_playwright
 
 TIMEOUT_MS = 120_000
+CUT_OFF = "The answer was cut off, because the connection to the server was lost."
 MARKUP = "<img src=x onerror=alert(1)>"
 # Whether a chart appears whose logarithmic axis starts at each of these times. A run's own start differs every time.
 DRAW_LOGARITHMIC = """async (starts) => {
@@ -58,6 +61,7 @@ def prompt_live(page: Page) -> None:
     page.get_by_role("button", name="Generate").click()
     expect(page.locator("#ask-facts")).to_have_text(re.compile(r"at step [\d,]+; 12 tokens"))
     expect(page.locator("#answer .given")).to_have_text(MARKUP)
+    expect(page.locator("#answer .ending")).to_have_text("Cut at the limit of tokens")
 
     # An answer that never ends by itself.
     page.locator("#max-tokens").evaluate("box => box.removeAttribute('max')")
@@ -65,6 +69,7 @@ def prompt_live(page: Page) -> None:
     page.get_by_role("button", name="Generate").click()
     expect(page.locator("#answer .text")).to_have_text(re.compile(r".{40}", re.DOTALL))
     page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#answer .ending")).to_have_text("Stopped")
     expect(page.get_by_role("button", name="Generate")).to_be_visible()
     expect(page.locator("#answer .error")).to_have_count(0)
 
@@ -89,7 +94,7 @@ def chat_with_mock(page: Page) -> None:
     page.route("**/v1/chat/completions", lambda route: route.fulfill(status=429, json={"error": {"message": "busy"}}))
     page.locator("#prompt").fill("refused")
     page.keyboard.press("Control+Enter")
-    expect(page.locator("#answer .error")).to_have_text(["<i>gone", "the answer was cut off", "busy"])
+    expect(page.locator("#answer .error")).to_have_text(["<i>gone.", CUT_OFF, "Busy."])
     expect(page.locator("#prompt")).to_have_value("refused")
     assert [message["content"] for message in asked[1]] == ["turn 0", MARKUP, "turn 1"], asked
 
@@ -178,7 +183,9 @@ def tuned(page: Page, base: str, reward: str, divergence: str) -> None:
     expect(page.locator("#sample .given").first).to_contain_text("Count to")
 
 
-def main(scene: str, url: str, *facts: str) -> None:
+@contextmanager
+def page_at(url: str) -> Iterator[Page]:
+    """The page, which must meet no fault and end up fit for a phone."""
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), timeout=TIMEOUT_MS)
@@ -192,7 +199,7 @@ def main(scene: str, url: str, *facts: str) -> None:
         page.on("console", lambda it: it.type != "error" or "Failed to load" in it.text or faults.append(it.text))
         try:
             assert "default-src 'none'" in page.goto(url).headers["content-security-policy"]
-            {"live": live, "overlaid": overlaid, "tuned": tuned}[scene](page, *facts)
+            yield page
             assert page.locator("main img, main script, td b").count() == 0
             page.set_viewport_size({"width": 360, "height": 800})
             for chart in ["#objective .uplot", "#speed .uplot"]:
@@ -202,4 +209,6 @@ def main(scene: str, url: str, *facts: str) -> None:
             assert not faults, faults
 
 
-main(*sys.argv[1:])
+if __name__ == "__main__":
+    with page_at(sys.argv[2]) as opened:
+        {"live": live, "overlaid": overlaid, "tuned": tuned}[sys.argv[1]](opened, *sys.argv[3:])

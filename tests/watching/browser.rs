@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::clients::{has_program, has_python_package, output_of};
-use crate::harness::{Sandbox, wait_until};
+use crate::harness::{BROOD, QUICK, Sandbox, wait_until};
 use crate::server::{ODD_NAME, Server, endless, start_worker, wait_for_steps};
 
 pub fn has_browser() -> bool {
@@ -55,4 +55,30 @@ fn finished_runs_are_overlaid() {
         &Server::start(&mut sandbox.command("dashboard runs")),
         &[&loss, &sandbox.weights_hash("runs/two")],
     );
+}
+
+/// `changes.py` starts and stops the processes itself, between the user's actions.
+fn play_changes(scene: &str) {
+    if !has_browser() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    crate::tiny::write(&sandbox.path("llama"), &crate::tiny::byte_level());
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/watching/changes.py");
+    output_of(sandbox.command_as("python3".as_ref(), "-B").args([script, scene, BROOD, QUICK]));
+}
+
+#[test]
+fn a_stop_a_kill_and_a_finish_are_shown_as_such_and_the_next_run_starts_afresh() {
+    play_changes("endings");
+}
+
+#[test]
+fn a_sweep_shows_what_differs_ranks_only_like_with_like_and_follows_its_folder() {
+    play_changes("sweep");
+}
+
+#[test]
+fn a_conversation_outlasts_double_clicks_and_its_workers_restart() {
+    play_changes("chat");
 }

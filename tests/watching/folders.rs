@@ -63,6 +63,24 @@ fn another_processs_run_is_followed_through_a_stop_and_a_resume() {
 }
 
 #[test]
+fn only_runs_with_the_same_held_out_text_are_scored_alike() {
+    let sandbox = Sandbox::new();
+    sandbox.write("one.txt", "one text");
+    sandbox.write("two.txt", "another");
+    for (name, flags) in [("a", ""), ("b", "--seed 2"), ("c", "--valid one.txt"), ("d", "--valid one.txt")] {
+        sandbox.train(&format!("runs/{name}"), &format!("--steps 1 {flags}"));
+    }
+    let server = Server::start(&mut sandbox.command("dashboard runs"));
+    let alike =
+        || column(&server.runs().into(), "scored_on").windows(2).map(|two| two[0] == two[1]).collect::<Vec<_>>();
+    assert_eq!(alike(), [true, false, true]);
+    // The held-out text may change at a resume.
+    fs::remove_file(sandbox.path("runs/d/summary.json")).unwrap();
+    sandbox.train("runs/d", "--steps 1 --valid two.txt");
+    assert_eq!(alike(), [true, false, false]);
+}
+
+#[test]
 fn what_is_no_run_is_refused() {
     let sandbox = Sandbox::new();
     sandbox.write("empty/notes.txt", "");

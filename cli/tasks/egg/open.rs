@@ -30,6 +30,8 @@ pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&De
     let (corpus, valid) = corpora(flags, reader, cache_dir)?;
     let options = RunOptions { workers, eval_every: flags.eval_every, keep_every: flags.keep_every };
     let mut inputs = Inputs::new(request, options, corpus, valid);
+    let others = if flags.text.data.len() > 1 { format!(" and {} more", flags.text.data.len() - 1) } else { "".into() };
+    inputs.data_name = Some(format!("{}{others}", flags.text.data[0].display()));
     let (train, held_out) = inputs.lengths();
     if let Some(settings) = new_settings {
         check_lengths(flags, train, held_out, settings.seq_len)?;

@@ -2,6 +2,7 @@
 
 use brood_coordinator::{Calibration, Manifest, Run, RunFolder, RunOptions, RunSpec, SavedState, Summary};
 use brood_corpus::{Corpus, Hash, ReaderVersion, Split, Watch};
+use brood_dashboard::RunDescription;
 use brood_egg::loss::score_window_count;
 use brood_egg::{Context, Origin, Prior, Request, Settings, State, TASK};
 use brood_es::JsonObject;
@@ -19,6 +20,12 @@ pub struct StoredRun {
     pub corpus_hash: Hash,
     /// Whether part of the corpus is held out of training.
     pub held_out: bool,
+    /// What the user called the corpus. The first release stored neither this nor the next.
+    #[serde(default)]
+    data_name: Option<String>,
+    /// Of the `--valid` text that it was last started with.
+    #[serde(default)]
+    valid_hash: Option<Hash>,
     /// The rules by which its files became the corpus.
     #[serde(default = "reader_of_the_first_release")]
     pub reader: ReaderVersion,
@@ -37,6 +44,22 @@ impl StoredRun {
         }
         manifest.details()
     }
+
+    pub fn describe(&self, manifest: &Manifest) -> RunDescription {
+        let mut profile = self.settings.profile();
+        let hash = format!("{:.8}", self.corpus_hash.to_string());
+        let data = self.data_name.as_ref().map_or(hash.clone(), |name| format!("{name} ({hash})"));
+        profile.shown_settings.push(("data", data));
+        if !self.held_out {
+            let valid = self.valid_hash.map_or("unknown".into(), |hash| format!("{:.8}", hash.to_string()));
+            profile.shown_settings.push(("valid", valid));
+        }
+        if let (Some(name), Some(digest)) = (&manifest.init_from, self.settings.origin) {
+            profile.shown_settings.push(("init-from", format!("{name} ({:08x})", digest >> 32)));
+        }
+        let split = self.held_out.then(|| format!("held out of {}", self.corpus_hash));
+        RunDescription { profile, scored_on: split.or(self.valid_hash.map(|hash| hash.to_string())) }
+    }
 }
 
 /// All that a run is resolved from, but the fleet's speed.
@@ -44,6 +67,8 @@ pub struct Inputs {
     request: Request,
     options: RunOptions,
     corpus: Corpus,
+    /// What the user called it.
+    pub data_name: Option<String>,
     /// Without it, held-out text is split from the corpus.
     valid: Option<Corpus>,
     /// The model to start from, as the user named it.
@@ -59,7 +84,7 @@ fn usage(error: impl ToString) -> Error {
 impl Inputs {
     /// For a run that starts from random weights.
     pub fn new(request: Request, options: RunOptions, corpus: Corpus, valid: Option<Corpus>) -> Self {
-        Self { request, options, corpus, valid, init_from: None, first: None }
+        Self { request, options, corpus, data_name: None, valid, init_from: None, first: None }
     }
 
     /// Starts from the model that the user named `source`. A run that has started under that name needs no `state`.
@@ -93,7 +118,7 @@ impl Inputs {
 
     /// The run in `folder`, if it is the one that was asked for.
     pub fn resume(self, folder: RunFolder, manifest: Manifest) -> Result<Run, Error> {
-        let stored = StoredRun::read(&manifest)?;
+        let mut stored = StoredRun::read(&manifest)?;
         let changes = self.changes(&manifest, &stored)?;
         if !changes.is_empty() {
             let dir = folder.dir().display();
@@ -108,7 +133,13 @@ impl Inputs {
             let model = saved::final_model(&dir, summary);
             model.inspect_err(|fault| log::warning(&format!("{fault}; rebuilding it from the run's snapshot"))).is_ok()
         };
-        Run::resume(folder, self.spec(manifest, &stored.settings)?, self.options, has_its_model)
+        let mut run = Run::resume(folder, self.spec(manifest.clone(), &stored.settings)?, self.options, has_its_model)?;
+        let valid_hash = self.valid.as_ref().map(Corpus::hash);
+        if stored.valid_hash != valid_hash {
+            stored.valid_hash = valid_hash;
+            run.amend(Manifest::new(manifest.id, TASK, manifest.init_from, &stored), None);
+        }
+        Ok(run)
     }
 
     /// With a budget in minutes and no speed yet, this gives the throwaway run that measures one.
@@ -124,6 +155,8 @@ impl Inputs {
             request: self.request.clone(),
             corpus_hash: self.corpus.hash(),
             held_out: self.valid.is_none(),
+            data_name: self.data_name.clone(),
+            valid_hash: self.valid.as_ref().map(Corpus::hash),
             reader: ReaderVersion::LATEST,
         };
         let calibrates = self.request.minutes.is_some() && tokens_per_second.is_none();

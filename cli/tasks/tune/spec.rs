@@ -4,6 +4,7 @@ use std::path::Path;
 
 use brood_coordinator::{Calibration, Manifest, Measured, Run, RunFolder, RunOptions, RunSpec};
 use brood_corpus::{Corpus, Hash};
+use brood_dashboard::RunDescription;
 use brood_es::JsonObject;
 use brood_models::tune::Base;
 use brood_proto::Error;
@@ -49,6 +50,17 @@ impl StoredRun {
         let stored: Self = manifest.details()?;
         stored.settings.check().map_err(|error| usage(format!("{}: {error}", manifest.path().display())))?;
         Ok(stored)
+    }
+
+    pub fn describe(&self) -> RunDescription {
+        let mut profile = self.settings.profile();
+        profile.shown_settings.push(("data", format!("{:.8}", self.data_hash)));
+        profile.shown_settings.extend(self.valid_hash.map(|hash| ("valid", format!("{hash:.8}"))));
+        // A reward means the same only on the same prompts, from the same functions, for answers of the same length.
+        let Setup { generation, rewards, policy, .. } = &self.settings.setup;
+        let prompts = (self.valid_hash.unwrap_or(self.data_hash), self.settings.held_out);
+        let scored_on = id_of(&(prompts, rewards, &policy.reward_weights, generation.max_tokens));
+        RunDescription { profile, scored_on: scored_on.ok().map(|id| id.to_string()) }
     }
 
     fn manifest(&self, id: u64) -> Manifest {

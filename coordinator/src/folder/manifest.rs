@@ -52,7 +52,12 @@ fn task_of_unnamed_runs() -> String {
 }
 
 fn damaged(path: &Path) -> impl Fn(serde_json::Error) -> Error {
-    move |error| Error::Usage(format!("{}: {error}; restore it, or choose a new --out", path.display()))
+    move |error| {
+        Error::Usage(format!(
+            "{} is damaged ({error}); restore it, or start the run anew in another folder",
+            path.display()
+        ))
+    }
 }
 
 impl Manifest {
