@@ -1,5 +1,6 @@
 //! One sequence's block table, and snapshots of it for other sequences to start from.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::pool::Block;
@@ -32,6 +33,8 @@ pub(crate) struct SequenceKv {
     pub(crate) table: Vec<u64>,
     blocks: Vec<Option<Arc<Block>>>,
     unfilled: Vec<Unfilled>,
+    /// Its tokens up to this position go to blocks that it alone holds. It spares most tokens a look at those.
+    reserved_end: Cell<usize>,
 }
 
 /// The KV cache and the states of a sequence as they once stood. It holds their blocks, and costs nothing more.
@@ -70,10 +73,11 @@ impl SequenceKv {
         assert!(tokens == prefix.tokens || (tokens < prefix.tokens && prefix.can_shorten));
         let blocks = blocks_for(layout, &prefix.blocks, tokens);
         let table = blocks.iter().map(|block| block.as_ref().map_or(0, |block| block.address)).collect();
-        Self { position: tokens, table, blocks, unfilled: Vec::new() }
+        Self { position: tokens, table, blocks, ..Self::default() }
     }
 
     pub(crate) fn prefix(&self, layout: &KvLayout, weights_version: u64) -> Prefix {
+        self.reserved_end.set(0);
         let mut blocks = blocks_for(layout, &self.blocks, self.position);
         for Unfilled { entry, from } in &self.unfilled {
             if let Some(block) = blocks.get_mut(*entry) {
@@ -86,9 +90,13 @@ impl SequenceKv {
     /// Makes the blocks that the next `tokens` are written to its own, and tells whether the pool had enough. If not,
     /// it keeps those that it got.
     pub(crate) fn reserve(&mut self, layout: &KvLayout, pool: &KvPool, tokens: usize, limit: Limit) -> Result<bool> {
+        let end = self.position.saturating_add(tokens);
+        if end <= self.reserved_end.get() {
+            return Ok(true);
+        }
         let groups = layout.groups.len();
         for (index, group) in layout.groups.iter().enumerate() {
-            for block in layout.written_blocks(group, self.position..self.position.saturating_add(tokens)) {
+            for block in layout.written_blocks(group, self.position..end) {
                 let entry = block * groups + index;
                 if matches!(self.blocks.get(entry), Some(Some(held)) if Arc::strong_count(held) == 1) {
                     continue;
@@ -104,6 +112,10 @@ impl SequenceKv {
                 }
             }
         }
+        // The rest of the last block comes with it, unless a ring wraps before that ends.
+        let block_end = end.checked_next_multiple_of(layout.block_tokens).unwrap_or(end);
+        let has_whole_block = tokens > 0 && layout.holds_every_prefix(block_end);
+        self.reserved_end.set(if has_whole_block { block_end } else { end });
         Ok(true)
     }
 
