@@ -1,5 +1,6 @@
 // The residual add and the norms before a GEMM of many rows.
 #include "add_norm.cuh"
+#include "noise.cuh"
 
 // A block has one row.
 template <bool IS_SPLIT_K>
@@ -16,4 +17,26 @@ SHARING_KERNEL(THREADS, BLOCKS) add_norm_rows(AddNorm add_norm, OutputRows opera
 
 SHARING_KERNEL(THREADS, BLOCKS) add_norm_split_k(AddNorm add_norm, OutputRows operand) {
     add_norm_one_row<true>(add_norm, operand);
+}
+
+// In tuning it also gives each row's projection, as `project_noise.cu` does for other operands.
+SHARING_KERNEL(THREADS, BLOCKS)
+add_norm_project(AddNorm add_norm, OutputRows operand, float* projections, Pass pass, u64 b_key) {
+    __shared__ float warp_sums[THREADS / 32];
+    pdl_launch_dependents();
+    const AddNormRow add_norm_row(add_norm);
+    const RowNoise noise = pass.noise[blockIdx.x];
+    pdl_wait();
+    float sum = 0;
+    add_norm_row.run<false>(blockIdx.x, operand, true, [&](u32 column, float4 vector) {
+        const u64 b = split_mix(noise.stream + b_key, column / 8);
+        sum = add_projection(sum, u32(b >> (column % 8 * 8)), vector);
+    });
+    sum = warp_sum(sum);
+    if (lane() == 0) warp_sums[warp()] = sum;
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+#pragma unroll
+    for (u32 i = 1; i < THREADS / 32; ++i) sum += warp_sums[i];
+    projections[blockIdx.x] = noise.amplitude * sum;
 }

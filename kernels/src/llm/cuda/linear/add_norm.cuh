@@ -17,6 +17,10 @@ struct AddNorm {
     u32 k_splits, rows;  // under split-K, x is the sum of `k_splits` sets of so many rows
 };
 
+struct IgnoreVectors {
+    DEVICE void operator()(u32, float4) const {}
+};
+
 // Holds a row in registers, VECTORS vectors to a thread, so that all its loads are in flight at once. A row with a norm
 // or a residual must fit, and have a multiple of 4 numbers.
 class AddNormRow {
@@ -74,12 +78,14 @@ public:
     }
 
     // Makes row `index` of the operand, and of `new_residual` if this block `writes_residual`. Once for each block.
-    template <bool IS_SPLIT_K>
-    DEVICE void run(u32 index, const OutputRows& operand, bool writes_residual) const {
+    // It shows `on_vector` each of the thread's vectors of the operand, after its column.
+    template <bool IS_SPLIT_K, class OnVector = IgnoreVectors>
+    DEVICE void run(u32 index, const OutputRows& operand, bool writes_residual, OnVector on_vector = {}) const {
+        const auto put = [&](u32 at, float4 vector) { operand.put(index, at, vector), on_vector(at, vector); };
         const u32 from = add_norm.logits_rows ? add_norm.logits_rows[index].row : index, width = add_norm.x.width;
         if (!add_norm.residual && !add_norm.output_norm.gain) {
 #pragma unroll 2
-            for (u32 at = column(0); at < width; at += 4 * THREADS) operand.put(index, at, add_norm.x.vector(from, at));
+            for (u32 at = column(0); at < width; at += 4 * THREADS) put(at, add_norm.x.vector(from, at));
             return;
         }
         float4 row[VECTORS], residual[VECTORS];
@@ -100,6 +106,6 @@ public:
         }
         normalise<1>(row, add_norm.output_norm, output_gain);
 #pragma unroll
-        for (int i = 0; i < VECTORS; ++i) operand.put(index, column(i), row[i]);
+        for (int i = 0; i < VECTORS; ++i) put(column(i), row[i]);
     }
 };

@@ -26,15 +26,27 @@ DEVICE void multiply_fragment(Accumulators& sums, u32 stage_at, u32 fragment) {
 // The stages are free by now, and each warp takes a part of them for its noise.
 DEVICE void perturb(const Gemm& gemm, Accumulators& sums, const BlockTile& block) {
     constexpr u32 ROUNDS = 8 * WARP_EIGHTS / ROUND_ROWS;
-    const u32 first_row = block.first_row + warp_m() * WARP_EIGHTS * 8, at = warp() * ROUNDS * ROUND_BYTES;
+    const Perturbation& perturbation = gemm.perturbation;
+    const u32 rounds_at = warp() * ROUNDS * (ROUND_BYTES + 4 * ROUND_ROWS);
+    const u32 projections_at = rounds_at + ROUNDS * ROUND_BYTES;
+    u64 streams[ROUNDS];
+#pragma unroll
+    for (u32 round = 0; round < ROUNDS; ++round) {
+        const u32 own_row = round * ROUND_ROWS + lane();
+        const u32 row = min(block.first_row + warp_m() * WARP_EIGHTS * 8 + own_row, gemm.rows - 1);
+        streams[round] = perturbation.rows[row].stream;
+        shared_pointer<float>(projections_at)[own_row] = load_activation(perturbation.projections + row);
+    }
 #pragma unroll
     for (u32 own = 0; own < WARP_TILES; ++own) {
         const u32 tile = min(block.first_tile + warp_n() * WARP_TILES + own, gemm.weights.tiles - 1);
+        const NoiseGroup* groups = perturbation.groups + 2 * tile;
 #pragma unroll
         for (u32 round = 0; round < ROUNDS; ++round)
-            write_noise_round(gemm.perturbation, tile, first_row + round * ROUND_ROWS, gemm.rows,
-                              at + round * ROUND_BYTES);
-        add_perturbation(sums[own], gemm.perturbation, gemm.weights, tile, first_row, at);
+            write_noise_round(streams[round], groups[0].key, groups[1].key, rounds_at + round * ROUND_BYTES);
+        __syncwarp();
+        OutputNoise(perturbation, gemm.weights, tile).add_to(sums[own], rounds_at, projections_at);
+        __syncwarp();
     }
     __syncthreads();
 }

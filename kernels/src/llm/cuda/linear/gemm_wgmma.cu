@@ -2,7 +2,8 @@
 //
 // A block takes tiles of BLOCK_M rows by BLOCK_N outputs in turn. Its producer warp keeps STAGES stages filled by TMA,
 // and runs on into the next tile during an epilogue. Each consumer warp has 16 outputs: their weights go through its
-// registers as `wgmma`'s A operand, where int8 is widened, and all the rows are the B operand, in shared memory.
+// registers as `wgmma`'s A operand, where int8 is widened, and all the rows are the B operand, in shared memory. In
+// tuning, the producer's three neighbours hash each tile's noise while the consumers multiply.
 //
 // K is never split, so an output's bits depend neither on the other rows nor on the size of the tile.
 #include "epilogue.cuh"
@@ -13,9 +14,10 @@ constexpr u32 STAGE_K_STEPS = 4;
 constexpr u32 TILE_BYTES = STAGE_K_STEPS / FRAGMENT_K_STEPS * FRAGMENT_BYTES;
 constexpr u32 EIGHT_BYTES = 8 * STAGE_K_STEPS * K_STEP_BYTES;
 constexpr u32 ROWS_AT = CONSUMER_WARPS * TILE_BYTES, STAGE_BYTES = ROWS_AT + EIGHTS * EIGHT_BYTES;
-// After the stages lie each consumer warp's noise, and then the mbarriers.
-constexpr u32 ROUNDS = BLOCK_M / ROUND_ROWS;
-constexpr u32 NOISE_AT = STAGES * STAGE_BYTES, BARRIERS_AT = NOISE_AT + CONSUMER_WARPS * ROUNDS * ROUND_BYTES;
+// After the stages lie the rounds of noise for each consumer warp, the rows' projections, and then the mbarriers.
+constexpr u32 ROUNDS = BLOCK_M / ROUND_ROWS, NOISE_WARPS = 3;
+constexpr u32 NOISE_AT = STAGES * STAGE_BYTES, PROJECTIONS_AT = NOISE_AT + CONSUMER_WARPS * ROUNDS * ROUND_BYTES;
+constexpr u32 BARRIERS_AT = PROJECTIONS_AT + BLOCK_M * sizeof(float);
 // Tiles are taken down a band of this many rows before the next outputs, so that the band stays in L2.
 constexpr u32 BAND_ROWS = 2048;
 static_assert(OPERAND != F32 && CONSUMER_WARPS % 4 == 0 && UNIT_FRAGMENTS % STAGE_K_STEPS == 0);
@@ -35,6 +37,11 @@ struct Stage {
         if (++index == STAGES) index = 0, phase ^= 1;
     }
 };
+
+// The noise has a pair of mbarriers after those of the stages, with one phase for each tile. Every thread arrives.
+DEVICE u32 noise_full() { return Stage{STAGES}.full(); }
+DEVICE u32 noise_empty() { return Stage{STAGES}.empty(); }
+DEVICE u32 rounds_at(u32 consumer) { return NOISE_AT + consumer * ROUNDS * ROUND_BYTES; }
 
 struct BlockTile {
     u32 first_row, first_tile;
@@ -75,6 +82,34 @@ DEVICE void produce(const Gemm& gemm, const TensorMap& weights, const TensorMap&
             tma_load_2d(shared_base() + stage.at() + ROWS_AT, rows, k * (EIGHT_BYTES / 8), tile.first_row / 8,
                         EIGHTS * EIGHT_BYTES, stage.full(), lane() == 0);
         }
+    }
+}
+
+// The noise warps share out the consumers. Lane l holds the key of the block's group l.
+DEVICE void produce_noise(const Gemm& gemm, u32 noise_warp) {
+    const Perturbation& perturbation = gemm.perturbation;
+    pdl_wait();
+    for (u32 index = blockIdx.x, phase = 0; index < BlockTile::count(gemm); index += gridDim.x, phase ^= 1) {
+        const BlockTile block(gemm, index);
+        const auto own_row = [&](u32 round) {
+            return min(block.first_row + round * ROUND_ROWS + lane(), gemm.rows - 1);
+        };
+        const u64 key = perturbation.groups[min(2 * block.first_tile + lane(), 2 * gemm.weights.tiles - 1)].key;
+        u64 next_stream = perturbation.rows[own_row(0)].stream;
+        mbarrier_wait(noise_empty(), phase ^ 1);
+#pragma unroll 1
+        for (u32 round = 0; round < ROUNDS; ++round) {
+            const u64 stream = next_stream;
+            next_stream = perturbation.rows[own_row(round + 1)].stream;
+            const float projection = load_activation(perturbation.projections + own_row(round));
+#pragma unroll 1
+            for (u32 consumer = (noise_warp + round) % NOISE_WARPS; consumer < CONSUMER_WARPS; consumer += NOISE_WARPS)
+                write_noise_round(stream, __shfl_sync(ALL_LANES, key, 2 * consumer),
+                                  __shfl_sync(ALL_LANES, key, 2 * consumer + 1),
+                                  rounds_at(consumer) + round * ROUND_BYTES);
+            if (noise_warp == 0) shared_pointer<float>(PROJECTIONS_AT)[round * ROUND_ROWS + lane()] = projection;
+        }
+        mbarrier_arrive(noise_full(), true);
     }
 }
 
@@ -122,8 +157,7 @@ struct OutputPair {
 };
 
 // Rows of f32. One store of a warp fills a sector in each of four rows.
-DEVICE void store_plain(const Gemm& gemm, const Accumulators& sums, u32 tile, u32 first_row) {
-    const OutputPair outputs(gemm, tile);
+DEVICE void store_plain(const Gemm& gemm, const Accumulators& sums, OutputPair outputs, u32 tile, u32 first_row) {
     const u32 column = tile * TILE_OUTPUTS + lane_row(), own_row = first_row + 2 * lane_word();
     // How many of the rows from `own_row` on to store, for each of the two outputs.
     const int rows[2] = {column < gemm.out.width ? int(gemm.rows - own_row) : 0,
@@ -142,8 +176,7 @@ DEVICE void store_plain(const Gemm& gemm, const Accumulators& sums, u32 tile, u3
 
 // SiLU or GELU of the gate, times the other output, as the next GEMM's operand. A warp's 8 results for an eight of rows
 // are one core matrix, once they are transposed.
-DEVICE void store_gated(const Gemm& gemm, const Accumulators& sums, u32 tile, u32 first_row) {
-    const OutputPair outputs(gemm, tile);
+DEVICE void store_gated(const Gemm& gemm, const Accumulators& sums, OutputPair outputs, u32 tile, u32 first_row) {
     const bool is_gelu = gemm.activation.function == GELU_TANH, is_padding = 8 * tile + lane_row() >= gemm.out.width;
     // Both are x · sigmoid(x · (linear + cubic · x²)). These are in powers of two, and negated.
     const float linear = -LOG2_E * (is_gelu ? ROOT_8_OVER_PI : 1), cubic = is_gelu ? linear * GELU_CUBIC : 0;
@@ -162,44 +195,42 @@ DEVICE void store_gated(const Gemm& gemm, const Accumulators& sums, u32 tile, u3
 }
 
 DEVICE void consume(const Gemm& gemm) {
-    const u32 noise_at = NOISE_AT + warp() * ROUNDS * ROUND_BYTES;
     pdl_wait();
     Stage stage;
-    for (u32 index = blockIdx.x; index < BlockTile::count(gemm); index += gridDim.x) {
+    for (u32 index = blockIdx.x, phase = 0; index < BlockTile::count(gemm); index += gridDim.x, phase ^= 1) {
         const BlockTile block(gemm, index);
-        const u32 tile = block.first_tile + warp();
-        const bool has_tile = tile < gemm.weights.tiles;
-        const u32 rounds = has_tile && gemm.perturbation.groups ? ROUNDS : 0;
-        const auto write_noise = [&](u32 round) {
-            write_noise_round(gemm.perturbation, tile, block.first_row + round * ROUND_ROWS, gemm.rows,
-                              noise_at + round * ROUND_BYTES);
-        };
+        // The epilogue's constants are read now, so that it does not wait for them.
+        const u32 tile = block.first_tile + warp(), real_tile = min(tile, gemm.weights.tiles - 1);
+        const OutputPair outputs(gemm, real_tile);
+        const OutputNoise noise(gemm.perturbation, gemm.weights, real_tile);
 
         Accumulators sums = {};
         Fragments even, odd;
         u32 k = 0, in_use = 0;
-        // A round of noise is hashed while the tensor cores work. Then the stage before this one is free.
+        // Once a stage has started, the one before it is free.
         const auto multiply = [&](Fragments& fragments) {
             start_stage(sums, fragments, stage);
             wgmma_wait<1>();
             mbarrier_arrive(in_use, k > 0 && lane() == 0);
             in_use = stage.empty();
             stage.advance();
-            if (k < rounds) write_noise(k);
             return ++k < stages_in_k(gemm);
         };
         fence_accumulators(sums);
         while (multiply(even) && multiply(odd)) {
         }
-        for (; k < rounds; ++k) write_noise(k);
         wgmma_wait<0>();
         fence_accumulators(sums);
         mbarrier_arrive(in_use, lane() == 0);
 
-        if (!has_tile) continue;
-        if (rounds > 0) add_perturbation(sums, gemm.perturbation, gemm.weights, tile, block.first_row, noise_at);
-        if (gemm.is_gated) store_gated(gemm, sums, tile, block.first_row);
-        else store_plain(gemm, sums, tile, block.first_row);
+        if (gemm.perturbation.groups) {
+            mbarrier_wait(noise_full(), phase);
+            noise.add_to(sums, rounds_at(warp()), PROJECTIONS_AT);
+            mbarrier_arrive(noise_empty(), true);
+        }
+        if (tile != real_tile) continue;
+        if (gemm.is_gated) store_gated(gemm, sums, outputs, tile, block.first_row);
+        else store_plain(gemm, sums, outputs, tile, block.first_row);
     }
 }
 
@@ -210,12 +241,16 @@ gemm_wgmma(Gemm gemm, const __grid_constant__ TensorMap weights, const __grid_co
         const Stage stage = {threadIdx.x};
         mbarrier_init(stage.full(), 2);
         mbarrier_init(stage.empty(), CONSUMER_WARPS);
+    } else if (threadIdx.x == STAGES) {
+        mbarrier_init(noise_full(), 32 * NOISE_WARPS);
+        mbarrier_init(noise_empty(), 32 * CONSUMER_WARPS);
     }
     __syncthreads();
     // The producer's warpgroup gives most of its registers to the consumers.
     if (u32(warp()) >= CONSUMER_WARPS) {
         release_registers<CONSUMER_WARPS == 8 ? 40 : 32>();
         if (warp() == CONSUMER_WARPS) produce(gemm, weights, rows);
+        else if (gemm.perturbation.groups) produce_noise(gemm, warp() - CONSUMER_WARPS - 1);
     } else {
         claim_registers<CONSUMER_WARPS == 8 ? 232 : 160>();
         consume(gemm);

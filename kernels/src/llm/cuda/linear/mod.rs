@@ -47,7 +47,7 @@ struct Gemm {
 }
 
 /// `AddNorm` in `add_norm.cuh`.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct AddNormArgument {
     x: InputRows,
@@ -80,6 +80,8 @@ pub(super) struct AddNormKernels {
     large_batch: AddNormKernel,
     /// A row has a whole block, which ends soonest. The second also adds up the partial sums of split-K.
     small_batch: Option<[AddNormKernel; 2]>,
+    /// As `large_batch`, and then the projections, the pass, and the key of `b`.
+    projecting: Kernel<(AddNormArgument, OutputRows, Ptr<f32>, PassTables, u64)>,
 }
 
 impl AddNormKernels {
@@ -87,11 +89,12 @@ impl AddNormKernels {
         let threads = needs.norm_width.div_ceil(4 * 5).next_multiple_of(32).clamp(32, THREADS);
         let module = build.module(source!("add_norm.cu"), &add_norm_constants(needs.norm_width, threads));
         let large_batch = module.kernel("add_norm_rows", threads, 0);
+        let projecting = module.kernel("add_norm_project", threads, 0);
         let small_batch = (!needs.is_batch_invariant).then(|| {
             let module = build.module(source!("add_norm.cu"), &add_norm_constants(needs.norm_width, THREADS));
             ["add_norm_rows", "add_norm_split_k"].map(|name| module.kernel(name, THREADS, 0))
         });
-        Self { large_batch, small_batch }
+        Self { large_batch, small_batch, projecting }
     }
 
     fn choose(&self, rows: usize, k_splits: usize) -> &AddNormKernel {
@@ -160,11 +163,18 @@ impl Launcher<'_> {
             unsafe { launch!(self, kernel, grid, gemm, add_norm.unwrap_or_default(), max_tiles, stages) }?;
             return Ok(1);
         }
-        if let Some(add_norm) = add_norm {
-            // SAFETY: see `Launcher`.
-            unsafe { launch!(self, self.kernels.add_norm.choose(rows, input_splits), [rows, 1], add_norm, operand) }?;
+        match (&weights.noise, add_norm) {
+            (Some((groups, b_key)), _) if self.shape.has_noise => {
+                let projections = self.project_noise(add_norm, operand, *b_key)?;
+                gemm.perturbation = Perturbation { groups: Ptr::to(groups), rows: self.tables.noise, projections };
+            }
+            (_, Some(add_norm)) => {
+                let kernel = self.kernels.add_norm.choose(rows, input_splits);
+                // SAFETY: see `Launcher`.
+                unsafe { launch!(self, kernel, [rows, 1], add_norm, operand) }?;
+            }
+            (_, None) => {}
         }
-        gemm.perturbation = self.project_noise(weights, operand)?;
 
         let fills_gpu = rows > 64 && self.is_most_of_gpu(WgmmaKernels::most_tiles(rows, packed));
         if !kernels.small.is_empty() && rows < LARGE_BATCH && !fills_gpu {
@@ -214,19 +224,19 @@ impl Launcher<'_> {
         Ok(k_splits)
     }
 
-    /// Works out `b·x` for each row, if the matrix is tuned and any row has noise.
-    fn project_noise(&self, weights: &LinearWeights, operand: OutputRows) -> Result<Perturbation> {
-        let (Some((groups, b_key)), Some(kernel), true) =
-            (&weights.noise, &self.kernels.project_noise, self.shape.has_noise)
-        else {
-            return Ok(Perturbation::default());
-        };
-        let (rows, projections) = (self.shape.rows, self.scratch(0));
-        // SAFETY: see `Launcher`. The scratch has a number for each row.
-        unsafe {
-            launch!(self, kernel.0, [rows.div_ceil(8), 1], projections, operand, self.tables, rows as u32, *b_key)
-        }?;
-        Ok(Perturbation { groups: Ptr::to(groups), rows: self.tables.noise, projections })
+    /// Works out `b·x` for each row of a tuned matrix's operand, while making that if it has an add-and-norm.
+    fn project_noise(&self, add_norm: Option<AddNormArgument>, operand: OutputRows, b_key: u64) -> Result<Ptr<f32>> {
+        let (rows, projections, tables) = (self.shape.rows, self.scratch(0), self.tables);
+        if let Some(add_norm) = add_norm {
+            let kernel = &self.kernels.add_norm.projecting;
+            // SAFETY: see `Launcher`. The scratch has a number for each row.
+            unsafe { launch!(self, kernel, [rows, 1], add_norm, operand, projections, tables, b_key) }?;
+        } else {
+            let ProjectNoiseKernel(kernel) = self.kernels.project_noise.as_ref().expect("a tuned model has it");
+            // SAFETY: as above.
+            unsafe { launch!(self, kernel, [rows.div_ceil(8), 1], projections, operand, tables, rows as u32, b_key) }?;
+        }
+        Ok(projections)
     }
 
     fn add_norm_argument(&self, add_norm: AddNorm, k_splits: usize) -> AddNormArgument {

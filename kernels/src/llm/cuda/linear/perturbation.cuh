@@ -1,6 +1,6 @@
 // Adds each row's rank-1 perturbation, `rms · a · (amplitude · b·x)`, to a GEMM's accumulators.
 //
-// No table of `a` is ever in global memory. A warp makes what its tile of 16 outputs needs in *rounds* of 32 rows: each
+// No table of `a` is ever in global memory. A warp makes what a tile of 16 outputs needs in *rounds* of 32 rows: each
 // lane hashes one row's 16 values into shared memory, and `ldmatrix` transposes them into the accumulators' layout.
 #pragma once
 #include "noise.cuh"
@@ -16,17 +16,15 @@ struct NoiseGroup {
 struct Perturbation {
     const NoiseGroup* groups;  // [outputs / 8], or null if this GEMM has no noise
     const RowNoise* rows;
-    const float* projections;  // [rows, to a multiple of 256]: amplitude · b·x
+    const float* projections;  // [rows]: amplitude · b·x
 };
 
 constexpr u32 ROUND_ROWS = 32, ROUND_BYTES = ROUND_ROWS * TILE_OUTPUTS;
 
-// Writes a round for the rows from `first_row` on, at byte `at` of shared memory. Half h of a row's 16 bytes has the
-// values of outputs h and h + 8, which one thread's accumulators hold.
-DEVICE void write_noise_round(const Perturbation& perturbation, u32 tile, u32 first_row, u32 rows, u32 at) {
-    const u64 stream = perturbation.rows[min(first_row + lane(), rows - 1)].stream;
-    const u64 low = split_mix(stream + perturbation.groups[2 * tile].key, 0);
-    const u64 high = split_mix(stream + perturbation.groups[2 * tile + 1].key, 0);
+// Writes a round at byte `at` of shared memory, from the stream of the lane's row and the keys of the tile's two
+// groups. Half h of a row's 16 bytes has the values of outputs h and h + 8, which one thread's accumulators hold.
+DEVICE void write_noise_round(u64 stream, u64 low_key, u64 high_key, u32 at) {
+    const u64 low = split_mix(stream + low_key, 0), high = split_mix(stream + high_key, 0);
     const auto interleave = [&](u32 shift, u32 bytes) {
         return __byte_perm(u32(low >> shift), u32(high >> shift), bytes) & NOISE_MASK;
     };
@@ -34,34 +32,41 @@ DEVICE void write_noise_round(const Perturbation& perturbation, u32 tile, u32 fi
                                                 interleave(32, 0x7362)};
 }
 
-// The warp has written the rounds for these rows, one after another from byte `at` on. Int8 accumulators are yet to be
-// multiplied by their outputs' scales, so the perturbation is divided by those.
-template <u32 EIGHTS>
-DEVICE void add_perturbation(float (&sums)[EIGHTS][4], const Perturbation& perturbation, const PackedWeights& weights,
-                             u32 tile, u32 first_row, u32 at) {
-    float rms[2];
-#pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-        rms[half] = perturbation.groups[2 * tile + half].rms;
-        if (weights.scales)
-            rms[half] *= quantisation_steps(weights.scales[tile * TILE_OUTPUTS + 8 * half + lane_row()]);
+// The size of the perturbation of a thread's two outputs in one tile.
+class OutputNoise {
+    NoiseFactor halves[2];
+
+    // Int8 accumulators are yet to be multiplied by their outputs' scales, so the perturbation is divided by those.
+    DEVICE static float rms(const Perturbation& perturbation, const PackedWeights& weights, u32 group) {
+        if (!perturbation.groups) return 0;
+        const float steps = weights.scales ? quantisation_steps(weights.scales[8 * group + lane_row()]) : 1;
+        return perturbation.groups[group].rms * steps;
     }
-    const float2* projections = reinterpret_cast<const float2*>(perturbation.projections + first_row) + lane_word();
-    __syncwarp();
+
+public:
+    DEVICE OutputNoise(const Perturbation& perturbation, const PackedWeights& weights, u32 tile)
+        : halves{NoiseFactor(rms(perturbation, weights, 2 * tile)),
+                 NoiseFactor(rms(perturbation, weights, 2 * tile + 1))} {}
+
+    // The rounds for these rows lie one after another from byte `rounds_at` on, and their projections from
+    // `projections_at` on, both in shared memory.
+    template <u32 EIGHTS>
+    DEVICE void add_to(float (&sums)[EIGHTS][4], u32 rounds_at, u32 projections_at) const {
+        const float2* projections = shared_pointer<float2>(projections_at) + lane_word();
 #pragma unroll
-    for (u32 first = 0; first < EIGHTS; first += ROUND_ROWS / 8) {
-        u32 a[4];
-        ldmatrix_trans(a, shared_base() + at + first * 8 * TILE_OUTPUTS + 16 * lane());
+        for (u32 first = 0; first < EIGHTS; first += ROUND_ROWS / 8) {
+            u32 a[4];
+            ldmatrix_trans(a, shared_base() + rounds_at + first * 8 * TILE_OUTPUTS + 16 * lane());
 #pragma unroll
-        for (u32 eight = 0; eight < 4; ++eight) {
-            const float2 two = __ldcg(projections + 4 * (first + eight));
+            for (u32 eight = 0; eight < 4; ++eight) {
+                const float2 two = projections[4 * (first + eight)];
 #pragma unroll
-            for (u32 i = 0; i < 4; ++i) {
-                const u32 row = i % 2, half = i / 2;
-                float& sum = sums[first + eight][i];
-                sum = fmaf(__fmul_rn(row ? two.y : two.x, rms[half]), noise_value(a[eight], 2 * row + half), sum);
+                for (u32 i = 0; i < 4; ++i) {
+                    const u32 row = i % 2, half = i / 2;
+                    float& sum = sums[first + eight][i];
+                    sum = fmaf(row ? two.y : two.x, halves[half].times(a[eight], 2 * row + half), sum);
+                }
             }
         }
     }
-    __syncwarp();
-}
+};

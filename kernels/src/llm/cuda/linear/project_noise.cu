@@ -1,4 +1,5 @@
-// The half of a rank-1 perturbation that is a sum over a row: amplitude · b·x.
+// The half of a rank-1 perturbation that is a sum over a row: amplitude · b·x. It is for rows that attention or a
+// gated GEMM makes. An add-and-norm projects its own.
 #include "noise.cuh"
 #include "operands.cuh"
 #include "pass.cuh"
@@ -26,8 +27,8 @@ SHARING_KERNEL(THREADS, 4) project_noise(float* projections, OutputRows operand,
                 x[i] = widen_half(operand.dtype, __float_as_uint(x[i / 2]) >> 16 * (i % 2) & 0xffff);
         }
         const u64 b = split_mix(noise.stream + b_key, word);
-#pragma unroll
-        for (u32 i = 0; i < 8; ++i) sum = fmaf(x[i], noise_value(u32(b >> 32 * (i / 4)) & NOISE_MASK, i % 4), sum);
+        sum = add_projection(sum, u32(b), {x[0], x[1], x[2], x[3]});
+        sum = add_projection(sum, u32(b >> 32), {x[4], x[5], x[6], x[7]});
     }
     sum += __shfl_xor_sync(ALL_LANES, sum, 8);
     sum += __shfl_xor_sync(ALL_LANES, sum, 16);

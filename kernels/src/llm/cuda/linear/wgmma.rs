@@ -19,14 +19,14 @@ const BARRIER_BYTES: usize = 16;
 struct Tile {
     rows: usize,
     outputs: usize,
-    /// The share of the tensor cores' rate that its main loop keeps, in percent. Smaller tiles wait for shared memory.
+    /// Its speed in percent, as measured on Hopper for GEMMs of many waves. Smaller tiles wait for shared memory.
     efficiency: usize,
 }
 
 const TILES: [Tile; 3] = [
-    Tile { rows: 256, outputs: 128, efficiency: 95 },
-    Tile { rows: 128, outputs: 192, efficiency: 88 },
-    Tile { rows: 128, outputs: 128, efficiency: 80 },
+    Tile { rows: 256, outputs: 128, efficiency: 100 },
+    Tile { rows: 128, outputs: 192, efficiency: 98 },
+    Tile { rows: 128, outputs: 128, efficiency: 88 },
 ];
 
 /// The bytes of 16 outputs' weights in a stage.
@@ -40,14 +40,18 @@ impl Tile {
     }
 
     /// In proportion to the time that the busiest multiprocessor takes.
-    fn cost(&self, rows: usize, packed: &PackedWeights, limits: &Limits) -> usize {
-        self.count(rows, packed).div_ceil(limits.multiprocessors) * self.rows * self.outputs * 100 / self.efficiency
+    fn cost(&self, gemm: &Gemm, packed: &PackedWeights, limits: &Limits) -> usize {
+        let waves = self.count(gemm.rows as usize, packed).div_ceil(limits.multiprocessors);
+        // A third consumer warpgroup keeps the tensor cores busier during the long gated epilogue.
+        let efficiency = self.efficiency + if gemm.is_gated != 0 && self.outputs > 128 { 5 } else { 0 };
+        waves * self.rows * self.outputs * 100 / efficiency
     }
 
     fn declare(&self, build: &mut Build, stored: Dtype, limits: &Limits) -> Kernel<(Gemm, TensorMap, TensorMap)> {
         let warps = self.outputs / TILE_OUTPUTS;
         let stage_bytes = warps * tile_bytes(stored) + self.rows / 8 * EIGHT_BYTES + BARRIER_BYTES;
-        let noise_bytes = self.rows * self.outputs;
+        // A byte for each output of each row, each row's projection, and their mbarriers.
+        let noise_bytes = self.rows * (self.outputs + size_of::<f32>()) + BARRIER_BYTES;
         let stages = ((limits.shared_bytes - noise_bytes) / stage_bytes).min(MAX_STAGES);
         let mut constants = vec![("BLOCK_M", self.rows), ("BLOCK_N", self.outputs), ("STAGES", stages)];
         constants.extend(weight_constants(stored));
@@ -79,7 +83,7 @@ impl WgmmaKernels {
         row_bytes: usize,
     ) -> Result<()> {
         let rows = gemm.rows as usize;
-        let cheapest = self.0.iter().min_by_key(|(tile, _)| tile.cost(rows, packed, launcher.limits));
+        let cheapest = self.0.iter().min_by_key(|(tile, _)| tile.cost(&gemm, packed, launcher.limits));
         let (tile, kernel) = cheapest.expect("there are tiles");
         let weights_box = [tile_bytes(packed.dtype), tile.outputs / TILE_OUTPUTS];
         let weights = TensorMap::new(packed.start(), [packed.fragments * FRAGMENT_BYTES, packed.tiles], weights_box)?;
