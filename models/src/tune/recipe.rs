@@ -26,7 +26,7 @@ impl Recipe {
     /// The defaults for so many steps of so many pairs.
     pub fn new(pairs: u32, steps: u64) -> Self {
         // A few pairs need more noise for any of them to differ.
-        let noise = if pairs < 256 { 0.07 } else { 0.04 };
+        let noise = if pairs < 256 { 0.05 } else { 0.04 };
         // Most of a move is noise, which adds up as the root of the steps and makes the model forget.
         let learning_rate = (0.02 * (60.0 / steps.max(1) as f64).sqrt()).min(if pairs < 256 { 0.015 } else { 0.02 });
         Self { version: Self::VERSION, noise, learning_rate, weight_decay: 2.0 }
