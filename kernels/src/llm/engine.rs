@@ -1,5 +1,6 @@
 //! Keeps each sequence's KV cache, cuts a ragged batch into forward passes, and gathers the outputs.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use brood_es::Applied;
@@ -29,6 +30,13 @@ struct Slot {
     member: Option<Member>,
     /// Whether some of its tokens were read with noise or with older weights, so that no other sequence may share them.
     is_private: bool,
+}
+
+/// A feed that has more ids to read, after the first so many.
+#[derive(Clone, Copy)]
+struct Unread {
+    feed: usize,
+    read: usize,
 }
 
 /// The use of a KV pool, in bytes.
@@ -164,8 +172,12 @@ impl Engine {
         }
         self.prepare_blocks(feeds)?;
         let mut outputs = vec![Output::Nothing; feeds.len()];
-        let mut read = vec![0; feeds.len()];
-        while let Some((pass, owners)) = self.next_pass(feeds, &mut read) {
+        // A pass has its chunks of one token first.
+        let (decodes, prefills): (Vec<_>, Vec<_>) =
+            (0..feeds.len()).map(|feed| Unread { feed, read: 0 }).partition(|it| feeds[it.feed].ids.len() == 1);
+        let mut queue = VecDeque::from([decodes, prefills].concat());
+        while !queue.is_empty() {
+            let (pass, owners) = self.next_pass(feeds, &mut queue);
             for (row, (sampled, owner)) in self.backend.run(&pass)?.into_iter().zip(owners).enumerate() {
                 match (feeds[owner].want, &mut outputs[owner]) {
                     (Want::AllLogits, Output::Logits(logits)) => logits.extend(self.backend.logits(row)?),
@@ -223,35 +235,39 @@ impl Engine {
     }
 
     /// Takes as many unread ids as fit in a pass, and says which feed each row of logits is for.
-    fn next_pass(&mut self, feeds: &[Feed<'_>], read: &mut [usize]) -> Option<(Pass, Vec<usize>)> {
+    fn next_pass(&mut self, feeds: &[Feed<'_>], queue: &mut VecDeque<Unread>) -> (Pass, Vec<usize>) {
         let sizes = self.plan.sizes;
-        // Only the last of the head's chunks leaves its logits to be read.
-        let reads_logits = feeds.iter().any(|feed| matches!(feed.want, Want::Logits | Want::AllLogits));
-        let max_logits_rows = if reads_logits { sizes.head_rows } else { sizes.logits_rows };
+        let mut max_logits_rows = sizes.logits_rows;
         let mut pass = Pass::default();
         let mut owners = Vec::new();
-        for is_decode in [true, false] {
-            for (owner, (feed, read)) in feeds.iter().zip(&mut *read).enumerate() {
-                let unread = feed.ids.len() - *read;
-                let free_logits_rows = max_logits_rows - pass.logits_rows.len();
-                let mut len = unread.min(sizes.chunk).min(sizes.rows - pass.rows.len());
-                if matches!(feed.want, Want::Logprobs(_) | Want::AllLogits) {
-                    len = len.min(free_logits_rows);
-                }
-                if len > 0 && free_logits_rows > 0 && (unread == 1) == is_decode {
-                    self.slots[feed.slot].add_chunk(&mut pass, feed, *read..*read + len);
-                    owners.resize(pass.logits_rows.len(), owner);
-                    *read += len;
-                }
+        let mut unfinished = Vec::new();
+        while let Some(&Unread { feed: owner, read }) = queue.front() {
+            let feed = &feeds[owner];
+            // Only the last of the head's chunks leaves its logits to be read.
+            if matches!(feed.want, Want::Logits | Want::AllLogits) {
+                max_logits_rows = sizes.head_rows;
             }
-            if is_decode {
-                pass.decode_chunks = pass.chunks.len();
+            let free_logits_rows = max_logits_rows.saturating_sub(pass.logits_rows.len());
+            let mut len = (feed.ids.len() - read).min(sizes.chunk).min(sizes.rows - pass.rows.len());
+            if matches!(feed.want, Want::Logprobs(_) | Want::AllLogits) {
+                len = len.min(free_logits_rows);
+            }
+            if len == 0 || free_logits_rows == 0 {
+                break;
+            }
+            queue.pop_front();
+            self.slots[feed.slot].add_chunk(&mut pass, feed, read..read + len);
+            owners.resize(pass.logits_rows.len(), owner);
+            if read + len < feed.ids.len() {
+                unfinished.push(Unread { feed: owner, read: read + len });
             }
         }
+        unfinished.into_iter().rev().for_each(|unread| queue.push_front(unread));
+        pass.decode_chunks = pass.chunks.iter().take_while(|chunk| chunk.len == 1).count();
         if !pass.noise.is_empty() {
             pass.noise.resize(pass.rows.len(), RowNoise::default());
         }
-        (!pass.rows.is_empty()).then_some((pass, owners))
+        (pass, owners)
     }
 
     fn not_finite(&self) -> Error {
