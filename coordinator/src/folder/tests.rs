@@ -258,6 +258,6 @@ fn a_manifest_names_its_task_and_one_without_a_name_is_eggs() {
 #[test]
 fn a_newer_format_is_refused() {
     let fixture = Fixture::new(1);
-    fixture.edit("run.json", |bytes| *bytes = br#"{"version": 2}"#.to_vec());
+    fixture.edit("run.json", |bytes| *bytes = br#"{"version": 3}"#.to_vec());
     assert!(read_saved(fixture.dir.path()).unwrap_err().to_string().contains("needs a newer brood"));
 }
