@@ -1,5 +1,6 @@
 # Values that turn on every optional part of the chart.
 run: [--data, /data/books, --out, books, --tokens, 1000000000]
+tune: {rewards: ["/data/rewards.py:correct"], python: /opt/venv/bin/python, exportArgs: [--threads, 4]}
 image: {repository: team/brood, tag: 20250101, pullSecrets: [pull]}
 corpus: {claim: books, shared: true}
 volume: {size: 1Ti, storageClass: fast}

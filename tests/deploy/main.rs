@@ -1,6 +1,7 @@
 //! The files in `deploy/`, run with local processes in the place of a cluster.
 
 mod chart;
+mod chart_tuning;
 #[path = "../harness/clients.rs"]
 mod clients;
 #[path = "../harness/mod.rs"]

@@ -2,6 +2,17 @@
 # --out is /runs/run unless it is given here.
 run: [--data, /data]
 
+tune:
+  # With any, the run tunes the --model in `run`. Each is a --reward for the coordinator and the workers: a URL, a function
+  # in the image, or one under /data with corpus.shared.
+  rewards: []
+  # The interpreter that runs them, if not the image's python3.
+  python: ""
+  # One of the workers' pods ends by writing model/ into the run folder. The run's claim must then be ReadWriteMany.
+  export: true
+  # More flags of `brood export`, such as [--base, /cache/base].
+  exportArgs: []
+
 image:
   # Build it from the project's Dockerfile, and push it where the cluster can pull it.
   repository: brood

@@ -33,6 +33,7 @@ spec:
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             {{- end }}
+            {{- include "brood.rewardFlags" . | trim | nindent 12 }}
             {{- include "brood.words" .Values.run | trim | nindent 12 }}
           {{- include "brood.container" $role | nindent 10 }}
             - name: BROOD_API_KEY

@@ -7,7 +7,7 @@ metadata:
   annotations:
     helm.sh/resource-policy: keep
 spec:
-  accessModes: [ReadWriteOnce]
+  accessModes: [{{ empty (include "brood.exports" .) | ternary "ReadWriteOnce" "ReadWriteMany" }}]
   {{- with .Values.volume.storageClass }}
   storageClassName: {{ quote . }}
   {{- end }}

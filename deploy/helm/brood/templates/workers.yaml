@@ -10,6 +10,7 @@ spec:
     - name: worker
       command: [brood, worker]
       args:
+        {{- include "brood.rewardFlags" . | trim | nindent 8 }}
         {{- include "brood.dial" . | nindent 8 }}
         {{- if gt (include "brood.workersPerPod" . | int) 1 }}
         - --gpus={{ include "brood.workersPerPod" . }}
@@ -40,6 +41,7 @@ metadata:
   labels: {{- include "brood.roleLabels" (dict "top" . "role" "workers") | nindent 4 }}
 spec:
   # Without `completions`, failed pods are replaced until one exits 0, which a worker does only at the run's end.
-  parallelism: {{ int .Values.workers.count }}
+  # The pod that exports a tuned model is one of the count.
+  parallelism: {{ sub (int .Values.workers.count) (empty (include "brood.exports" .) | ternary 0 1) | max 0 }}
   backoffLimit: {{ int .Values.workers.backoffLimit }}
   template: {{- $pod | nindent 4 }}
