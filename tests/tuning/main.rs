@@ -15,4 +15,5 @@ mod live;
 mod models;
 mod rewards;
 mod runs;
+mod stored;
 mod task;

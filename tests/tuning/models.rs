@@ -1,6 +1,7 @@
 //! A run folder as a model, and `brood export`.
 
 use crate::task::{TASK, sandbox};
+use crate::tiny;
 
 #[test]
 fn an_unfinished_run_is_a_model_for_every_command() {
@@ -63,4 +64,31 @@ fn a_run_writes_over_neither_its_base_nor_its_data() {
     tune("--out base").exits(2).says("holds the model that is to be tuned");
     tune("--out train.jsonl").exits(2).says("is a file");
     tune("--out run --model absent").exits(2).says("absent: does not exist");
+}
+
+#[test]
+fn a_base_from_the_hub_is_pinned_to_its_commit() {
+    let sandbox = sandbox();
+    let publish = |folder: &str, commit: &str| {
+        sandbox.write("hub/models--owner--name/refs/main", commit);
+        std::fs::create_dir_all(sandbox.path("hub/models--owner--name/snapshots")).unwrap();
+        std::fs::rename(sandbox.path(folder), sandbox.path("hub/models--owner--name/snapshots").join(commit)).unwrap();
+    };
+    let [first, second] = ["a", "b"].map(|digit| digit.repeat(40));
+    publish("base", &first);
+    let hash = sandbox.tune("run", "--model owner/name --steps 2");
+    assert_eq!(sandbox.summary("run")["base_commit"], first);
+    publish("run/model", &second);
+    assert_eq!(sandbox.export("--model run --out again"), hash);
+}
+
+#[test]
+fn a_model_too_large_for_its_device_is_refused_with_both_sizes() {
+    let sandbox = sandbox();
+    let mut config = tiny::config();
+    (config["hidden_size"], config["intermediate_size"]) = ((1 << 16).into(), (1 << 20).into());
+    (config["num_hidden_layers"], config["head_dim"]) = (99.into(), 64.into());
+    sandbox.write("vast/config.json", config.to_string());
+    let ended = sandbox.run("bench tune --model vast --random-weights --population 2 --prompt-tokens 1 --max-tokens 1");
+    assert_eq!(ended.exits(2).says("too large").stderr.matches("GB").count(), 2, "{}", ended.stderr);
 }

@@ -1,6 +1,9 @@
 //! What a run makes of good and bad rewards. The crate `brood-reward` tests how they are called.
 
-use serde_json::json;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+
+use serde_json::{Value, json};
 
 use crate::task::{CALM, STEPS, TASK, lines, sandbox};
 
@@ -29,7 +32,7 @@ fn a_run_that_its_reward_has_stopped_resumes_with_a_mended_one_and_records_the_c
     sandbox.write("rewards.py", sandbox.read("rewards.py").replace("global_step == 3", "global_step < 0"));
     sandbox.run(&command).exits(0).says("the reward has changed after step 3");
     assert_eq!(sandbox.weights_hash("run"), *CALM);
-    let manifest: serde_json::Value = serde_json::from_str(&sandbox.read("run/run.json")).unwrap();
+    let manifest: Value = serde_json::from_str(&sandbox.read("run/run.json")).unwrap();
     assert_eq!(manifest["earlier_rewards"][0]["until_step"], 3);
     assert!(sandbox.read("run/events.jsonl").contains("the reward has changed"));
 }
@@ -84,4 +87,35 @@ fn a_run_that_cannot_learn_says_what_to_change_and_leaves_the_base_as_it_is() {
     let ended = sandbox.run(&format!("tune {TASK} --reward rewards.py:constant --steps 3 --max-tokens 1 --out run"));
     ended.exits(0).says("none of 32 pairs differed").says("--noise-scale").says("raise --max-tokens");
     assert_eq!(sandbox.summary("run")["base_hash"], sandbox.weights_hash("run"));
+}
+
+/// Serves `low` on loopback, and returns its port.
+fn serve_low() -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().map(|stream| BufReader::new(stream.unwrap())) {
+            let head: Vec<String> =
+                stream.by_ref().lines().map(Result::unwrap).take_while(|it| !it.is_empty()).collect();
+            let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap();
+            let request: Value = serde_json::from_reader(stream.by_ref().take(length)).unwrap();
+            let answers: Vec<Vec<u32>> = serde_json::from_value(request["completion_ids"].clone()).unwrap();
+            let low = |ids: &Vec<u32>| ids.iter().filter(|&&id| id < 128).count() as f64 / ids.len() as f64;
+            let body = json!(Vec::from_iter(answers.iter().map(low)));
+            write!(stream.get_mut(), "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{body}").unwrap();
+        }
+    });
+    port
+}
+
+#[test]
+fn a_url_teaches_the_same_without_python_and_its_password_is_kept_nowhere() {
+    let sandbox = sandbox();
+    let reward = format!("--reward http://ada:plum@127.0.0.1:{}/low --python absent", serve_low());
+    let ended = sandbox.run(&format!("tune {TASK} {reward} --steps {STEPS} --out run"));
+    assert!(!ended.exits(0).stderr.contains("plum"));
+    assert_eq!(sandbox.weights_hash("run"), *CALM);
+    for file in ["run.json", "summary.json", "metrics.jsonl", "events.jsonl", "rollouts.jsonl"] {
+        assert!(!sandbox.read(&format!("run/{file}")).contains("plum"), "{file}");
+    }
 }
