@@ -6,10 +6,10 @@ use console::{Style, truncate_str};
 use super::curve::Curve;
 use super::units::left;
 
-/// The model's continuation of a prompt, beside the true one or the base's.
+/// The model's continuation of a prompt, beside the true one.
 pub struct Sample {
-    /// For `text` and `truth`.
-    pub labels: [&'static str; 2],
+    /// Whether they are instead the answers of a tuned model and of its base.
+    pub is_tuning: bool,
     pub prompt: String,
     pub text: String,
     pub truth: String,
@@ -40,11 +40,15 @@ pub fn draw(curve: Option<&Curve>, sample: Option<&Sample>, bar: &Bar, (rows, co
     let dim = Style::new().for_stderr().dim();
     let bright = Style::new().for_stderr().cyan();
     let mut lines = curve.map(|curve| curve.draw(width)).unwrap_or_default();
-    if let Some(Sample { labels, prompt, text, truth }) = sample {
-        let prompt: Vec<char> = flat(prompt).chars().collect();
-        let prompt: String = prompt[prompt.len().saturating_sub(width / 4)..].iter().collect();
-        for (label, text) in labels.iter().zip([text, truth]) {
-            lines.push(format!("{label:>6}  {}{}", dim.apply_to(&prompt), flat(text)));
+    if let Some(Sample { is_tuning, prompt, text, truth }) = sample {
+        if *is_tuning {
+            lines.push(format!("prompt  {}", dim.apply_to(end_of(prompt, width))));
+            lines.push(format!(" tuned  {}", flat(text)));
+            lines.push(format!("  base  {}", flat(truth)));
+        } else {
+            let prompt = dim.apply_to(end_of(prompt, width / 4));
+            lines.push(format!(" model  {prompt}{}", flat(text)));
+            lines.push(format!(" truth  {prompt}{}", flat(truth)));
         }
     }
     let left = format!("{:>17}", left(bar.seconds_left));
@@ -58,6 +62,12 @@ pub fn draw(curve: Option<&Curve>, sample: Option<&Sample>, bar: &Bar, (rows, co
     shown.iter().map(|line| truncate_str(line, columns, "…")).collect::<Vec<_>>().join("\n")
 }
 
+/// The last so many characters of a text, on one line.
+fn end_of(text: &str, count: usize) -> String {
+    let characters: Vec<char> = flat(text).chars().collect();
+    characters[characters.len().saturating_sub(count)..].iter().collect()
+}
+
 fn flat(text: &str) -> String {
     escape::line(&text.replace('\n', "↵"))
 }
@@ -67,13 +77,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_tuned_answer_stands_above_the_bases_under_their_prompt() {
+        let sample = Sample { is_tuning: true, prompt: "2 + 2?".into(), text: "4".into(), truth: "It\nis 5".into() };
+        let bar = Bar { done: 0.5, seconds_left: 9.0, status: String::new() };
+        let panel = draw(None, Some(&sample), &bar, (24, 80));
+        assert!(console::strip_ansi_codes(&panel).starts_with("prompt  2 + 2?\n tuned  4\n  base  It↵is 5\n"));
+    }
+
+    #[test]
     fn a_sample_stays_text_within_any_width() {
-        let sample = Sample {
-            labels: ["model", "truth"],
-            prompt: "It\nwas ".into(),
-            text: "\u{1b}[2J\r".into(),
-            truth: "道".repeat(90),
-        };
+        let sample =
+            Sample { is_tuning: false, prompt: "It\nwas ".into(), text: "\u{1b}[2J\r".into(), truth: "道".repeat(90) };
         let bar = Bar { done: 0.5, seconds_left: 9.0, status: "status".into() };
         let panel = |columns| draw(None, Some(&sample), &bar, (24, columns));
         assert!(console::strip_ansi_codes(&panel(60)).contains(r" model  It↵was \u{1b}[2J\r"));

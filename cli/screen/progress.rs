@@ -100,8 +100,7 @@ impl Progress {
             Event::Step(metrics) => self.step(*metrics),
             Event::Sample { prompt, text, truth, .. } => {
                 let is_tuning = self.run.as_ref().is_some_and(|run| run.profile.has_rollouts);
-                let labels = if is_tuning { ["tuned", "base"] } else { ["model", "truth"] };
-                self.sample = Some(Sample { labels, prompt, text, truth });
+                self.sample = Some(Sample { is_tuning, prompt, text, truth });
             }
             Event::Notice(text) => log::line(&text),
             Event::Warning(text) => log::warning(&text),
@@ -130,11 +129,11 @@ impl Progress {
             log::show_panel(panel::draw(Some(&run.curve), self.sample.as_ref(), &bar, log::size()));
         } else if log::is_json() || run.logged.elapsed() >= LOG_EVERY {
             run.logged = Instant::now();
-            let &RoundStatus { scoring, finished, rollouts } = round;
+            let &RoundStatus { scoring, finished, rollouts, tokens } = round;
             log::event(
                 "progress",
                 &text,
-                json!({ "step": step, "scoring": scoring, "finished": finished, "rollouts": rollouts }),
+                json!({ "step": step, "scoring": scoring, "finished": finished, "rollouts": rollouts, "tokens": tokens }),
             );
         }
     }
@@ -170,7 +169,8 @@ pub fn describe_round(round: &RoundStatus, steps: u64) -> String {
         (true, _) => "scoring held-out prompts".to_owned(),
         (false, _) => format!("in step {}", grouped(steps + 1)),
     };
-    format!("{work}: {} of {}", grouped(round.finished), counted(round.rollouts, "answer"))
+    let answers = counted(round.rollouts, "answer");
+    format!("{work}: {} of {answers}, {}", grouped(round.finished), counted(round.tokens, "token"))
 }
 
 impl RunProgress {

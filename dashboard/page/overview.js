@@ -61,16 +61,21 @@ function figuresOf(run, phase, done, round) {
   const ends = left === null ? "" : `ends at ${clock(new Date(Date.now() + 1000 * left))}`;
   const hasSpeed = moving || phase === "finished";
   const speed = hasSpeed ? short(run.tokens_per_second) : MISSING;
-  const rollouts = run.tuning && hasSpeed ? `, in ${short(run.tuning.rollouts_per_second)} rollouts` : "";
+  const rollouts = (hasSpeed && run.tuning?.rollouts_per_second) || 0;
+  const speedHint = rollouts ? `tokens/s; ${rollouts < 10 ? rollouts.toFixed(2) : short(rollouts)} rollouts/s` : "tokens a second";
   const planned = run.steps ? `of ${grouped(run.steps)}, ${Math.floor(100 * done)}% done` : "not started";
-  const answers = round && `${round.scoring ? "scoring" : "next"}: ${grouped(round.finished)} of ${grouped(round.rollouts)}`;
   const validHint = run.tuning ? `the base has ${score(run.tuning.base_valid)}` : (run.objective?.unit ?? "");
   return [
-    ["Step", grouped(run.step), answers ? `of ${grouped(run.steps)}; ${answers} answers` : planned],
+    ["Step", grouped(run.step), round ? `of ${grouped(run.steps)}; ${describeRound(round)}` : planned],
     [`Held-out ${objectiveName(run)}`, score(run.valid), validHint],
     [`Training ${objectiveName(run)}`, score(run.train), run.objective?.unit ?? ""],
-    ["Speed", speed, `tokens a second${rollouts}`],
+    ["Speed", speed, speedHint],
     ["Tokens", short(run.tokens), `in ${time(run.seconds)}`],
     ["Time left", phase === "finished" ? "Done" : time(left), ends],
   ];
+}
+
+/** @param {Round} round */
+function describeRound({ scoring, finished, rollouts, tokens }) {
+  return `${scoring ? "scoring" : "next"}: ${short(finished)} of ${short(rollouts)} answers, ${short(tokens)} tokens`;
 }

@@ -83,6 +83,8 @@ export async function showTuning(run) {
       y: fetched.series[key].mean,
       look: key === "kl_from_base" ? "dots" : "plain",
     }));
+    // At step 0 the model is the base.
+    if (keys[0] === "kl_from_base") Object.assign(lines[0], { x: [0, ...lines[0].x], y: [0, ...lines[0].y] });
     const [low, high] = rangeOf(lines, 0);
     card.chart.draw({
       lines,

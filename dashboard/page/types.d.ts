@@ -30,6 +30,7 @@ interface Round {
   scoring: boolean;
   finished: number;
   rollouts: number;
+  tokens: number;
 }
 
 interface Usage {

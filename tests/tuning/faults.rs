@@ -89,7 +89,7 @@ fn within_a_long_step_progress_shows_and_a_signal_stops_the_run() {
     fleet.sandbox.advance_to(1);
     fleet.wait_for_status("progress", |status| status.round.is_some_and(|it| (it.finished, it.rollouts) == (32, 32)));
     coordinator.wait_for_log("in step 2: 32 of 32 answers");
-    fleet.sandbox.run("status --server run/address").exits(0);
+    fleet.sandbox.run("status --server run/address").exits(0).stdout.find("in step 2: 32 of 32").unwrap();
     coordinator.signal("TERM");
     coordinator.wait().exits(143).says("stopped and saved after step 1");
     worker.wait_for_log("has no coordinator");

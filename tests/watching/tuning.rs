@@ -36,8 +36,10 @@ fn a_long_step_shows_its_progress_and_is_not_taken_for_a_stopped_run() {
         &mut sandbox.command(&format!("tune {TASK} --reward rewards.py:gated --steps {STEPS} --out run")),
     );
     sandbox.advance_to(2);
-    let round = json!({ "scoring": false, "finished": 32, "rollouts": 32 });
-    wait_until("progress", || run.json("/dashboard/state")["fleet"]["round"] == round);
+    wait_until("progress", || {
+        let round = &run.json("/dashboard/state")["fleet"]["round"];
+        round["finished"] == 32 && round["rollouts"] == 32 && round["tokens"].as_u64() > Some(32)
+    });
     let (_, page) = run.fetch("/metrics", &[]);
     for name in ["run_train_reward", "run_valid_reward", "run_rollouts_per_second", "run_remaining_seconds"] {
         assert!(page.contains(&format!("\nbrood_{name} ")), "no {name} in:\n{page}");

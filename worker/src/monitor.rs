@@ -12,6 +12,16 @@ use crate::tasks::{TaskError, TaskResult};
 
 const REPORT_EVERY: Duration = Duration::from_millis(500);
 
+/// How far a job is.
+#[derive(Clone, Copy)]
+pub(crate) struct Progress {
+    /// Of its pairs, or its held-out items.
+    pub started: usize,
+    pub finished: usize,
+    /// The new tokens of all its answers.
+    pub tokens: u64,
+}
+
 /// A task's line to the coordinator during one job.
 pub struct Monitor<'a> {
     link: &'a Link<'a>,
@@ -32,29 +42,30 @@ impl<'a> Monitor<'a> {
         self.live.take_turn(decoder, self.step, is_busy).map(drop).map_err(TaskError::Worker)
     }
 
-    /// Tells how many of the job's pairs or items are `started` and `finished`. Fails if the job is no longer wanted.
-    pub fn poll(&mut self, started: usize, finished: usize) -> TaskResult<()> {
+    /// Tells the coordinator now and then how far the job is. Fails if the job is no longer wanted.
+    pub(crate) fn poll(&mut self, progress: Progress) -> TaskResult<()> {
         if self.link.is_cancelled(self.work) {
             return Err(TaskError::Cancelled);
         }
         if self.reported.elapsed() >= REPORT_EVERY {
-            self.report(started, finished, None);
+            self.report(progress, None);
         }
         Ok(())
     }
 
     /// How many of its `pairs` the job is to answer for. That falls when the coordinator wants to give those that are
-    /// not `started` to an idle worker.
-    pub fn pairs_to_keep(&mut self, pairs: usize, started: usize, finished: usize) -> usize {
+    /// not started to an idle worker.
+    pub(crate) fn pairs_to_keep(&mut self, pairs: usize, progress: Progress) -> usize {
         let Some(asked) = self.link.take_shortening(self.work) else { return pairs };
-        let kept = (asked as usize).max(started).clamp(1, pairs);
-        self.report(started, finished, Some(kept as u32));
+        let kept = (asked as usize).max(progress.started).clamp(1, pairs);
+        self.report(progress, Some(kept as u32));
         kept
     }
 
-    fn report(&mut self, started: usize, finished: usize, kept: Option<u32>) {
+    fn report(&mut self, Progress { started, finished, tokens }: Progress, kept: Option<u32>) {
         self.reported = Instant::now();
-        let progress = JobProgress { work: self.work, started: started as u32, finished: finished as u32, kept };
+        let progress =
+            JobProgress { work: self.work, started: started as u32, finished: finished as u32, kept, tokens };
         self.link.send(report::Kind::Progress(progress));
     }
 }

@@ -59,6 +59,7 @@ impl StateMachine {
         order.shortening &= kept.is_none();
         order.started = (progress.started as usize).min(*items);
         order.finished = (progress.finished as usize).min(order.started);
+        order.tokens = progress.tokens;
         if let Some(kept) = kept
             && let Some(mut round) = self.progress.round.take_if(|round| round.number == shard_id.round)
         {
@@ -86,8 +87,11 @@ impl StateMachine {
         let mut status = RoundStatus { scoring, ..RoundStatus::default() };
         for (index, shard) in round.shards.iter().enumerate() {
             let in_hand = shard.assignees.iter().filter_map(|id| order_in_hand(&self.workers[id], round, index));
-            let so_far = in_hand.map(|order| order.finished).max().unwrap_or(0);
-            let finished = if shard.answers.is_empty() { so_far } else { shard.items.len() };
+            let (finished, tokens) = match shard.answers.first() {
+                Some((_, answer)) => (shard.items.len(), answer.rollouts().map_or(0, |it| it.stats.tokens)),
+                None => in_hand.map(|order| (order.finished, order.tokens)).max().unwrap_or_default(),
+            };
+            status.tokens = status.tokens.saturating_add(tokens);
             status.finished += rollouts_per_item * finished as u64;
             status.rollouts += rollouts_per_item * shard.items.len() as u64;
         }
@@ -122,9 +126,8 @@ impl StateMachine {
         let Job::Shard { kind: RoundKind::Evaluate, items, .. } = order.job else { return };
         let worker = self.worker(id);
         let at_least = took / worker.cost_in_pairs(items);
-        if at_least > worker.pair_time.0 {
-            worker.pair_time.observe(at_least * items as f64 / order.finished.max(items.div_ceil(2)) as f64);
-        }
+        // Too large a share holds the whole fleet up, and too small a one does not. So this is believed at once.
+        worker.pair_time.0 = worker.pair_time.0.max(at_least).min(1e6);
     }
 
     /// For each idle worker, asks the worker of one long shard to give up the pairs that it would start last.

@@ -45,6 +45,15 @@ pub(super) enum Answer {
     VotesChecksum(u64),
 }
 
+impl Answer {
+    pub fn rollouts(&self) -> Option<&Rollouts> {
+        match self {
+            Self::Evaluation { rollouts, .. } | Self::Score { rollouts, .. } => rollouts.0.as_deref(),
+            Self::Snapshot { .. } | Self::VotesChecksum(_) => None,
+        }
+    }
+}
+
 /// What a worker tells of a shard's rollouts, besides what reaches the weights.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Rollouts {
@@ -134,15 +143,11 @@ impl Round {
     /// Those of all shards of a settled round together, if its task has any.
     pub fn rollouts(&self) -> Option<Rollouts> {
         let mut all: Option<Rollouts> = None;
-        for answer in self.answers() {
-            if let Answer::Evaluation { rollouts, .. } | Answer::Score { rollouts, .. } = answer
-                && let Unaudited(Some(rollouts)) = rollouts
-            {
-                let all = all.get_or_insert_default();
-                all.stats.merge(&rollouts.stats);
-                all.shown.extend_from_slice(&rollouts.shown);
-                all.kl_from_base = all.kl_from_base.or(rollouts.kl_from_base);
-            }
+        for rollouts in self.answers().filter_map(Answer::rollouts) {
+            let all = all.get_or_insert_default();
+            all.stats.merge(&rollouts.stats);
+            all.shown.extend_from_slice(&rollouts.shown);
+            all.kl_from_base = all.kl_from_base.or(rollouts.kl_from_base);
         }
         all
     }

@@ -58,6 +58,8 @@ pub(super) struct PendingOrder {
     /// The items that the worker has said are started, and finished.
     pub started: usize,
     pub finished: usize,
+    /// The new tokens that it has told of.
+    pub tokens: u64,
 }
 
 /// What a worker has reported of the head.

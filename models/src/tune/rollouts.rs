@@ -55,6 +55,8 @@ pub struct Queue {
     pub started: usize,
     /// None from this one on will be. The caller may lower it.
     pub end: usize,
+    /// The tokens that they have made so far.
+    pub new_tokens: u64,
 }
 
 /// Called after each pass with the answers that it finished, and with the decoder for the caller's own slots.
@@ -120,7 +122,7 @@ impl Tuner {
     ) -> Result<ControlFlow<()>> {
         // The text and the ids of each rollout that has been added.
         let mut made: Vec<(String, Vec<u32>)> = Vec::with_capacity(rollouts.len());
-        let mut queue = Queue { started: 0, end: rollouts.len() };
+        let mut queue = Queue { started: 0, end: rollouts.len(), new_tokens: 0 };
         let mut ended = 0;
         while ended < queue.end.clamp(made.len(), rollouts.len()) {
             for rollout in rollouts.iter().take(queue.end).skip(made.len()).take(scheduler.free_slots()) {
@@ -136,6 +138,7 @@ impl Tuner {
                     Event::Token(token) => {
                         made[index].0 += &token.text;
                         made[index].1.push(token.id);
+                        queue.new_tokens += 1;
                     }
                     Event::End(finish_reason) => {
                         let (mut text, token_ids) = std::mem::take(&mut made[index]);

@@ -158,7 +158,7 @@ impl Simulation {
         }
         let next_poll = (job.timeline.end - elapsed + 1e-9).clamp(0.0, costs.poll);
         worker.job = Some(job);
-        self.report(session, report::Kind::Progress(JobProgress { work: number, started, finished, kept }));
+        self.report(session, report::Kind::Progress(JobProgress { work: number, started, finished, kept, tokens: 0 }));
         self.after(next_poll, SimEvent::Polled(session));
     }
 }

@@ -33,6 +33,8 @@ pub struct Pass<'a> {
     pub started: usize,
     /// Those that it has finished.
     pub finished: usize,
+    /// The new tokens of all of them.
+    pub tokens: u64,
     /// The rollouts to run. It may be lowered as far as `started`.
     pub wanted: &'a mut usize,
     /// For the caller's own slots.
@@ -129,7 +131,8 @@ impl<'a> Batch<'a> {
                     });
                 }
                 let started = queue.started.saturating_sub(unscored);
-                let pass = Pass { started, finished: submitted.len(), wanted: &mut wanted, decoder };
+                let pass =
+                    Pass { started, finished: submitted.len(), tokens: queue.new_tokens, wanted: &mut wanted, decoder };
                 outcome = job.submit(to_score).map_err(reward_failure).and_then(|()| on_pass(pass));
                 queue.end = wanted + unscored;
                 if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -139,7 +142,13 @@ impl<'a> Batch<'a> {
         let mut outcome = Ok(());
         let all = submitted.len();
         let collected = job.collect(|| {
-            outcome = on_pass(Pass { started: all, finished: all, wanted: &mut wanted, decoder: tuner.engine() });
+            outcome = on_pass(Pass {
+                started: all,
+                finished: all,
+                tokens: stats.tokens,
+                wanted: &mut wanted,
+                decoder: tuner.engine(),
+            });
             outcome.is_err()
         });
         outcome?;

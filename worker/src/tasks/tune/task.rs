@@ -17,7 +17,7 @@ use super::rollouts::{Batch, Pass, Scored, reward_failure};
 use super::settings::{Settings, Setup};
 use super::trial::{self, Trial};
 use super::{apply_step, max_held_out, shown};
-use crate::monitor::Monitor;
+use crate::monitor::{Monitor, Progress};
 use crate::tasks::{Position, Sampler, Shard, Snapshot, Speed, SplitUpdate, Task, TaskError, TaskResult, TaskSpec};
 
 /// Keeps a pair's prompt and its sampling apart from its noise, which comes from the same seed.
@@ -211,12 +211,16 @@ impl Task for TuneTask {
                 batch.examples.push(&prompt.example);
             }
         }
-        let scored =
-            batch.run(&mut self.tuner, &self.run.pool, &mut |Pass { started, finished, wanted, decoder }| {
-                *wanted = 2 * monitor.pairs_to_keep(*wanted / 2, started.div_ceil(2), finished / 2);
+        let scored = batch.run(
+            &mut self.tuner,
+            &self.run.pool,
+            &mut |Pass { started, finished, tokens, wanted, decoder }| {
+                let progress = Progress { started: started.div_ceil(2), finished: finished / 2, tokens };
+                *wanted = 2 * monitor.pairs_to_keep(*wanted / 2, progress);
                 monitor.serve_live(decoder, finished < *wanted)?;
-                monitor.poll(started.div_ceil(2), finished / 2)
-            })?;
+                monitor.poll(progress)
+            },
+        )?;
         self.warn_of_skipped(&scored);
         if let Some((index, text)) = sample.zip(scored.sample.as_ref()) {
             self.set_sample(index, text);
@@ -266,7 +270,7 @@ impl Task for TuneTask {
         };
         let scored = batch.run(&mut self.tuner, &self.run.pool, &mut |pass| {
             monitor.serve_live(pass.decoder, pass.finished < *pass.wanted)?;
-            monitor.poll(pass.started, pass.finished)
+            monitor.poll(Progress { started: pass.started, finished: pass.finished, tokens: pass.tokens })
         })?;
         self.warn_of_skipped(&scored);
         if let Some(text) = scored.texts.first() {
