@@ -5,14 +5,18 @@ import json
 import random
 from pathlib import Path
 
-NAMES = (
-    "Ada Ben Carla Dev Elena Farid Grace Hugo Iris Jon Kira Liam Maya Noor Omar Pia Quinn Rosa Sam Tara Uma Victor Wen "
-    "Yara Zoe"
-).split()
-CITIES = (
-    "Paris Lagos Lima Oslo Cairo Delhi Tokyo Berlin Dublin Quito Perth Boston Madrid Seoul Nairobi Vienna Denver Porto"
-).split()
-JOBS = "nurse baker pilot teacher lawyer farmer dentist painter driver chemist plumber singer".split()
+NAMES = [
+    "Ada", "Ben", "Carla", "Dev", "Elena", "Farid", "Grace", "Hugo", "Iris", "Jon", "Kira", "Liam", "Maya",
+    "Noor", "Omar", "Pia", "Quinn", "Rosa", "Sam", "Tara", "Uma", "Victor", "Wen", "Yara", "Zoe",
+]
+CITIES = [
+    "Paris", "Lagos", "Lima", "Oslo", "Cairo", "Delhi", "Tokyo", "Berlin", "Dublin", "Quito", "Perth",
+    "Boston", "Madrid", "Seoul", "Nairobi", "Vienna", "Denver", "Porto",
+]
+JOBS = [
+    "nurse", "baker", "pilot", "teacher", "lawyer", "farmer", "dentist", "painter", "driver", "chemist",
+    "plumber", "singer",
+]
 HELD_OUT = 128
 TRAINING = 1000
 
