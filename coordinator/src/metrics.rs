@@ -32,7 +32,7 @@ pub struct Metrics {
     pub valid_terms: Option<u64>,
     /// Over `step_seconds`.
     pub tokens_per_second: f64,
-    /// The time of this step, without any wait for workers to join or for a group to form.
+    /// The time of this step. If it waited for a worker to join or a group to form, only that of the busiest worker.
     pub step_seconds: f64,
     /// The workers that evaluated pairs.
     pub workers: u64,

@@ -218,12 +218,9 @@ impl StateMachine {
         // A group forms once, so a calibration that counted the wait would find a small part of the true speed.
         if self.phase == Phase::Forming {
             self.periodic.started += gap;
-            self.progress.stalled += gap;
         }
-        // The step starts over with the next worker, so the time that it took to notice the loss is left out too.
-        if self.phase == Phase::Working && self.reported_waiting.is_some() {
-            self.progress.stalled = now - self.progress.step_began;
-        }
+        let lacks_workers = self.phase == Phase::Working && self.reported_waiting.is_some();
+        self.progress.has_stalled |= lacks_workers || self.phase == Phase::Forming;
         self.now = now;
     }
 

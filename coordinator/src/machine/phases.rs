@@ -72,8 +72,8 @@ pub(super) struct Progress {
     /// When the round's progress was last told.
     pub told: Seconds,
     pub step_began: Seconds,
-    /// The part of the time since then that says nothing of later steps: waits for workers to join or to connect.
-    pub stalled: Seconds,
+    /// Whether the step has since waited for a worker to join, or for a group to form.
+    pub has_stalled: bool,
     pub step_time: Option<Estimate>,
     /// When a calibration had warmed up, and at which step.
     warmed_up: Option<(Seconds, u64)>,
@@ -304,7 +304,9 @@ impl StateMachine {
         let Some(Uncommitted { fitness, mut entry, shown }) = self.progress.uncommitted.take() else { return };
         self.ask_for_sample();
         let took = self.now - std::mem::replace(&mut self.progress.step_began, self.now);
-        let worked = (took - std::mem::take(&mut self.progress.stalled)).max(1e-9);
+        // A stall, with the replay that follows it, says nothing of later steps. So then only the work itself counts.
+        let has_stalled = std::mem::take(&mut self.progress.has_stalled);
+        let worked = if has_stalled { took.min(entry.cost.forward + entry.cost.update).max(1e-9) } else { took };
         entry.cost.step = worked;
         entry.cost.total = self.history.seconds() + took;
         self.progress.step_time.get_or_insert(Estimate(worked)).observe(worked);

@@ -100,9 +100,12 @@ fn a_lost_shard_costs_little_whatever_the_heartbeats_say() {
 
 #[test]
 fn a_wait_for_the_only_worker_counts_in_the_runs_time_and_not_in_its_speed() {
-    let mut simulation = Simulation::healthy(Scenario::healthy(vec![0.1], 100, 30));
+    let mut scenario = Scenario::healthy(vec![0.1], 100, 30);
+    scenario.restore_time = 0.7;
+    let mut simulation = Simulation::healthy(scenario);
     simulation.run_to_step(10);
     simulation.inject(Fault::Freeze(0, 40.0));
+    simulation.workers[0].name = None;
     simulation.finish();
     assert!(simulation.longest_step(10) < 0.2, "{}", simulation.longest_step(10));
     assert!(simulation.disk.summary.unwrap().seconds > 42.0);
