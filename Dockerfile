@@ -1,22 +1,18 @@
-# The image that the Helm chart runs. It has not been built yet: see "The image" in docs/launching.md.
+# The image that the Helm chart runs. "The image" in docs/launching.md says how much of it has been tried.
+ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
+ARG PYTHON_IMAGE=docker.io/library/python:3.13-slim-bookworm
 
-FROM rust:1.95-bookworm AS build
+FROM $RUST_IMAGE AS build
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends python3-venv \
+    && python3 -m venv /maturin \
+    && /maturin/bin/pip install --no-cache-dir 'maturin>=1.9,<2'
 WORKDIR /src
 COPY . .
-RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \
-    cargo build --release --locked --bin brood && install target/release/brood /brood
+ARG PROFILE=release
+RUN /maturin/bin/maturin build --profile "$PROFILE" --out /wheels
 
-# brood needs only these two of CUDA's libraries, and NVIDIA's wheels hold them without the rest of the toolkit.
-# CUDA 12's run on every driver from 525 on.
-FROM python:3.13-slim-bookworm AS cuda
-ARG NVRTC=nvidia-cuda-nvrtc-cu12==12.9.86
-ARG NCCL=nvidia-nccl-cu12==2.27.7
-RUN pip install --no-cache-dir --no-deps --target /wheels "$NVRTC" "$NCCL" \
-    && mkdir -p /cuda/lib /cuda/licenses \
-    && find /wheels \( -name 'libnvrtc*.so.*' -o -name 'libnccl.so.*' \) ! -name '*.alt.*' -exec mv -t /cuda/lib {} + \
-    && mv /wheels/*.dist-info /cuda/licenses
-
-FROM debian:bookworm-slim
+FROM $PYTHON_IMAGE
 # NCCL loads the verbs libraries to use InfiniBand or RoCE.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates ibverbs-providers libibverbs1 libstdc++6 \
@@ -26,12 +22,17 @@ RUN apt-get update \
     && install -d -o brood -g brood /runs /cache \
     && ln -s brood /usr/local/bin/coordinator \
     && ln -s brood /usr/local/bin/worker
-COPY --from=cuda /cuda /opt/cuda
-COPY --from=build /brood /usr/local/bin/brood
+# brood needs only these two of CUDA's libraries. CUDA 12's run on every driver from 525 on.
+ARG NVRTC=nvidia-cuda-nvrtc-cu12==12.9.86
+ARG NCCL=nvidia-nccl-cu12==2.27.7
+# What rewards import, such as `math-verify`.
+ARG PACKAGES=
+RUN --mount=type=bind,from=build,source=/wheels,target=/wheels \
+    python3 -m pip install --no-cache-dir /wheels/*.whl "$NVRTC" "$NCCL" $PACKAGES
 
 # Some Kubernetes services mount the driver at /usr/local/nvidia. NVIDIA_VISIBLE_DEVICES is left to the runtime: set to
 # `all` here, it would show every GPU of a node to a pod that asked for none.
-ENV LD_LIBRARY_PATH=/opt/cuda/lib:/usr/local/nvidia/lib64 \
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     BROOD_CACHE_DIR=/cache
 # Kubernetes can check runAsNonRoot only against a number.

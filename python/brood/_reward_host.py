@@ -1,0 +1,1 @@
+../../reward/src/python/host.py
