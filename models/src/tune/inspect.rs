@@ -5,7 +5,7 @@ use std::path::Path;
 use brood_kernels::llm::Dtype;
 
 use super::base::layer_matrices;
-use crate::engine::{self, Limits};
+use crate::engine::{self, Limits, LoadOptions};
 use crate::error::Result;
 use crate::generate::Reader;
 use crate::hub::Download;
@@ -23,8 +23,8 @@ pub struct Inspection {
 /// Downloads a base if need be, and reads its settings, its tokenizer and the shapes of its tensors. It opens no GPU.
 pub fn inspect(name: &Path, options: &Options, progress: &mut dyn FnMut(Download<'_>)) -> Result<Inspection> {
     let options = Options { device: "cpu".into(), ..options.clone() };
-    let Located { path, vocabulary, .. } = locate(name, &options, progress)?;
-    let (mut program, capacity) = engine::wire(&path, &options.for_checkpoint()?)?;
+    let Located { path, adapter, vocabulary, .. } = locate(name, &options, progress)?;
+    let (mut program, capacity) = engine::wire(&path, &LoadOptions { adapter, ..options.for_checkpoint()? })?;
     for (id, matrix) in layer_matrices(&program) {
         let is_widened = capacity.kv_dtype == Dtype::F32 && matrix.dtype != Dtype::Int8;
         program.tune(id, 0.0, if is_widened { Dtype::F32 } else { matrix.dtype });

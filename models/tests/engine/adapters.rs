@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use brood_models::engine::Dtype;
 use brood_models::internal::into_parts;
-use brood_models::tune::{Tuner, TunerSettings};
+use brood_models::tune::{Tuner, TunerSettings, inspect};
 use brood_models::{Model, Options, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -94,5 +94,6 @@ fn what_cannot_be_merged_is_refused_by_name() {
         let folder = copy_into(tempfile::tempdir().unwrap(), "patterns", &changes);
         let error = logprobs(folder.path(), None).unwrap_err().to_string();
         assert!(error.contains(words), "{error}");
+        assert_eq!(inspect(folder.path(), &options(None), &mut |_| ()).err().unwrap().to_string(), error);
     }
 }
