@@ -114,7 +114,10 @@ fn processes_die_quietly_with_their_parent() {
     }
     for signal in [Signal::KILL, Signal::INT] {
         let sandbox = Sandbox::new();
-        let parent = Command::new(std::env::current_exe().unwrap())
+        // A shell starts its background jobs with SIGINT ignored.
+        let parent = Command::new("env")
+            .arg("--default-signal=INT")
+            .arg(std::env::current_exe().unwrap())
             .args(["--exact", "processes::processes_die_quietly_with_their_parent"])
             .env("STUCK_REWARD", sandbox.write("rewards.py", STUCK))
             .stdout(Stdio::piped())
