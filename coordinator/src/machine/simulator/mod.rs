@@ -5,6 +5,7 @@ mod faults;
 mod group_tests;
 mod network;
 mod rollouts;
+mod scaling;
 mod scenario;
 mod tests;
 mod tuning_tests;
