@@ -75,6 +75,9 @@ struct Report {
 
 /// Times a real run, in a folder that is thrown away.
 pub fn train(flags: &BenchTrain, signals: &Signals) -> Result<()> {
+    if flags.request().is_auto() {
+        return Err(Failure::Usage("--preset auto needs a budget and data; give the flags that its run prints".into()));
+    }
     let workers = Workers::open(&flags.device, flags.workers)?;
     let settings = flags.request().resolve(&Context { workers: workers.count, ..Context::default() })?;
     let int8_limit = workers.devices.iter().map(Device::int8_limit).sum::<brood_kernels::Result<f64>>()?;

@@ -36,7 +36,7 @@ impl DataFlags {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Model and population")]
 pub struct ShapeFlags {
-    /// Defaults for the size, population, window and steps: tiny, small or large [default: small]
+    /// Defaults for the size, population, window and steps: tiny, small, large, or auto, which suits the budget and the devices [default: small]
     #[arg(long, value_name = "NAME")]
     preset: Option<Preset>,
     /// The model's width, a multiple of 32 up to 2048
@@ -118,6 +118,7 @@ impl RunFlags {
     pub fn request(&self) -> Request {
         let &Self { steps, tokens, minutes, recipe, rate, noise_scale, weight_decay, seed, .. } = self;
         Request { steps, tokens, minutes, recipe, rate, noise_scale, weight_decay, seed, ..self.shape.request() }
+            .with_budget()
     }
 }
 

@@ -1,5 +1,7 @@
 //! Writes `docs/reference.md` from the flags themselves.
 
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 
 use clap::Arg;
@@ -40,23 +42,54 @@ fn row(arg: &Arg) -> String {
     format!("| `{usage}` | {help} | {default} |\n")
 }
 
-fn describe(command: &clap::Command, path: &str, page: &mut String) {
-    for inner in command.get_subcommands().filter(|inner| inner.get_name() != "help") {
-        describe(inner, &format!("{path} {}", inner.get_name()), page);
-    }
-    if !command.has_subcommands() {
+/// Describes each flag once, under the first command that has it.
+#[derive(Default)]
+struct Page {
+    text: String,
+    /// For each row so far, its command.
+    described: HashMap<String, String>,
+}
+
+impl Page {
+    fn add(&mut self, command: &clap::Command, path: &str) {
+        for inner in command.get_subcommands().filter(|inner| inner.get_name() != "help") {
+            self.add(inner, &format!("{path} {}", inner.get_name()));
+        }
+        if command.has_subcommands() {
+            return;
+        }
+        let mut own_rows = String::new();
+        let mut shared = BTreeMap::<String, Vec<String>>::new();
+        for arg in command.get_positionals().chain(flags(command)) {
+            match self.described.entry(row(arg)) {
+                Entry::Occupied(earlier) => {
+                    let name = arg.get_long().expect("commands share only flags");
+                    shared.entry(earlier.get().clone()).or_default().push(format!("`--{name}`"));
+                }
+                Entry::Vacant(new) => {
+                    own_rows += new.key();
+                    new.insert(path.to_owned());
+                }
+            }
+        }
         let about = command.get_about().expect("every command has help");
-        write!(page, "\n## {path}\n\n{about}.\n\n| Flag | Meaning | Default |\n|---|---|---|\n").unwrap();
-        page.extend(command.get_positionals().chain(flags(command)).map(row));
+        write!(self.text, "\n## {path}\n\n{about}.\n").unwrap();
+        if !own_rows.is_empty() {
+            write!(self.text, "\n| Flag | Meaning | Default |\n|---|---|---|\n{own_rows}").unwrap();
+        }
+        for (other, names) in shared {
+            write!(self.text, "\nAs for [`{other}`](#{}): {}.\n", other.replace(' ', "-"), names.join(", ")).unwrap();
+        }
     }
 }
 
 #[test]
 fn the_reference_is_current() {
     let mut root = tree();
-    let mut page = INTRODUCTION.to_owned();
     root.build();
-    describe(&root, "brood", &mut page);
+    let mut page = Page::default();
+    page.add(&root, "brood");
+    let page = INTRODUCTION.to_owned() + &page.text;
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference.md");
     if std::env::var_os("UPDATE_REFERENCE").is_some() {
         std::fs::write(path, &page).unwrap();

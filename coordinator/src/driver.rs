@@ -23,7 +23,7 @@ use crate::machine::{Command, Input, StateMachine, TICK, WorkerId};
 use crate::metrics::MetricsTable;
 use crate::options::FleetOptions;
 use crate::recorder::{self, Item, Queue, Recorder};
-use crate::run::{Calibration, Run};
+use crate::run::{Calibration, Run, RunOptions};
 use crate::service::{self, DriverMessage, Outgoing, Session, Training};
 use crate::status::{Fleet, LiveRun, Pages};
 use crate::summary::Summary;
@@ -73,6 +73,7 @@ pub fn coordinate(
     let driver = Driver {
         finished: earlier_summary.is_some().then(Instant::now),
         expected: plan.workers(),
+        run_options: plan.options,
         released: 0,
         datasets: plan.spec.datasets.clone(),
         machine: StateMachine::new(plan, history, options.clone(), brood_proto::random_u64()),
@@ -126,6 +127,7 @@ struct Driver {
     datasets: Vec<Corpus>,
     /// Until the machine has measured the speed.
     calibration: Option<Calibration>,
+    run_options: RunOptions,
     dir: PathBuf,
     began: Instant,
     finished: Option<Instant>,
@@ -253,9 +255,10 @@ impl Driver {
                     Command::Emit(event) => self.queue.push(Item::Event(event)).await,
                     Command::Fail(error) => return Err(error),
                     Command::Calibrated(measured) => {
-                        let calibration =
-                            self.calibration.take().expect("only a run that has one calibrates, and once");
-                        self.machine.replan((calibration.resolve)(measured)?);
+                        let calibration = self.calibration.take().expect("only a run that has one calibrates");
+                        let plan;
+                        (plan, self.calibration) = (calibration.resolve)(measured)?.into_plan(self.run_options);
+                        self.machine.replan(plan);
                     }
                 }
             }

@@ -30,7 +30,7 @@ pub use event::{Event, Start};
 pub use folder::{LockedDir, Manifest, RunFolder, Saved, SavedStep, read_saved};
 pub use metrics::{Metrics, MetricsTable};
 pub use options::{FleetOptions, UpdateMode};
-pub use run::{Calibration, Measured, Run, RunOptions, RunSpec, SavedState};
+pub use run::{Calibration, Measured, NewRun, Run, RunOptions, RunSpec, SavedState};
 pub use serve::{ServeOptions, serve};
 pub use status::{Fleet, LiveRun, Pages};
 pub use summary::Summary;

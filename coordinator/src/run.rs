@@ -92,8 +92,30 @@ impl RunOptions {
 pub struct Calibration {
     /// A budget to turn into steps. If set, the fleet takes throwaway steps, which give its speed.
     pub minutes: Option<f64>,
-    /// Makes the real run. Its data sets must stay the same.
-    pub resolve: Box<dyn FnOnce(Measured) -> Result<RunSpec, Error> + Send>,
+    /// Makes the next run. Its data sets must stay the same.
+    pub resolve: Box<dyn FnOnce(Measured) -> Result<NewRun, Error> + Send>,
+}
+
+impl Calibration {
+    /// How long its steps go on: for a twentieth of the budget, within reason.
+    fn seconds(&self) -> f64 {
+        self.minutes.map_or(0.0, |minutes| (minutes * 60.0 / 20.0).clamp(0.3, 2.0))
+    }
+}
+
+/// A run that has not started.
+pub struct NewRun {
+    /// With a calibration this is only the throwaway run, and needs an id of its own.
+    pub spec: RunSpec,
+    /// What remains to be measured.
+    pub calibration: Option<Calibration>,
+}
+
+impl NewRun {
+    pub(crate) fn into_plan(self, options: RunOptions) -> (Plan, Option<Calibration>) {
+        let seconds = self.calibration.as_ref().map(Calibration::seconds);
+        (Plan { calibration: seconds, ..Plan::new(self.spec, options) }, self.calibration)
+    }
 }
 
 /// What a [`Calibration`] has found.
@@ -101,6 +123,8 @@ pub struct Calibration {
 pub struct Measured {
     /// Of the whole fleet.
     pub tokens_per_second: f64,
+    /// The granule of each worker that has a GPU.
+    pub gpu_granules: Vec<u32>,
     /// What each worker's task has learned by opening its model, as JSON, in the order in which they joined.
     pub facts: Vec<String>,
 }
@@ -117,20 +141,11 @@ pub struct Run {
 }
 
 impl Run {
-    /// A new run, in a folder without a manifest. It is stored when it starts. With a `calibration`, `spec` is only
-    /// the throwaway run, and needs an id of its own.
-    pub fn create(
-        folder: RunFolder,
-        spec: RunSpec,
-        options: RunOptions,
-        calibration: Option<Calibration>,
-    ) -> Result<Self, Error> {
+    /// A new run, in a folder without a manifest. It is stored when it starts.
+    pub fn create(folder: RunFolder, run: NewRun, options: RunOptions) -> Result<Self, Error> {
         folder.check_unused()?;
-        let history = History::new(spec.first_snapshot());
-        let mut plan = Plan::new(spec, options.checked()?);
-        // It takes a twentieth of the budget, within reason.
-        let length = |minutes: f64| (minutes * 60.0 / 20.0).clamp(0.3, 2.0);
-        plan.calibration = calibration.as_ref().map(|it| it.minutes.map_or(0.0, length));
+        let history = History::new(run.spec.first_snapshot());
+        let (plan, calibration) = run.into_plan(options.checked()?);
         Ok(Self { folder, writer: None, plan, history, calibration, warnings: Vec::new() })
     }
 

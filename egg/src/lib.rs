@@ -3,8 +3,10 @@
 //! Everything here that reaches the weights is integer arithmetic, written to be read. The fast back ends are tested
 //! against it, bit for bit. This crate is internal to brood: its API may change in any release.
 
+mod auto;
 pub mod loss;
 pub mod member;
+mod ngrams;
 pub mod noise;
 mod prior;
 mod profile;
@@ -17,6 +19,8 @@ mod shard;
 mod state;
 mod update;
 
+pub use auto::{Budget, Fleet};
+pub use ngrams::NgramLosses;
 pub use prior::Prior;
 pub use profile::TASK;
 pub use recipe::Recipe;

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use brood_es::{Change, Q16, SettingsError, check_population, within};
+use brood_es::{Change, MAX_POPULATION, Q16, SettingsError, check_population, within};
 use serde::{Deserialize, Serialize};
 
+use crate::auto::{self, Budget, Fleet};
 use crate::recipe::Recipe;
 use crate::settings::{Rule, Settings};
 use crate::shape::Shape;
@@ -14,6 +15,8 @@ use crate::shape::Shape;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Preset {
+    /// Follows from the budget, the fleet and the corpus.
+    Auto,
     /// For a laptop.
     Tiny,
     /// For one GPU.
@@ -32,8 +35,13 @@ struct Defaults {
 }
 
 impl Preset {
-    fn defaults(self) -> Defaults {
+    /// For `auto` they are those of the throwaway run that measures so many `workers`.
+    fn defaults(self, workers: u32) -> Defaults {
         match self {
+            Self::Auto => {
+                let population = (65_536 * u64::from(workers)).min(MAX_POPULATION);
+                Defaults { layers: 1, hidden: 128, population, seq_len: 32, steps: 1000 }
+            }
             Self::Tiny => Defaults { layers: 1, hidden: 64, population: 1024, seq_len: 32, steps: 1000 },
             Self::Small => Defaults { layers: 4, hidden: 128, population: 16_384, seq_len: 64, steps: 10_000 },
             Self::Large => Defaults { layers: 6, hidden: 256, population: 65_536, seq_len: 100, steps: 10_000 },
@@ -45,14 +53,15 @@ impl FromStr for Preset {
     type Err = SettingsError;
 
     fn from_str(name: &str) -> Result<Self, SettingsError> {
-        let found = [Self::Tiny, Self::Small, Self::Large].into_iter().find(|preset| preset.to_string() == name);
-        found.ok_or_else(|| SettingsError::new(format!("unknown preset {name:?}; use tiny, small or large")))
+        let found = [Self::Auto, Self::Tiny, Self::Small, Self::Large].into_iter().find(|it| it.to_string() == name);
+        found.ok_or_else(|| SettingsError::new(format!("unknown preset {name:?}; use auto, tiny, small or large")))
     }
 }
 
 impl fmt::Display for Preset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
+            Self::Auto => "auto",
             Self::Tiny => "tiny",
             Self::Small => "small",
             Self::Large => "large",
@@ -114,10 +123,52 @@ impl Default for Context {
 /// About 0.0004.
 const DEFAULT_WEIGHT_DECAY: Q16 = Q16(26);
 
+/// The budget of `auto` where none is given.
+const DEFAULT_MINUTES: Q16 = Q16(5 << 16);
+
 impl Request {
+    /// Whether the fleet must be measured, and the request [planned](Self::planned), before it is resolved.
+    pub fn is_auto(&self) -> bool {
+        self.preset == Some(Preset::Auto)
+    }
+
+    /// Gives `auto` its default budget if it has none, to be stored and compared like one that was given.
+    pub fn with_budget(mut self) -> Self {
+        if self.is_auto() && self.steps.or(self.tokens).is_none() {
+            self.minutes.get_or_insert(DEFAULT_MINUTES);
+        }
+        self
+    }
+
+    /// This request, with the choices of `auto` for what it leaves open. `--steps` does not say how large a step should
+    /// be, so it gets those of the default budget.
+    pub fn planned(&self, fleet: &Fleet, corpus_bytes: u64, context: &Context) -> Result<Self, SettingsError> {
+        let minutes = self.minutes.unwrap_or(DEFAULT_MINUTES);
+        let budget = self.tokens.map_or(Budget::Seconds(60.0 * f64::from(minutes)), Budget::Tokens);
+        let suited = fleet.shape(budget, corpus_bytes);
+        let defaults = Defaults { hidden: suited.hidden() as u64, ..Preset::Auto.defaults(context.workers) };
+        let shape = self.resolve_shape(&defaults, context.origin)?;
+        let seq_len = self.seq_len.unwrap_or(fleet.window(corpus_bytes));
+        let mut planned = Self {
+            hidden: Some(shape.hidden() as u64),
+            layers: Some(shape.layers() as u64),
+            seq_len: Some(seq_len),
+            ..self.clone()
+        };
+        if self.population.or(self.population_per_worker).is_none() {
+            planned.population = Some(fleet.population(fleet.tokens(budget, shape), seq_len));
+        }
+        Ok(planned)
+    }
+
+    /// The throwaway run on which `auto` measures the fleet. Its population may be too large for a budget in tokens.
+    pub fn probe(&self) -> Self {
+        Self { tokens: None, ..self.clone() }
+    }
+
     /// Fills in what was not asked for, and checks the result.
     pub fn resolve(&self, context: &Context) -> Result<Settings, SettingsError> {
-        let defaults = self.preset.unwrap_or_default().defaults();
+        let defaults = self.preset.unwrap_or_default().defaults(context.workers);
         let population = self.resolve_population(&defaults, context.workers)?;
         let seq_len = within("seq-len", self.seq_len.unwrap_or(defaults.seq_len), 1, Settings::MAX_SEQ_LEN)?;
         let steps = self.resolve_steps(&defaults, u64::from(population) * seq_len, context.tokens_per_second)?;
@@ -129,7 +180,8 @@ impl Request {
                 let fresh = recipe.default_rate(shape, steps, population, seq_len);
                 // A trained model has less far to go, and more to lose.
                 let suited = if context.origin.is_some() { Q16(fresh.0 / 2) } else { fresh };
-                (self.rate.unwrap_or(suited), self.weight_decay.unwrap_or(DEFAULT_WEIGHT_DECAY))
+                let decay = if self.is_auto() { auto::weight_decay(steps) } else { DEFAULT_WEIGHT_DECAY };
+                (self.rate.unwrap_or(suited), self.weight_decay.unwrap_or(decay))
             }
             Rule::Threshold if self.rate.or(self.weight_decay).is_none() => (Q16(0), Q16(0)),
             Rule::Threshold => return Err(SettingsError::new("the threshold rule takes no rate and no weight-decay")),
@@ -167,6 +219,10 @@ impl Request {
         // The run's recipe may lack another rule, and then the change of rule is what to report.
         let reused = (self.rule.unwrap_or(run.rule) == run.rule).then_some(run.recipe);
         let mut pinned = Self { recipe: self.recipe.or(reused), ..self.clone() };
+        if self.is_auto() {
+            compare("preset", first.preset.unwrap_or_default().to_string(), Preset::Auto.to_string());
+            pinned.reuse_plan(run);
+        }
         if let (Some(now), None) = (self.population_per_worker, self.population) {
             compare(
                 "population-per-worker",
@@ -192,12 +248,22 @@ impl Request {
         if self.rate.or(first.rate).is_some() {
             compare("rate", run.rate.to_string(), now.rate.to_string());
         }
-        if self.weight_decay.or(first.weight_decay).is_some() {
+        if self.weight_decay.or(first.weight_decay).is_some() || (first.is_auto() && !self.is_auto()) {
             compare("weight-decay", run.weight_decay.to_string(), now.weight_decay.to_string());
         }
         compare("noise-scale", run.noise_scale.to_string(), now.noise_scale.to_string());
         compare("seed", run.seed.to_string(), now.seed.to_string());
         Ok(changes)
+    }
+
+    /// Takes from a `run` whatever `auto` chose for it.
+    fn reuse_plan(&mut self, run: &Settings) {
+        self.hidden.get_or_insert(run.shape.hidden() as u64);
+        self.layers.get_or_insert(run.shape.layers() as u64);
+        self.seq_len.get_or_insert(run.seq_len.into());
+        if self.population_per_worker.is_none() {
+            self.population.get_or_insert(run.population.into());
+        }
     }
 
     fn resolve_shape(&self, defaults: &Defaults, origin: Option<Origin>) -> Result<Shape, SettingsError> {

@@ -102,6 +102,21 @@ impl Settings {
         u64::from(self.population) * u64::from(self.seq_len)
     }
 
+    /// The flags that give these settings on any fleet.
+    pub fn flags(&self) -> String {
+        let Self { recipe, shape, population, seq_len, steps, rule, rate, noise_scale, weight_decay, seed, .. } = self;
+        let update = match rule {
+            Rule::Accumulate => format!("--rate {rate} --weight-decay {weight_decay}"),
+            Rule::Threshold => format!("--rule {rule}"),
+        };
+        format!(
+            "--layers {} --hidden {} --population {population} --seq-len {seq_len} --steps {steps} --recipe {recipe} \
+             {update} --noise-scale {noise_scale} --seed {seed}",
+            shape.layers(),
+            shape.hidden()
+        )
+    }
+
     /// The seed of a step, counted from 0.
     pub fn step_seed(&self, step: u64) -> StepSeed {
         StepSeed::of_step(self.seed_stream(), step)

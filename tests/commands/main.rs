@@ -5,6 +5,7 @@ mod harness;
 #[path = "../../models/tests/tiny/mod.rs"]
 mod tiny;
 
+mod auto;
 mod bench;
 mod data;
 mod exactness;

@@ -1,6 +1,6 @@
 //! What is worth saying about a run's settings before it takes the user's time.
 
-use brood_egg::{Context, Preset, Request, Settings};
+use brood_egg::{Budget, Context, Fleet, Preset, Request, Settings};
 
 use crate::screen::units::{counted, grouped};
 
@@ -10,6 +10,10 @@ const FEW_STEPS: u64 = 200;
 const MANY_STEPS: u64 = 20_000;
 const AMPLE_POPULATION: u32 = 65_536;
 const LONG_SECONDS: f64 = 3600.0;
+/// A shorter run loses too little to be worth a warning about its model's size.
+const SHORT_SECONDS: f64 = 10.0;
+/// A model with so many times the weights of the one that `auto` would choose learns clearly less.
+const OVERSIZED: usize = 2;
 
 /// The fleet that a run starts on.
 pub struct FleetSize {
@@ -48,6 +52,22 @@ pub fn warnings(settings: &Settings, fleet: &FleetSize) -> Vec<String> {
     warnings
 }
 
+/// Points to `--preset auto`, if the run `has_warnings` or its model is too large for its budget.
+pub fn cure(settings: &Settings, fleet: &FleetSize, has_warnings: bool) -> Option<String> {
+    const CURE: &str = "--preset auto chooses a model and a population that suit the budget and the devices";
+    if has_warnings {
+        return Some(CURE.into());
+    }
+    let seconds = fleet.expected_seconds;
+    let gpus = if fleet.granule > 0 { fleet.workers as usize } else { 0 };
+    let tokens_per_second = (settings.steps * settings.tokens_per_step()) as f64 / seconds;
+    let measured = Fleet::measured(settings.shape, tokens_per_second, &vec![fleet.granule; gpus]);
+    let suited = measured.shape(Budget::Seconds(seconds), u64::MAX);
+    let is_oversized = settings.shape.parameters() > OVERSIZED * suited.parameters();
+    (is_oversized && seconds > SHORT_SECONDS && settings.origin.is_none())
+        .then(|| format!("in this time a model of {suited} learns more than one of {}; {CURE}", settings.shape))
+}
+
 fn is_larger_than_tiny(settings: &Settings) -> bool {
     let tiny = Request { preset: Some(Preset::Tiny), ..Request::default() }.resolve(&Context::default());
     let work = |settings: &Settings| u128::from(settings.tokens_per_step()) * settings.shape.parameters() as u128;
@@ -62,6 +82,17 @@ mod tests {
         let request = Request { preset: Some(preset), steps: Some(steps), ..Request::default() };
         warnings(&request.resolve(&Context::default()).unwrap(), &FleetSize { workers, granule, expected_seconds })
             .concat()
+    }
+
+    #[test]
+    fn auto_is_named_where_a_model_is_too_large_for_its_budget() {
+        let cure = |layers, steps, expected_seconds| {
+            let request = Request { layers: Some(layers), steps: Some(steps), ..Request::default() };
+            let fleet = FleetSize { workers: 1, granule: 8448, expected_seconds };
+            cure(&request.resolve(&Context::default()).unwrap(), &fleet, false)
+        };
+        assert!(cure(4, 11_000, 30.0).unwrap().starts_with("in this time a model of 1 × 128 learns more"));
+        assert_eq!((cure(1, 30_000, 30.0), cure(4, 1000, 3.0)), (None, None));
     }
 
     #[test]

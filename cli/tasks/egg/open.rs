@@ -25,10 +25,12 @@ pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&De
         reader = StoredRun::read(&manifest)?.reader;
     } else {
         check_init_from(flags)?;
-        new_settings = Some(request.resolve(&Context { workers, ..Context::default() })?);
+        let checked = if request.is_auto() { request.probe() } else { request.clone() };
+        new_settings = Some(checked.resolve(&Context { workers, ..Context::default() })?);
     }
     let (corpus, valid) = corpora(flags, reader, cache_dir)?;
     let options = RunOptions { workers, eval_every: flags.eval_every, keep_every: flags.keep_every };
+    let announce = if request.is_auto() { banner::announce_plan } else { banner::announce };
     let mut inputs = Inputs::new(request, options, corpus, valid);
     let others = if flags.text.data.len() > 1 { format!(" and {} more", flags.text.data.len() - 1) } else { "".into() };
     inputs.data_name = Some(format!("{}{others}", flags.text.data[0].display()));
@@ -54,7 +56,7 @@ pub fn open(flags: &RunFlags, workers: u32, cache_dir: &Path, device: Option<&De
         run,
         data,
         model: flags.out.join(MODEL_FILE).display().to_string(),
-        announce: banner::announce,
+        announce,
         advise: Box::new(|_| {}),
         summarize: banner::summarize,
     })

@@ -1,14 +1,19 @@
 //! Resolves what was asked for into a run for the coordinator, or checks it against a stored run.
 
-use brood_coordinator::{Calibration, Manifest, Run, RunFolder, RunOptions, RunSpec, SavedState, Summary};
+use std::cell::OnceCell;
+
+use brood_coordinator::{
+    Calibration, Manifest, Measured, NewRun, Run, RunFolder, RunOptions, RunSpec, SavedState, Summary,
+};
 use brood_corpus::{Corpus, Hash, ReaderVersion, Split, Watch};
 use brood_dashboard::RunDescription;
 use brood_egg::loss::score_window_count;
-use brood_egg::{Context, Origin, Prior, Request, Settings, State, TASK};
+use brood_egg::{Context, Fleet, NgramLosses, Origin, Prior, Request, Settings, State, TASK};
 use brood_es::JsonObject;
 use brood_proto::Error;
 use serde::{Deserialize, Serialize};
 
+use super::banner::{BIGRAM_KEY, TRIGRAM_KEY};
 use super::saved;
 use crate::screen::log;
 
@@ -29,6 +34,9 @@ pub struct StoredRun {
     /// The rules by which its files became the corpus.
     #[serde(default = "reader_of_the_first_release")]
     pub reader: ReaderVersion,
+    /// Of a run that `auto` planned, the flags that repeat it. They are only for people to read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    flags: Option<String>,
 }
 
 fn reader_of_the_first_release() -> ReaderVersion {
@@ -75,6 +83,15 @@ pub struct Inputs {
     init_from: Option<String>,
     /// That model's state, if it had to be read.
     first: Option<(Origin, SavedState)>,
+    ngrams: OnceCell<Option<NgramLosses>>,
+}
+
+/// What a new run is for.
+#[derive(Clone, Copy)]
+enum Purpose {
+    Training = 0,
+    Calibration,
+    Probe,
 }
 
 fn usage(error: impl ToString) -> Error {
@@ -84,7 +101,7 @@ fn usage(error: impl ToString) -> Error {
 impl Inputs {
     /// For a run that starts from random weights.
     pub fn new(request: Request, options: RunOptions, corpus: Corpus, valid: Option<Corpus>) -> Self {
-        Self { request, options, corpus, data_name: None, valid, init_from: None, first: None }
+        Self { request, options, corpus, data_name: None, valid, init_from: None, first: None, ngrams: OnceCell::new() }
     }
 
     /// Starts from the model that the user named `source`. A run that has started under that name needs no `state`.
@@ -107,13 +124,36 @@ impl Inputs {
 
     /// A new run in `folder`.
     pub fn create(self, folder: RunFolder) -> Result<Run, Error> {
-        let spec = self.resolve(None)?;
         let options = self.options;
-        let calibration = self.request.minutes.map(|minutes| Calibration {
-            minutes: Some(minutes.into()),
-            resolve: Box::new(move |measured| self.resolve(Some(measured.tokens_per_second))),
-        });
-        Run::create(folder, spec, options, calibration)
+        let request = self.request.clone();
+        Run::create(folder, if request.is_auto() { self.probe()? } else { self.calibrate(request)? }, options)
+    }
+
+    /// A throwaway run that takes no step. The workers' own timings of it are enough for `auto` to plan by.
+    fn probe(self) -> Result<NewRun, Error> {
+        let settings = self.request.probe().resolve(&self.context(None)).map_err(usage)?;
+        let shape = settings.shape;
+        let spec = self.new_spec(settings, Purpose::Probe)?;
+        let plan = move |measured: Measured| {
+            let fleet = Fleet::measured(shape, measured.tokens_per_second, &measured.gpu_granules);
+            let planned = self.request.planned(&fleet, self.lengths().0, &self.context(None)).map_err(usage)?;
+            self.calibrate(planned)
+        };
+        Ok(NewRun { spec, calibration: Some(Calibration { minutes: None, resolve: Box::new(plan) }) })
+    }
+
+    /// The run of a `request` that leaves nothing to `auto`. A budget in minutes takes throwaway steps first.
+    fn calibrate(self, request: Request) -> Result<NewRun, Error> {
+        let settings = request.resolve(&self.context(None)).map_err(usage)?;
+        let Some(minutes) = request.minutes else {
+            return Ok(NewRun { spec: self.new_spec(settings, Purpose::Training)?, calibration: None });
+        };
+        let spec = self.new_spec(settings, Purpose::Calibration)?;
+        let settle = move |measured: Measured| {
+            let settings = request.resolve(&self.context(Some(measured.tokens_per_second))).map_err(usage)?;
+            Ok(NewRun { spec: self.new_spec(settings, Purpose::Training)?, calibration: None })
+        };
+        Ok(NewRun { spec, calibration: Some(Calibration { minutes: Some(minutes.into()), resolve: Box::new(settle) }) })
     }
 
     /// The run in `folder`, if it is the one that was asked for.
@@ -142,15 +182,17 @@ impl Inputs {
         Ok(run)
     }
 
-    /// With a budget in minutes and no speed yet, this gives the throwaway run that measures one.
-    fn resolve(&self, tokens_per_second: Option<f64>) -> Result<RunSpec, Error> {
+    fn context(&self, tokens_per_second: Option<f64>) -> Context {
         let origin = self.first.as_ref().map(|(origin, _)| *origin);
-        let context = Context { workers: self.options.workers, origin, tokens_per_second };
-        let mut settings = self.request.resolve(&context).map_err(usage)?;
+        Context { workers: self.options.workers, origin, tokens_per_second }
+    }
+
+    fn new_spec(&self, mut settings: Settings, purpose: Purpose) -> Result<RunSpec, Error> {
         if settings.wants_prior() {
-            settings.prior = Some(self.prior().map_err(usage)?);
+            settings.prior = Some(self.read_texts(|train, _| Prior::of(train))?);
         }
         let stored = StoredRun {
+            flags: self.request.is_auto().then(|| settings.flags()),
             settings,
             request: self.request.clone(),
             corpus_hash: self.corpus.hash(),
@@ -159,20 +201,33 @@ impl Inputs {
             valid_hash: self.valid.as_ref().map(Corpus::hash),
             reader: ReaderVersion::LATEST,
         };
-        let calibrates = self.request.minutes.is_some() && tokens_per_second.is_none();
-        let identity = (&stored.settings, stored.corpus_hash, stored.held_out, calibrates);
+        let identity = (&stored.settings, stored.corpus_hash, stored.held_out);
         let hash = blake3::hash(&serde_json::to_vec(&identity).map_err(usage)?);
-        let id = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+        // A throwaway run may have the very settings of the next.
+        let id = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]) ^ purpose as u64;
         self.spec(Manifest::new(id, TASK, self.init_from.clone(), &stored), &stored.settings)
     }
 
-    /// Of the text that is trained on.
-    fn prior(&self) -> brood_corpus::Result<Prior> {
-        if self.valid.is_some() {
-            return Watch::default().with(&self.corpus).read(|| Prior::of(self.corpus.as_ref()));
+    /// `read` gets the text that is trained on, and the text that is held out.
+    fn read_texts<T>(&self, read: impl Fn(&[u8], &[u8]) -> T) -> Result<T, Error> {
+        if let Some(valid) = &self.valid {
+            let mut watch = Watch::default().with(&self.corpus).with(valid);
+            return watch.read(|| read(self.corpus.as_ref(), valid.as_ref())).map_err(usage);
         }
-        let split = self.corpus.split()?;
-        Watch::default().with_split(&split).read(|| Prior::of(split.train.as_ref()))
+        let split = self.corpus.split().map_err(usage)?;
+        Watch::default().with_split(&split).read(|| read(split.train.as_ref(), split.held_out.as_ref())).map_err(usage)
+    }
+
+    fn summary_facts(&self) -> Result<JsonObject, Error> {
+        let ngrams = match self.ngrams.get() {
+            Some(&known) => known,
+            None => self.read_texts(NgramLosses::of).map(|found| *self.ngrams.get_or_init(|| found))?,
+        };
+        let mut facts = JsonObject::from([("corpus_hash".into(), self.corpus.hash().to_string().into())]);
+        if let Some(NgramLosses { bigram, trigram }) = ngrams {
+            facts.extend([(BIGRAM_KEY.into(), bigram.into()), (TRIGRAM_KEY.into(), trigram.into())]);
+        }
+        Ok(facts)
     }
 
     fn spec(&self, manifest: Manifest, settings: &Settings) -> Result<RunSpec, Error> {
@@ -189,7 +244,7 @@ impl Inputs {
             datasets: [self.corpus.clone()].into_iter().chain(self.valid.clone()).collect(),
             held_out_items: score_window_count(held_out_bytes) as u32,
             first_state: self.first.as_ref().map(|(_, state)| state.clone()),
-            summary_facts: JsonObject::from([("corpus_hash".into(), self.corpus.hash().to_string().into())]),
+            summary_facts: self.summary_facts()?,
             facts: String::new(),
         })
     }

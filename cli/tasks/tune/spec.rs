@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use brood_coordinator::{Calibration, Manifest, Measured, Run, RunFolder, RunOptions, RunSpec};
+use brood_coordinator::{Calibration, Manifest, Measured, NewRun, Run, RunFolder, RunOptions, RunSpec};
 use brood_corpus::{Corpus, Hash};
 use brood_dashboard::RunDescription;
 use brood_es::JsonObject;
@@ -99,8 +99,9 @@ impl Inputs {
             facts: String::new(),
         };
         let options = self.options;
-        let calibration = Calibration { minutes: None, resolve: Box::new(move |measured| self.settle(&measured)) };
-        Run::create(folder, throwaway, options, Some(calibration))
+        let resolve = move |measured| Ok(NewRun { spec: self.settle(&measured)?, calibration: None });
+        let calibration = Some(Calibration { minutes: None, resolve: Box::new(resolve) });
+        Run::create(folder, NewRun { spec: throwaway, calibration }, options)
     }
 
     fn settle(&self, measured: &Measured) -> Result<RunSpec, Error> {

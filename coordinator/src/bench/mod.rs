@@ -15,7 +15,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 use crate::driver::MACHINE_THREAD;
-use crate::{FleetOptions, Manifest, Run, RunFolder, RunOptions, RunSpec, UpdateMode, coordinate};
+use crate::{FleetOptions, Manifest, NewRun, Run, RunFolder, RunOptions, RunSpec, UpdateMode, coordinate};
 
 /// Steps that are not timed: they take the first snapshot, form the group and grow the buffers.
 const WARM_UP: u64 = 5;
@@ -134,7 +134,7 @@ fn time(bench: &FleetBench, profile_of: ProfileOf) -> Result<Timing, Error> {
         facts: String::new(),
     };
     let run_options = RunOptions { workers: bench.workers, eval_every: Some(NonZeroU64::MAX), keep_every: None };
-    let run = Run::create(RunFolder::lock(scratch.path())?, spec, run_options, None)?;
+    let run = Run::create(RunFolder::lock(scratch.path())?, NewRun { spec, calibration: None }, run_options)?;
     let listener = Listener::bind(ListenOptions { listen: Some("127.0.0.1:0".into()), ..ListenOptions::default() })?;
     // Mock workers send no heartbeats.
     let options =

@@ -173,10 +173,10 @@ impl StateMachine {
     }
 
     /// Starts afresh on the run that a calibration was measuring for, with the same workers.
-    pub fn replan(&mut self, spec: RunSpec) {
+    pub fn replan(&mut self, plan: Plan) {
         self.abort_group();
-        self.history = History::new(spec.first_snapshot());
-        self.plan = Plan::new(spec, self.plan.options);
+        self.history = History::new(plan.spec.first_snapshot());
+        self.plan = plan;
         self.phase = Phase::Waiting;
         self.progress = Progress::default();
         self.periodic = PeriodicWork::default();

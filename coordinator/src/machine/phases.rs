@@ -349,8 +349,14 @@ impl StateMachine {
 
     fn end_calibration(&mut self, tokens_per_second: f64) {
         self.phase = Phase::Halted;
-        let ready = self.workers.values_mut().filter(|worker| worker.is_ready());
-        let facts = ready.map(|worker| std::mem::take(&mut worker.facts)).collect();
-        self.commands.push(Command::Calibrated(Measured { tokens_per_second: tokens_per_second * STEPS_SHARE, facts }));
+        let tokens_per_second = tokens_per_second * STEPS_SHARE;
+        let mut measured = Measured { tokens_per_second, gpu_granules: Vec::new(), facts: Vec::new() };
+        for worker in self.workers.values_mut().filter(|worker| worker.is_ready()) {
+            measured.facts.push(std::mem::take(&mut worker.facts));
+            if worker.granule > 1 {
+                measured.gpu_granules.push(worker.granule);
+            }
+        }
+        self.commands.push(Command::Calibrated(measured));
     }
 }
