@@ -2,15 +2,15 @@
 """Simulates 1 to 1,024 GPUs from measured costs, and rewrites scaling.svg and the last section of scaling.md."""
 
 from dataclasses import dataclass
-from math import ceil, log2
+from itertools import pairwise
+from math import log2
 from pathlib import Path
 
 # A step of the `large` preset on one H100.
-FORWARD_SECONDS = 81.6e-3
+FORWARD_SECONDS = {2048: 9.0e-3, 4096: 10.2e-3, 8192: 12.9e-3, 16_896: 21.5e-3, 65_536: 83.8e-3}  # by members
 UPDATE_SECONDS = 1.55e-3
 MEASURED_PAIRS = 32_768
 MEASURED_WINDOW = 100
-GRANULE = 8448
 
 # `brood bench fleet` at 1,024 workers.
 COORDINATOR_SECONDS_PER_PAIR = 6.1e-9
@@ -28,6 +28,15 @@ VOTE_BYTES = 8 * 4_856_064
 GPUS = [2**power for power in range(11)]
 
 
+def forward_seconds(members: float) -> float:
+    """Interpolates between the measured shares. A smaller one is taken to cost as much as the smallest."""
+    members = max(members, min(FORWARD_SECONDS))
+    for (low, low_seconds), (high, high_seconds) in pairwise(FORWARD_SECONDS.items()):
+        if members <= high:
+            return low_seconds + (high_seconds - low_seconds) * (members - low) / (high - low)
+    raise ValueError(f"no share of {members} members was measured")
+
+
 @dataclass
 class Case:
     """A run of the 6 × 256 model, with a population that is fixed or that grows with the fleet."""
@@ -42,8 +51,7 @@ class Case:
     def speed(self, gpus: int) -> float:
         """Tokens a second, if no part of a step overlaps another."""
         pairs = (self.members or self.members_per_gpu * gpus) / 2
-        granules = ceil(pairs / gpus / GRANULE) / ceil(MEASURED_PAIRS / GRANULE)
-        forward = FORWARD_SECONDS * granules * self.window / MEASURED_WINDOW
+        forward = forward_seconds(2 * pairs / gpus) * self.window / MEASURED_WINDOW
         copies_of_fitness = 1 if self.all_reduce else gpus
         wire = (
             ROUND_TRIP_SECONDS
@@ -81,7 +89,7 @@ CASES = [
 
 def table() -> str:
     rows = [["GPUs", *(case.name for case in CASES)], ["---:"] * (len(CASES) + 1)]
-    for gpus in GPUS:
+    for gpus in (1, 2, 8, 32, 128, 1024):
         cells = (
             f"{case.efficiency(gpus):.0%} ({case.speed(gpus) / 1e9:.2f}G)"
             for case in CASES
@@ -133,10 +141,7 @@ def plot() -> str:
 
 def main() -> None:
     page, heading = Path(__file__).with_name("scaling.md"), "### Results\n"
-    measured = (
-        f"From a forward pass of {FORWARD_SECONDS * 1e3:g} ms and an update of {UPDATE_SECONDS * 1e3:g} ms for a step of "
-        "`large` on one H100.\nEach cell is the simulated efficiency, and in brackets the tokens a second."
-    )
+    measured = "Each cell is the simulated efficiency, and in brackets the tokens a second."
     before = page.read_text(encoding="utf-8").split(heading)[0]
     picture = "![Simulated efficiency against the number of GPUs](scaling.svg)"
     page.write_text(
