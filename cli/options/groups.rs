@@ -81,7 +81,7 @@ pub struct RunFlags {
     /// Measure the speed, and train for as many steps as fit in this time
     #[arg(long, value_name = "X", group = "budget")]
     minutes: Option<Q16>,
-    /// The recipe's version: 1 or 2 [default: 2, or 1 under the threshold rule]
+    /// The recipe's version: 1, 2 or 3 [default: 2, but 3 under --preset auto and 1 under the threshold rule]
     #[arg(long, value_name = "N")]
     recipe: Option<Recipe>,
     /// The first step's learning rate, which falls to 0 [default: one that suits the steps and population]

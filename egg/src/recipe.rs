@@ -19,6 +19,8 @@ pub enum Recipe {
     /// Each role has its own treatment, and the head starts from the text's byte frequencies.
     #[default]
     Two = 2,
+    /// As recipe 2, but each GRU starts with four times its input.
+    Three = 3,
 }
 
 /// How a recipe treats the tensors of one role.
@@ -41,17 +43,19 @@ impl Recipe {
     pub(crate) const fn for_role(self, role: Role) -> RoleSettings {
         use Role::*;
         let (init, noise, rate, decay) = match (self, role) {
+            // A move of the input's weights then does four times as much. Without that they lag the rest of the model.
+            (Self::Three, GruNorm) => (64, 50, 20, 0),
             // Each byte stands out from what the layers add to it.
-            (Self::Two, Embedding) => (64, 100, 100, 100),
+            (Self::Two | Self::Three, Embedding) => (64, 100, 100, 100),
             // At the full rate gains shrink to mute the early noise, and the layers behind them stop learning.
-            (Self::Two, HeadNorm | GruNorm) => (16, 50, 20, 0),
+            (Self::Two | Self::Three, HeadNorm | GruNorm) => (16, 50, 20, 0),
             // Gates start three quarters open.
-            (Self::Two, Bf) => (64, 100, 100, 0),
+            (Self::Two | Self::Three, Bf) => (64, 100, 100, 0),
             // At the full rate noise alone grows these until the state is chaotic, which drowns every vote.
-            (Self::Two, Uf | Uh) => (15, 100, 50, 100),
+            (Self::Two | Self::Three, Uf | Uh) => (15, 100, 50, 100),
             // Saturation is all that makes the MLP more than a linear map. `down` is small to match its input.
-            (Self::Two, MlpNorm) => (100, 50, 20, 0),
-            (Self::Two, Down) => (3, 30, 20, 100),
+            (Self::Two | Self::Three, MlpNorm) => (100, 50, 20, 0),
+            (Self::Two | Self::Three, Down) => (3, 30, 20, 100),
             (_, HeadNorm | GruNorm | MlpNorm) => (16, 100, 100, 0),
             (_, Bf | Bh) => (0, 100, 100, 0),
             _ => (15, 100, 100, 100),
@@ -62,16 +66,16 @@ impl Recipe {
     /// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves.
     ///
     /// The part of a move that is not noise grows with rate·√(tokens in a step), and training diverges when that is
-    /// large. So the rate stops at S·√(2²⁰/tokens), where S is 2.25 under recipe 1 and 12 under recipe 2, and at 2.5. A
+    /// large. So the rate stops at S·√(2²⁰/tokens), where S is 2.25 under recipe 1 and 12 under later ones, and at 2.5. A
     /// window counts up to 64 bytes: longer ones added less.
     ///
-    /// Linear layers shift by whole bits, so at a width of 128 a weight does √2 less than at 64 or 256. Recipe 2 then
-    /// moves it that much further.
+    /// Linear layers shift by whole bits, so at a width of 128 a weight does √2 less than at 64 or 256. Later recipes then
+    /// move it that much further.
     pub(crate) fn default_rate(self, shape: Shape, steps: u64, population: u32, seq_len: u64) -> Q16 {
         // The slack is in Q32, from 1 up to 4.
         let (stable_quarters, slack) = match self {
             Self::One => (9, 1 << 32),
-            Self::Two => (48, (1 << (2 * (shape.head().shift() - 4) + 32)) / shape.hidden() as u64),
+            Self::Two | Self::Three => (48, (1 << (2 * (shape.head().shift() - 4) + 32)) / shape.hidden() as u64),
         };
         let exponent = (18 * (log2(population.into()) - log2(16_384)) - 30 * (log2(steps) - log2(1000))) / 100;
         let stable = exp2((log2(1 << 20) - log2(u64::from(population) * seq_len.min(64))) / 2) * stable_quarters / 4;
@@ -90,7 +94,7 @@ impl TryFrom<u32> for Recipe {
     type Error = SettingsError;
 
     fn try_from(version: u32) -> Result<Self, SettingsError> {
-        let found = [Self::One, Self::Two].into_iter().find(|&recipe| recipe as u32 == version);
+        let found = [Self::One, Self::Two, Self::Three].into_iter().find(|&recipe| recipe as u32 == version);
         found.ok_or_else(|| SettingsError::new(format!("the run uses recipe {version}, which needs a newer brood")))
     }
 }
@@ -106,7 +110,7 @@ impl FromStr for Recipe {
 
     fn from_str(text: &str) -> Result<Self, SettingsError> {
         let found = text.parse::<u32>().ok().and_then(|version| version.try_into().ok());
-        found.ok_or_else(|| SettingsError::new(format!("unknown recipe {text:?}; use 1 or 2")))
+        found.ok_or_else(|| SettingsError::new(format!("unknown recipe {text:?}; use 1, 2 or 3")))
     }
 }
 

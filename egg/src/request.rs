@@ -173,7 +173,11 @@ impl Request {
         let seq_len = within("seq-len", self.seq_len.unwrap_or(defaults.seq_len), 1, Settings::MAX_SEQ_LEN)?;
         let steps = self.resolve_steps(&defaults, u64::from(population) * seq_len, context.tokens_per_second)?;
         let rule = self.rule.unwrap_or_default();
-        let recipe = self.recipe.unwrap_or(if rule == Rule::Threshold { Recipe::One } else { Recipe::default() });
+        let recipe = self.recipe.unwrap_or(match rule {
+            Rule::Threshold => Recipe::One,
+            Rule::Accumulate if self.is_auto() => Recipe::Three,
+            Rule::Accumulate => Recipe::default(),
+        });
         let shape = self.resolve_shape(&defaults, context.origin)?;
         let (rate, weight_decay) = match rule {
             Rule::Accumulate => {

@@ -134,7 +134,7 @@ impl Settings {
 
     /// Whether a new run needs its [`Self::prior`] set, from the text that it trains on.
     pub fn wants_prior(&self) -> bool {
-        self.recipe == Recipe::Two && self.origin.is_none()
+        self.recipe != Recipe::One && self.origin.is_none()
     }
 
     /// The first state of a run that does not start from another model.

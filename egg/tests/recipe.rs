@@ -57,6 +57,17 @@ fn recipe_2_keeps_its_bits_and_learns() {
 }
 
 #[test]
+fn recipe_3_keeps_its_bits_and_only_auto_takes_it_by_default() {
+    let text = "one for sorrow, two for mirth, three for a funeral and four for a birth. ".repeat(3);
+    let shape = r#""hidden": 32, "layers": 2, "population": 128, "seq_len": 8, "steps": 40"#;
+    let mut settings = resolved(&format!(r#"{{"preset": "auto", {shape}, "rate": 2.5, "weight_decay": 0.0004}}"#));
+    assert_eq!((settings.recipe, resolved("{}").recipe), (Recipe::Three, Recipe::Two));
+    assert!(settings.wants_prior());
+    settings.prior = Some(Prior::of(text.as_bytes()));
+    assert_eq!(train(&settings, text.as_bytes()).digest(), 17_599_192_984_314_459_324);
+}
+
+#[test]
 fn recipe_2_suits_its_rate_to_the_width() {
     let rate = |recipe, hidden| f64::from(resolved(&format!(r#"{{"recipe": {recipe}, "hidden": {hidden}}}"#)).rate);
     for (hidden, square) in [(32, 2.0), (64, 1.0), (96, 8.0 / 3.0), (128, 2.0), (256, 1.0), (2048, 2.0)] {

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes TASK-train.jsonl and TASK-valid.jsonl for the tasks `order` and `sums`: make_prompts.py FOLDER"""
+"""Writes TASK-train.jsonl and TASK-valid.jsonl for the tasks `order` and `sums`: make_tasks.py FOLDER"""
 
 import json
 import random
