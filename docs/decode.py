@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Times `brood bench decode` on the shapes of real models, prints a table and draws a chart.
+"""Times `brood bench decode` on the shapes of real models, and prints a table.
 
-decode.py BROOD CHART.svg [--only NAME...] [--configs DIR] [other flags of brood bench decode]
+decode.py BROOD [--only NAME...] [--configs DIR] [other flags of brood bench decode]
 """
 
 import argparse
@@ -57,37 +57,9 @@ def measure(command: list[str], name: str, long_context: int) -> Row:
     )
 
 
-def chart(rows: list[Row]) -> str:
-    height = 70 + 30 * len(rows)
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {height}" font-family="sans-serif" font-size="13">',
-        f'<rect width="760" height="{height}" fill="white"/>',
-        '<text x="180" y="24">One sequence: share of the measured memory bandwidth</text>',
-    ]
-    for percent in range(0, 101, 25):
-        left = 180 + 4.5 * percent
-        parts.append(f'<path d="M{left} 36V{height - 28}" stroke="#ddd"/>')
-        parts.append(
-            f'<text x="{left}" y="{height - 10}" text-anchor="middle">{percent}%</text>'
-        )
-    for index, row in enumerate(rows):
-        top, width = 42 + 30 * index, 450 * row.share
-        parts.append(
-            f'<text x="170" y="{top + 15}" text-anchor="end">{row.name}</text>'
-        )
-        parts.append(
-            f'<rect x="180" y="{top}" width="{width:.1f}" height="20" fill="#0072b2"/>'
-        )
-        parts.append(
-            f'<text x="{186 + width:.0f}" y="{top + 15}">{row.alone:,.0f} tokens/s</text>'
-        )
-    return "\n".join([*parts, "</svg>\n"])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("brood")
-    parser.add_argument("chart", type=Path)
     parser.add_argument(
         "--only", nargs="+", default=[""], help="parts of the rows' names"
     )
@@ -97,7 +69,6 @@ def main() -> None:
         "| Model | One sequence | Of the bandwidth | Long context | Batch of 32 | Prompt of 2,048 |"
     )
     print("|---|---:|---:|---:|---:|---:|")
-    rows = []
     for config, dtype, long_context in MODELS:
         name = f"{config}, {dtype}"
         if not any(part in name for part in options.only):
@@ -117,10 +88,8 @@ def main() -> None:
             )
         except subprocess.CalledProcessError as failure:
             sys.exit(f"{name}: {failure}")
-        rows.append(row)
         cells = f"{row.alone:,.0f} | {row.share:.0%} | {row.long:,.0f} | {row.batch:,.0f} | {row.prompt:,.0f}"
         print(f"| {name} | {cells} |", flush=True)
-    options.chart.write_text(chart(rows), encoding="utf-8")
 
 
 if __name__ == "__main__":

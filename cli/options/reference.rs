@@ -14,7 +14,7 @@ const INTRODUCTION: &str = "\
 <!-- Generated from the flags by `UPDATE_REFERENCE=1 cargo test --bin brood reference`. -->
 
 Every flag is also a variable: `--seq-len` is `BROOD_SEQ_LEN`. Where a command takes `--config`, it is a key of that file
-too. [Training](training.md#settings) gives the order among them. A count `N` may be written `65536`, `65_536` or `1e9`.
+too. [Pretraining](training.md#settings) gives the order among them. A count `N` may be written `65536`, `65_536` or `1e9`.
 Linked as `coordinator` or `worker`, the binary acts as that command.
 
 Results go to standard output, and progress and logs to standard error.

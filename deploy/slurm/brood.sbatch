@@ -7,6 +7,7 @@
 # job's last GPU, or the last --decode-workers N, to decode workers, which also get --context, --sinks and --batch.
 # With --reward the job tunes --model, and ends by exporting DIR/model. Without it, --model is the same as --serve-model,
 # and --dtype and --tokenizer are for the decode workers too.
+# --cache-dir, --config and --token-file go to every process, and --reward and --python to all but the decode workers.
 # BROOD_BIN names the program if it is not on PATH. See docs/launching.md.
 #
 #SBATCH --job-name=brood
