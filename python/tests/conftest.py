@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import string
 import tempfile
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("BROOD_BIN", str(ROOT / "target/debug/brood"))
+# A shell starts its background jobs with SIGINT ignored, and Python then leaves it so.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
