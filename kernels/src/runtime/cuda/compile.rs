@@ -71,7 +71,8 @@ impl Build {
 
     pub(crate) fn module(&mut self, source: Source, constants: &[(&'static str, usize)]) -> &mut Module {
         let module = Module { source, constants: constants.to_vec(), entries: Vec::new(), assertions: String::new() };
-        self.modules.push_mut(module)
+        self.modules.push(module);
+        self.modules.last_mut().expect("one was just added")
     }
 
     /// Compiles for any GPU, present or not, and panics with the compiler's log.
