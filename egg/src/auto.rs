@@ -8,7 +8,7 @@ use crate::shape::Shape;
 
 /// Pairs of a budget, in multiply-adds, and the width that is best from there on. One layer is best at every budget
 /// that has been tried.
-const WIDTHS: [(f64, u64); 5] = [(0.0, 32), (6e13, 64), (1e15, 96), (6e15, 128), (1e18, 256)];
+const WIDTHS: [(f64, u64); 5] = [(0.0, 32), (2e14, 64), (2e15, 96), (1e16, 128), (1e18, 256)];
 
 /// A model may have one weight for so many bytes of its corpus, lest it learn them by heart.
 const BYTES_PER_WEIGHT: u64 = 8;
@@ -115,7 +115,7 @@ mod tests {
         let laptop = Fleet::measured(Shape::new(64, 1).unwrap(), 2e6, &[]);
         let width = |fleet: Fleet, seconds, bytes| fleet.shape(Budget::Seconds(seconds), bytes).hidden();
         assert_eq!([60.0, 3600.0].map(|seconds| width(laptop, seconds, BOOKS)), [32, 64]);
-        assert_eq!([5.0, 60.0, 3600.0].map(|seconds| width(h100s(1), seconds, BOOKS)), [96, 128, 256]);
+        assert_eq!([10.0, 60.0, 3600.0].map(|seconds| width(h100s(1), seconds, BOOKS)), [96, 128, 256]);
         assert_eq!([10, 700_000, 3_000_000].map(|bytes| width(h100s(32), 3600.0, bytes)), [32, 64, 128]);
         assert_eq!(laptop.shape(Budget::Tokens(100_000_000_000), BOOKS).hidden(), 128);
     }
