@@ -1,6 +1,7 @@
 //! Why a command ends early, and the exit status that says so.
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 #[derive(Debug)]
@@ -17,6 +18,14 @@ pub enum Failure {
 }
 
 pub type Result<T> = std::result::Result<T, Failure>;
+
+type WorkerResult = std::result::Result<brood_worker::Exit, brood_proto::Error>;
+
+/// Runs a worker on the calling thread. Its panic becomes a failure, so that nothing goes on waiting for it.
+pub fn catch_worker_panic(worker: impl FnOnce() -> WorkerResult) -> WorkerResult {
+    let exit = catch_unwind(AssertUnwindSafe(worker));
+    exit.unwrap_or_else(|_| Err(brood_proto::Error::Failure("a worker panicked".into())))
+}
 
 impl Failure {
     /// A file of the user's cannot be used.

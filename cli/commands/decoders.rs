@@ -1,6 +1,5 @@
 //! Decode workers in a coordinator's own process. They dial it as any others do.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -13,7 +12,7 @@ use brood_proto::{Error, Stop};
 use brood_worker::{GIVE_UP_AFTER, Options, Served, WeightStore};
 
 use super::load;
-use crate::failure::Result;
+use crate::failure::{Result, catch_worker_panic};
 use crate::options::{DeviceFlags, ServedModel};
 use crate::screen::log;
 
@@ -50,9 +49,8 @@ impl Decoders {
     fn start(&self, served: Served, on_failure: impl FnOnce(Error) + Send + 'static) {
         let options = self.options.clone();
         std::thread::spawn(move || {
-            let exit =
-                catch_unwind(AssertUnwindSafe(|| brood_worker::decode(served, &options, Duration::ZERO, &Stop::new())));
-            if let Err(error) = exit.unwrap_or_else(|_| Err(Error::Failure("a worker panicked".into()))) {
+            let exit = catch_worker_panic(|| brood_worker::decode(served, &options, Duration::ZERO, &Stop::new()));
+            if let Err(error) = exit {
                 on_failure(error);
             }
         });

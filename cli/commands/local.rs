@@ -1,7 +1,6 @@
 //! A coordinator with workers in its own process. They dial it as any others do.
 
 use std::num::NonZeroUsize;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -13,7 +12,7 @@ use brood_proto::{Error, Stop};
 use brood_worker::tune::{Node, TuneBackend};
 use brood_worker::{GIVE_UP_AFTER, Options};
 
-use crate::failure::Result;
+use crate::failure::{Result, catch_worker_panic};
 use crate::options::DeviceFlags;
 use crate::screen::{log, subscriber};
 
@@ -82,13 +81,13 @@ impl Workers {
             let (supervisor, stop_run, stop, alive) =
                 (supervisor.clone(), stop_run.clone(), stop_workers.clone(), alive.clone());
             std::thread::spawn(move || {
-                let exit = catch_unwind(AssertUnwindSafe(|| match tuning {
+                let exit = catch_worker_panic(|| match tuning {
                     Some((node, model)) => {
                         brood_worker::run(TuneBackend { device, options: model, node }, &options, &stop)
                     }
                     None => brood_worker::run(device, &options, &stop),
-                }));
-                if let Err(error) = exit.unwrap_or_else(|_| Err(Error::Failure("a worker panicked".into()))) {
+                });
+                if let Err(error) = exit {
                     lock(&supervisor).failed(error, &stop_run);
                 }
                 drop(alive);

@@ -1,18 +1,17 @@
 //! `brood worker`.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use brood_kernels::{Device, DeviceChoice};
+use brood_proto::Stop;
 use brood_proto::wire::LIVE;
-use brood_proto::{Error, Stop};
 use brood_worker::tune::{Node, TuneBackend};
 use brood_worker::{Backend, Exit, GIVE_UP_AFTER, Options, Served};
 
 use super::decoders::load_all;
 use super::load::with_checkpoint;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, catch_worker_panic};
 use crate::options::{RewardFlags, Worker};
 use crate::screen::downloads::downloads;
 use crate::screen::log;
@@ -91,8 +90,7 @@ fn run_all(backends: Vec<impl Backend + Send + 'static>, options: &Options) -> R
         }
         let report_exit = report_exit.clone();
         std::thread::spawn(move || {
-            let exit = catch_unwind(AssertUnwindSafe(|| brood_worker::run(backend, &options, &Stop::new())));
-            let _ = report_exit.send(exit.unwrap_or_else(|_| Err(Error::Failure("a worker panicked".into()))));
+            let _ = report_exit.send(catch_worker_panic(|| brood_worker::run(backend, &options, &Stop::new())));
         });
     }
     drop(report_exit);

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use brood_models::internal::{ChatEnd, ChatOptions, JsonObject};
 use brood_models::{Message, Options, Prompt, Sampling};
 use brood_proto::Server;
+use brood_proto::wire::REASONING_EFFORTS;
 use clap::{ArgGroup, Args};
 
 use super::fleet::{ApiKeyFlag, DialFlags};
@@ -107,7 +108,7 @@ pub struct PromptFlags {
     #[arg(conflicts_with_all = ["prompt", "prompt_ids"])]
     chat_template_kwargs: Option<JsonObject>,
     /// How much the model is to think, where its chat template has a say
-    #[arg(long, value_name = "NAME", value_parser = ["none", "minimal", "low", "medium", "high", "xhigh", "max"])]
+    #[arg(long, value_name = "NAME", value_parser = REASONING_EFFORTS)]
     #[arg(conflicts_with_all = ["prompt", "prompt_ids"])]
     reasoning_effort: Option<String>,
     /// Go on with a chat's last message instead of starting the assistant's turn

@@ -9,6 +9,7 @@ use brood_coordinator::folder::read_summary;
 use brood_coordinator::{Event, Manifest, Run, Start, Summary};
 use brood_dashboard::RunDescription;
 use brood_proto::Error;
+use serde::Serialize;
 
 /// A run that is ready to be coordinated, with the parts of its output that only its task can give.
 pub struct OpenedRun {
@@ -23,6 +24,16 @@ pub struct OpenedRun {
     pub advise: Box<dyn FnMut(&Event)>,
     /// The first lines of the result: what was done, and how well.
     pub summarize: fn(&Summary) -> Vec<(&'static str, String)>,
+}
+
+fn usage(error: impl ToString) -> Error {
+    Error::Usage(error.to_string())
+}
+
+/// A run's id: the hash of all that tells it from other runs.
+fn id_of(identity: &impl Serialize) -> Result<u64, Error> {
+    let hash = blake3::hash(&serde_json::to_vec(identity).map_err(usage)?);
+    Ok(u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]))
 }
 
 /// Whether a MODEL is a checkpoint, a hub id or a tuning run's folder, and so not an EGG model.

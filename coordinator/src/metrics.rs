@@ -58,15 +58,20 @@ pub struct Metrics {
     pub kl_from_base: Option<f64>,
 }
 
+/// The objective's terms in some `pairs` of a step. Of rollouts, only those that got a reward are terms.
+pub(crate) fn total_of(profile: &Profile, sum: f64, pairs: u32, rollouts: Option<&RolloutStats>) -> Total {
+    match rollouts.filter(|_| profile.has_rollouts) {
+        Some(stats) => Total { sum, count: stats.scored },
+        None => profile.objective.total_of_pairs(sum, pairs.into()),
+    }
+}
+
 impl Metrics {
     /// All that the journal knows of a step. `rollout_tokens` are those of the run up to its end, if it has rollouts.
     pub(crate) fn of_entry(profile: &Profile, entry: &Entry, rollout_tokens: u64) -> Self {
         let cost = entry.cost;
         let steps = entry.steps.unwrap_or(profile.steps);
-        let total = match &entry.rollouts {
-            Some(stats) => Total { sum: entry.objective_sum, count: stats.scored },
-            None => profile.objective.total_of_pairs(entry.objective_sum, entry.pairs.into()),
-        };
+        let total = total_of(profile, entry.objective_sum, entry.pairs, entry.rollouts.as_ref());
         let step_tokens = entry.rollouts.as_ref().map_or(profile.tokens_per_step(), |stats| stats.tokens);
         Self {
             step: entry.to.step,

@@ -47,6 +47,9 @@ pub const WINDOW_BYTES: u32 = 8 << 20;
 /// The largest HTTP/2 frame.
 pub const FRAME_BYTES: u32 = 256 << 10;
 
+/// What a chat's `reasoning_effort` may be.
+pub const REASONING_EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
 /// The most choices that one request asks for, over all its prompts.
 pub const MAX_CHOICES: usize = 1024;
 

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::banner::{BIGRAM_KEY, TRIGRAM_KEY};
 use super::saved;
 use crate::screen::log;
+use crate::tasks::{id_of, usage};
 
 /// EGG's part of `run.json`.
 #[derive(Serialize, Deserialize)]
@@ -92,10 +93,6 @@ enum Purpose {
     Training = 0,
     Calibration,
     Probe,
-}
-
-fn usage(error: impl ToString) -> Error {
-    Error::Usage(error.to_string())
 }
 
 impl Inputs {
@@ -201,10 +198,8 @@ impl Inputs {
             valid_hash: self.valid.as_ref().map(Corpus::hash),
             reader: ReaderVersion::LATEST,
         };
-        let identity = (&stored.settings, stored.corpus_hash, stored.held_out);
-        let hash = blake3::hash(&serde_json::to_vec(&identity).map_err(usage)?);
         // A throwaway run may have the very settings of the next.
-        let id = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]) ^ purpose as u64;
+        let id = id_of(&(&stored.settings, stored.corpus_hash, stored.held_out))? ^ purpose as u64;
         self.spec(Manifest::new(id, TASK, self.init_from.clone(), &stored), &stored.settings)
     }
 

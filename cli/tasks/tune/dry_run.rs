@@ -1,6 +1,5 @@
 //! `--dry-run`: all the checks of a tuning run that need no device, and its plan.
 
-use brood_coordinator::Manifest;
 use brood_models::tune::{Inspection, default_population, inspect};
 use brood_reward::{Answer, TrainerState};
 use brood_worker::tune::{Prompts, Rewards};
@@ -24,14 +23,14 @@ const TRIAL_PROMPTS: usize = 4;
 pub fn dry_run(flags: &TuneFlags, workers: u32, rewards: &Rewards, format: &JsonFlag) -> Result<()> {
     let Checked { inputs, data, valid, rewards } = check(flags, workers, rewards)?;
     let setup = &inputs.setup;
-    let stored = Manifest::read(&flags.out)?.map(|manifest| StoredRun::read(&manifest)).transpose()?;
+    let stored = StoredRun::in_folder(&flags.out)?;
     if let Some(stored) = &stored {
         inputs.check_against(stored, &flags.out, saved::has_finished(&flags.out))?;
     }
 
     // Another run's model has the shapes and the tokenizer of that run's base.
-    let model = match Manifest::read(&setup.model)? {
-        Some(manifest) => saved::exported(&setup.model).unwrap_or(StoredRun::read(&manifest)?.settings.setup.model),
+    let model = match StoredRun::in_folder(&setup.model)? {
+        Some(earlier) => saved::exported(&setup.model).unwrap_or(earlier.settings.setup.model),
         None => setup.model.clone(),
     };
     let mut options = brood_models::Options::default();

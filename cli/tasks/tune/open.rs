@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use brood_coordinator::{Manifest, RunFolder, RunOptions};
+use brood_coordinator::{RunFolder, RunOptions};
 use brood_corpus::{Cache, Dataset};
 use brood_worker::tune::{LoadedRewards, Rewards, Setup};
 
@@ -32,7 +32,7 @@ pub(super) struct Checked {
 pub(super) fn check(flags: &TuneFlags, workers: u32, rewards: &Rewards) -> Result<Checked> {
     let request = Request::of(flags, workers)?;
     check_out(flags)?;
-    let stored = Manifest::read(&flags.out)?.map(|manifest| StoredRun::read(&manifest)).transpose()?;
+    let stored = StoredRun::in_folder(&flags.out)?;
     let model = match stored.filter(|stored| stored.request.model == request.model && !is_plain_base(&request.model)) {
         // The run that was the base may have gone on since, or be gone.
         Some(stored) => stored.settings.setup.model,

@@ -76,7 +76,7 @@ struct ScoredLine {
 impl SavedRun {
     pub fn read(dir: &Path) -> Result<Self> {
         // The summary comes first, so that a run that ends meanwhile does not seem to lack steps.
-        let stored = Manifest::read(dir)?.map(|manifest| StoredRun::read(&manifest)).transpose()?;
+        let stored = StoredRun::in_folder(dir)?;
         let stored = stored.ok_or_else(|| Failure::file(dir, "is not a run folder: it has no run.json"))?;
         let summary = read_summary(dir, &stored.settings.profile().objective)?;
         let saved = read_saved(dir)?;

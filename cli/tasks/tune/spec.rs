@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::banner::describe_rewards;
 use super::request::{DataSizes, Request};
 use crate::screen::log;
+use crate::tasks::{id_of, usage};
 
 /// A tuning run's part of `run.json`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,11 +38,12 @@ pub struct EarlierReward {
     reward_weights: Vec<f64>,
 }
 
-fn usage(error: impl ToString) -> Error {
-    Error::Usage(error.to_string())
-}
-
 impl StoredRun {
+    /// The run in `dir`, if that holds one.
+    pub fn in_folder(dir: &Path) -> Result<Option<Self>, Error> {
+        Manifest::read(dir)?.as_ref().map(Self::read).transpose()
+    }
+
     pub fn read(manifest: &Manifest) -> Result<Self, Error> {
         if manifest.task != TASK {
             let path = manifest.path().display();
@@ -79,11 +81,6 @@ pub struct Inputs {
     pub valid_hash: Option<Hash>,
     /// The data and then any held-out data, as workers fetch them.
     pub datasets: Vec<Corpus>,
-}
-
-fn id_of(identity: &impl Serialize) -> Result<u64, Error> {
-    let hash = blake3::hash(&serde_json::to_vec(identity).map_err(usage)?);
-    Ok(u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]))
 }
 
 impl Inputs {

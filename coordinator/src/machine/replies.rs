@@ -11,6 +11,7 @@ use super::round::{Answer, Rollouts, RoundKind, ShardId, Unaudited};
 use super::worker::{HeadReport, Job, PendingOrder};
 use super::{Seconds, StateMachine, WorkerId};
 use crate::event::Event;
+use crate::metrics::total_of;
 
 const MAX_SAMPLE_BYTES: usize = 16 << 10;
 const MAX_GROUP_ID_BYTES: usize = 1 << 10;
@@ -155,7 +156,7 @@ impl StateMachine {
         let profile = self.profile();
         let advantages = profile.advantages.check(advantages, pairs);
         let advantages = advantages.ok_or("advantages of the wrong number, or out of range")?;
-        let total = self.total_of(objective_sum, pairs as u32, stats.as_ref());
+        let total = total_of(profile, objective_sum, pairs as u32, stats.as_ref());
         let rollouts = self.check_rollouts(stats, 2 * pairs, &shown, None)?;
         if !profile.objective.is_possible(total) {
             return Err("an objective out of range");

@@ -1,7 +1,7 @@
 //! The machine's knowledge in its user's terms: metrics, the summary and the status.
 
-use brood_es::{Direction, JsonObject, Total};
-use brood_proto::wire::{ObjectiveStatus, RolloutStats};
+use brood_es::{Direction, JsonObject};
+use brood_proto::wire::ObjectiveStatus;
 use brood_proto::{Status, WorkerStatus};
 
 use super::phases::Phase;
@@ -30,14 +30,6 @@ impl StateMachine {
         };
         self.record(Record::Start(self.plan.spec.clone(), self.history.base().clone()));
         self.emit(Event::Started(Box::new(start)));
-    }
-
-    /// The objective's terms in some `pairs` of a step. Of rollouts, only those that got a reward are terms.
-    pub(super) fn total_of(&self, sum: f64, pairs: u32, rollouts: Option<&RolloutStats>) -> Total {
-        match rollouts.filter(|_| self.profile().has_rollouts) {
-            Some(stats) => Total { sum, count: stats.scored },
-            None => self.profile().objective.total_of_pairs(sum, pairs.into()),
-        }
     }
 
     /// The head's score on held-out data, if it was taken.

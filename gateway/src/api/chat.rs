@@ -1,13 +1,12 @@
 //! Reads a request's messages, and how its chat template is to lay them out.
 
-use brood_proto::wire::{Chat, ChatMessage, Prompt, prompt};
+use brood_proto::wire::{Chat, ChatMessage, Prompt, REASONING_EFFORTS, prompt};
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
 use crate::error::ApiError;
 
 const ROLES: &str = "system, developer, user, assistant, tool or function";
-const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 pub(super) fn read(fields: &mut Fields) -> Result<Prompt, ApiError> {
     let given: Vec<Value> = fields.required("messages", "a list of messages")?;
@@ -15,8 +14,8 @@ pub(super) fn read(fields: &mut Fields) -> Result<Prompt, ApiError> {
     let messages = given.into_iter().enumerate().map(read_message).collect::<Result<_, _>>()?;
     let kwargs: Option<Map<String, Value>> = fields.optional("chat_template_kwargs", "a JSON object")?;
     let reasoning_effort: Option<String> = fields.optional("reasoning_effort", "a string")?;
-    if reasoning_effort.as_deref().is_some_and(|effort| !EFFORTS.contains(&effort)) {
-        return Err(fields.wrong("reasoning_effort", format!("must be one of {}", EFFORTS.join(", "))));
+    if reasoning_effort.as_deref().is_some_and(|effort| !REASONING_EFFORTS.contains(&effort)) {
+        return Err(fields.wrong("reasoning_effort", format!("must be one of {}", REASONING_EFFORTS.join(", "))));
     }
     let chat = Chat {
         messages,

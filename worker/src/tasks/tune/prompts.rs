@@ -5,7 +5,7 @@ use std::sync::Arc;
 use brood_corpus::{Dataset, Example};
 use brood_es::noise::split_mix;
 use brood_models::internal::{ChatOptions, JsonObject, Reader};
-use brood_models::tune::common_prefix;
+use brood_models::tune::{Rollout, common_prefix};
 use brood_models::{Message, Prompt};
 
 use super::settings::Generation;
@@ -20,6 +20,13 @@ pub struct TokenizedPrompt {
     pub example: Arc<Example>,
     /// With the chat template, where it has one.
     pub ids: Arc<[u32]>,
+}
+
+impl TokenizedPrompt {
+    /// A rollout of the model itself, with no noise.
+    pub(super) fn unperturbed(&self) -> Rollout {
+        Rollout { prompt: self.ids.clone(), member: None, seed: 0 }
+    }
 }
 
 /// Those of a run. Any that are held out come first.

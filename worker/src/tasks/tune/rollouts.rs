@@ -90,7 +90,7 @@ impl<'a> Batch<'a> {
     /// The model's own greedy answers to some prompts.
     pub fn greedy(prompts: &'a [TokenizedPrompt], sampling: Sampling, prefix_tokens: usize) -> Self {
         Self {
-            rollouts: prompts.iter().map(|it| Rollout { prompt: it.ids.clone(), member: None, seed: 0 }).collect(),
+            rollouts: prompts.iter().map(TokenizedPrompt::unperturbed).collect(),
             examples: prompts.iter().map(|prompt| &prompt.example).collect(),
             sampling,
             prefix_tokens,

@@ -191,11 +191,7 @@ impl Task for TuneTask {
         let training = &prompts.all[settings.held_out as usize..];
         let generation = &settings.setup.generation;
         let mut batch = Batch {
-            rollouts: Vec::from_iter(sample.map(|index| Rollout {
-                prompt: prompts.all[index].ids.clone(),
-                member: None,
-                seed: 0,
-            })),
+            rollouts: Vec::from_iter(sample.map(|index| prompts.all[index].unperturbed())),
             examples: Vec::with_capacity(2 * shard.pairs.len()),
             sampling: generation.sampling(generation.temperature),
             prefix_tokens: self.prefix_tokens(settings),

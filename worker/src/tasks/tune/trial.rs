@@ -8,7 +8,7 @@ use brood_models::Sampling;
 use brood_models::tune::{Answer, Base, Recipe, Rollout, Tuner};
 use serde::{Deserialize, Serialize};
 
-use super::prompts::Prompts;
+use super::prompts::{Prompts, TokenizedPrompt};
 use super::settings::Generation;
 use crate::tasks::{Speed, TaskResult};
 
@@ -96,7 +96,7 @@ impl Trial {
             let members = rollouts_at_once.min(MAX_TIMED_TOKENS / (prompt_tokens + TIMED_ANSWER_TOKENS));
             large = Some(time_members(tuner, prompts, members.clamp(2, MAX_TIMED_ROLLOUTS), generation)?);
         }
-        let own = prompts.all[..count].iter().map(|it| Rollout { prompt: it.ids.clone(), member: None, seed: 0 });
+        let own = prompts.all[..count].iter().map(TokenizedPrompt::unperturbed);
         let small = Timed::run(tuner, &Vec::from_iter(own), &generation.sampling(0.0), prefix_tokens)?;
         let (seconds_per_pair, seconds_per_shard) = match large {
             // A GPU runs a few rollouts in the time of one. What a large batch takes beyond that goes with its tokens.
