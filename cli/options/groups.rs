@@ -133,7 +133,7 @@ pub struct DeviceFlags {
     threads: Option<NonZeroUsize>,
     /// The size of a pretrained model's KV pool, such as 8e9 [default: half of the memory that its weights leave, or
     /// four fifths of a GPU's when tuning]
-    #[arg(long, value_name = "N", value_parser = values::size)]
+    #[arg(long, value_name = "N", value_parser = values::bytes)]
     kv_cache_bytes: Option<usize>,
     #[command(flatten)]
     pub cache: CacheFlag,

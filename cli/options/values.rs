@@ -34,6 +34,10 @@ pub fn size(text: &str) -> Result<usize, String> {
     count_within(text, 0, u32::MAX.into()).map(|size| size as usize)
 }
 
+pub fn bytes(text: &str) -> Result<usize, String> {
+    count_within(text, 0, isize::MAX as u64).map(|bytes| bytes as usize)
+}
+
 /// The length of a prompt or an answer.
 pub fn tokens(text: &str) -> Result<usize, String> {
     count_within(text, 1, 1 << 20).map(|tokens| tokens as usize)
@@ -89,6 +93,11 @@ mod tests {
         for (text, value) in cases {
             assert_eq!(count(text), Ok(value), "{text}");
         }
+    }
+
+    #[test]
+    fn bytes_may_pass_32_bits() {
+        assert_eq!(bytes("8e9"), Ok(8_000_000_000));
     }
 
     #[test]
