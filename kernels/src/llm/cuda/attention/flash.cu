@@ -74,21 +74,31 @@ class OnlineSoftmax {
         }
     }
 
-    // Turns scores into weights, and rescales what came before if a maximum rose.
-    DEVICE void weigh(float (&scores)[KEYS / 8][4], const Window (&windows)[2], float scale) {
-        float rescales[2];
+    // Sets the scores of the keys that a query does not see to −∞. Most tiles of a long prompt have none.
+    DEVICE void mask(float (&scores)[KEYS / 8][4], const Window (&windows)[2]) const {
+        const bool sees_all =
+            max(windows[0].first, windows[1].first) <= 0 && min(windows[0].end, windows[1].end) >= int(KEYS);
+        if (__ballot_sync(ALL_LANES, !sees_all) == 0) return;
 #pragma unroll
         for (u32 half = 0; half < 2; ++half) {
             const int first = windows[half].first - 2 * int(lane_word()),
                       end = windows[half].end - 2 * int(lane_word());
-            float maximum = maxima[half];
 #pragma unroll
             for (u32 i = 0; i < KEYS / 4; ++i) {
                 const int key = i / 2 * 8 + i % 2;
-                float& score = scores[i / 2][2 * half + i % 2];
-                score = key >= first && key < end ? __fmul_rn(score, scale) : __uint_as_float(0xff800000);
-                maximum = fmaxf(maximum, score);
+                if (key < first || key >= end) scores[i / 2][2 * half + i % 2] = __uint_as_float(0xff800000);
             }
+        }
+    }
+
+    // Turns scores into weights, and rescales what came before if a maximum rose.
+    DEVICE void weigh(float (&scores)[KEYS / 8][4]) {
+        float rescales[2];
+#pragma unroll
+        for (u32 half = 0; half < 2; ++half) {
+            float maximum = maxima[half];
+#pragma unroll
+            for (u32 i = 0; i < KEYS / 4; ++i) maximum = fmaxf(maximum, scores[i / 2][2 * half + i % 2]);
             maximum = fmaxf(maximum, __shfl_xor_sync(ALL_LANES, maximum, 1));
             maximum = fmaxf(maximum, __shfl_xor_sync(ALL_LANES, maximum, 2));
             rescales[half] = fast_exp2(maxima[half] - maximum);
@@ -159,7 +169,10 @@ public:
     DEVICE void add(u32 stage_at, const Window (&windows)[2], float scale) {
         float scores[KEYS / 8][4] = {};
         score(scores, stage_at);
-        weigh(scores, windows, scale);
+#pragma unroll
+        for (u32 i = 0; i < KEYS / 2; ++i) scores[i / 4][i % 4] = __fmul_rn(scores[i / 4][i % 4], scale);
+        mask(scores, windows);
+        weigh(scores);
         add_values(scores, stage_at + VALUES_AT);
     }
 
@@ -178,26 +191,42 @@ public:
     }
 };
 
-// Starts the copies of the tile of positions from `tile_start` on. Those outside `seen` get zeros, since their places
-// may hold anything. Lane l looks up the address of line l.
-template <u32 THREADS>
-DEVICE void fetch_tile(const KvHead& head, const Ring& ring, Span seen, u64 tile_start, u32 stage_at) {
-    if (tile_start < seen.first + seen.count) {
+// The tile of positions from `tile_start` on, for a block that sees some of them. Lane l looks up key l.
+class TileLookup {
+    const KvHead& head;
+    const bool is_needed;
+    u64 block = 0;  // It stays 0 for a key that is not seen.
+    u32 place = 0;
+
+public:
+    // Starts to read the block table, and does not wait for it.
+    DEVICE TileLookup(const KvHead& head, const Ring& ring, Span seen, u64 tile_start)
+        : head(head), is_needed(tile_start < seen.first + seen.count) {
         const u64 position = tile_start + lane() % KEYS;
-        const u64 own = position - seen.first < seen.count ? u64(head.key(place_of(ring, position))) : 0;
-#pragma unroll
-        for (u32 round = 0; round < KEYS * PIECES; round += THREADS) {
-            const u32 line = (round + threadIdx.x) / PIECES, byte = (round + threadIdx.x) % PIECES * 16;
-            const u64 key = __shfl_sync(ALL_LANES, own, line % KEYS);
-            if (KEYS * PIECES % THREADS != 0 && line >= KEYS) continue;
-            const u8* from = reinterpret_cast<const u8*>(key + byte);
-            const u32 to = shared_base() + stage_at + line * LINE + byte;
-            cp_async_zfill(to, from, key != 0);
-            cp_async_zfill(to + VALUES_AT, from + BLOCK_VALUES_AT, key != 0);
-        }
+        if (position - seen.first >= seen.count) return;
+        place = place_of(ring, position);
+        block = head.block(place);
     }
-    cp_async_commit();
-}
+
+    // Starts the tile's copies. Keys that are not seen get zeros, since their places may hold anything.
+    template <u32 THREADS>
+    DEVICE void fetch(u32 stage_at) const {
+        if (is_needed) {
+            const u64 own = block ? u64(head.key_in(block, place)) : 0;
+#pragma unroll
+            for (u32 round = 0; round < KEYS * PIECES; round += THREADS) {
+                const u32 line = (round + threadIdx.x) / PIECES, byte = (round + threadIdx.x) % PIECES * 16;
+                const u64 key = __shfl_sync(ALL_LANES, own, line % KEYS);
+                if (KEYS * PIECES % THREADS != 0 && line >= KEYS) continue;
+                const u8* from = reinterpret_cast<const u8*>(key + byte);
+                const u32 to = shared_base() + stage_at + line * LINE + byte;
+                cp_async_zfill(to, from, key != 0);
+                cp_async_zfill(to + VALUES_AT, from + BLOCK_VALUES_AT, key != 0);
+            }
+        }
+        cp_async_commit();
+    }
+};
 
 // blockIdx.y counts chunks from `first_chunk`. The tiles of queries that see the most come first.
 template <u32 QUERY_WARPS>
@@ -235,10 +264,12 @@ DEVICE void attend(const Attention& attention, const Pass& pass, u32 first_chunk
                              window(seen_from(ring, position(warp_first + lane_row() + 8), of_sinks))};
 #pragma unroll
         for (u32 stage = 0; stage < STAGES; ++stage)
-            fetch_tile<THREADS>(head, ring, block_sees, start + stage * KEYS, stage * STAGE_BYTES);
+            TileLookup(head, ring, block_sees, start + stage * KEYS).fetch<THREADS>(stage * STAGE_BYTES);
 #pragma unroll 1
         for (int key = 0; key < window(block_sees).end; key += KEYS) {
             const u32 stage_at = key / KEYS % STAGES * STAGE_BYTES;
+            // The block table is read during this tile's work.
+            const TileLookup later_tile(head, ring, block_sees, start + key + STAGES * KEYS);
             cp_async_wait<STAGES - 1>();
             __syncthreads();
             if (key == 0) softmax.hold_queries();
@@ -247,7 +278,7 @@ DEVICE void attend(const Attention& attention, const Pass& pass, u32 first_chunk
 #pragma unroll
             for (Window& own : windows) own.first -= KEYS, own.end -= KEYS;
             __syncthreads();
-            fetch_tile<THREADS>(head, ring, block_sees, start + key + STAGES * KEYS, stage_at);
+            later_tile.fetch<THREADS>(stage_at);
         }
         cp_async_wait<0>();
         __syncthreads();

@@ -52,10 +52,13 @@ public:
           offset(attention.placement.offset + 2 * kv_head * BLOCK_VALUES_AT),
           groups(attention.placement.groups) {}
 
-    DEVICE u8* key(u32 place) const {
-        return reinterpret_cast<u8*>(blocks[place / BLOCK_TOKENS * groups] + offset) +
-               place % BLOCK_TOKENS * HEAD_BYTES;
+    DEVICE u64 block(u32 place) const { return blocks[place / BLOCK_TOKENS * groups]; }
+
+    DEVICE u8* key_in(u64 block, u32 place) const {
+        return reinterpret_cast<u8*>(block + offset) + place % BLOCK_TOKENS * HEAD_BYTES;
     }
+
+    DEVICE u8* key(u32 place) const { return key_in(block(place), place); }
 };
 
 // `count` of a chunk's queries that share a KV head, from number `first` on. Query q is head `q % group` of row
