@@ -23,7 +23,7 @@ pub struct Program {
     pub(crate) vectors: Vec<Vec<f32>>,
     pub(crate) ropes: Vec<Rope>,
     pub(crate) memories: Vec<Memory>,
-    /// The root mean square of each matrix that is tuned, by its index.
+    /// The scale of each matrix that is tuned, by its index.
     pub(crate) tuned: BTreeMap<usize, f32>,
 }
 
@@ -39,10 +39,10 @@ impl Program {
         self.matrices.iter().enumerate().map(|(index, matrix)| (MatrixId(index), matrix))
     }
 
-    /// Lets members perturb a matrix and updates move it, in proportion to `rms`. It then runs in `dtype`.
-    pub fn tune(&mut self, matrix: MatrixId, rms: f32, dtype: Dtype) {
-        assert!(rms >= 0.0 && rms.is_finite());
-        self.tuned.insert(matrix.0, rms);
+    /// Lets members perturb a matrix and updates move it, in proportion to `scale`. It then runs in `dtype`.
+    pub fn tune(&mut self, matrix: MatrixId, scale: f32, dtype: Dtype) {
+        assert!(scale >= 0.0 && scale.is_finite());
+        self.tuned.insert(matrix.0, scale);
         self.matrices[matrix.0].dtype = dtype;
     }
 

@@ -17,7 +17,7 @@ use super::op::Op;
 use super::pass::RowNoise;
 use super::{Matrix, MatrixId, Program};
 
-/// A matrix's root mean square is from 2¹³ to 2¹⁴ units of delta. So a delta reaches at least twice that size, and a
+/// A matrix's scale is from 2¹³ to 2¹⁴ units of delta. So a delta reaches at least twice that size, and a
 /// step at a learning rate of 0.001 still moves it by 8 units or more.
 const UNIT_BITS: u32 = 13;
 /// The fractional bits of [`DeltaStep`]'s factors.
@@ -32,7 +32,7 @@ pub struct Member {
     pub seed: StepSeed,
     /// The number of its pair.
     pub pair: u32,
-    /// The deviation of a weight's perturbation, as a share of its matrix's root mean square. It is negative for the
+    /// The deviation of a weight's perturbation, as a share of its matrix's scale. It is negative for the
     /// pair's second member.
     pub noise: f32,
 }
@@ -43,7 +43,7 @@ impl Member {
         seed.0.wrapping_add((u64::from(pair) << 32).wrapping_mul(GOLDEN))
     }
 
-    /// A weight is perturbed by `amplitude · rms · a · b`.
+    /// A weight is perturbed by `amplitude · scale · a · b`.
     pub fn amplitude(&self) -> f32 {
         self.noise / VARIANCE as f32
     }
@@ -66,7 +66,7 @@ pub struct Update {
     pub seed: StepSeed,
     /// The pairs whose fitness is not 0, each with that fitness, which is within ±4.
     pub voters: Vec<(u32, i8)>,
-    /// The deviation of a weight's move, as a share of its matrix's root mean square. It is from 0 to 1.
+    /// The deviation of a weight's move, as a share of its matrix's scale. It is from 0 to 1.
     pub learning_rate: f64,
     /// The share of each delta that is taken away. It is from 0 to 1.
     pub decay: f64,
@@ -96,8 +96,8 @@ pub struct TunedMatrix {
     pub id: MatrixId,
     /// Its base values.
     pub matrix: Matrix,
-    /// The root mean square of those.
-    pub rms: f32,
+    /// The unit of its noise and its learning rate, which follows the size of those.
+    pub scale: f32,
     pub(super) a_key: u64,
     /// Matrices that multiply the same input share `b`, so that one `b·x` serves them all.
     pub(super) b_key: u64,
@@ -110,12 +110,12 @@ impl TunedMatrix {
         let mut readers = HashMap::<usize, Vec<usize>>::new();
         for node in &program.nodes {
             let Op::Linear { x, matrix: id, .. } = node.op else { continue };
-            let Some(&rms) = program.tuned.get(&id.0) else { continue };
+            let Some(&scale) = program.tuned.get(&id.0) else { continue };
             assert!(tuned[id.0].is_none() && !node.in_head, "one linear layer of the body uses a tuned matrix");
             let matrix = program.matrices[id.0].clone();
             let hash = blake3::hash(format!("{}@{}", matrix.name, matrix.first).as_bytes());
             let a_key = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
-            tuned[id.0] = Some(Self { id, matrix, rms, a_key, b_key: 0 });
+            tuned[id.0] = Some(Self { id, matrix, scale, a_key, b_key: 0 });
             readers.entry(x.index).or_default().push(id.0);
         }
         for ids in readers.values() {
@@ -141,7 +141,7 @@ impl TunedMatrix {
 
     /// What a delta of 1 adds to a weight.
     pub fn unit(&self) -> f32 {
-        let exponent = (self.rms.to_bits() >> 23).max(UNIT_BITS + 1) - UNIT_BITS;
+        let exponent = (self.scale.to_bits() >> 23).max(UNIT_BITS + 1) - UNIT_BITS;
         f32::from_bits(exponent << 23)
     }
 
@@ -150,7 +150,7 @@ impl TunedMatrix {
         const ONE: f64 = (1u64 << STEP_BITS) as f64;
         let energy: u64 = update.voters.iter().map(|&(_, fitness)| (fitness * fitness) as u64).sum();
         let deviation = VARIANCE as f64 * (energy.max(1) as f64).sqrt();
-        let units = update.learning_rate * f64::from(self.rms) / f64::from(self.unit());
+        let units = update.learning_rate * f64::from(self.scale) / f64::from(self.unit());
         DeltaStep { keep: ((1.0 - update.decay) * ONE) as i64, per_vote: (units / deviation * ONE) as i64 }
     }
 

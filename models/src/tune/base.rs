@@ -7,8 +7,8 @@ use brood_kernels::llm::{Matrix, MatrixId, Program};
 use serde::{Deserialize, Serialize};
 
 use super::export::{hash_of_all, hash_of_tensor};
+use super::shares::{layer_of, share};
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::names::split_prefix;
 use crate::error::{Error, Result};
 use crate::hub::HubId;
 
@@ -22,7 +22,8 @@ pub struct Base {
     pub hash: String,
     /// The hub's commit, if it came from there.
     pub commit: Option<String>,
-    /// The root mean square of each tuned matrix, in the order of their names.
+    /// The unit of each tuned matrix's noise and learning rate, in the order of their names: its root mean square times
+    /// its share.
     pub scales: Vec<f32>,
 }
 
@@ -38,7 +39,7 @@ pub(super) fn pinned(name: &Path, stored: Option<&Base>) -> PathBuf {
 
 /// The matrices of the layers, in the order of their names. Embeddings, the head and all vectors stay fixed.
 pub(super) fn layer_matrices(program: &Program) -> Vec<(MatrixId, Matrix)> {
-    let of_layers = program.matrices().filter(|(_, matrix)| split_prefix(&matrix.name).1.starts_with("layers."));
+    let of_layers = program.matrices().filter(|(_, matrix)| layer_of(matrix).is_some());
     let mut all: Vec<_> = of_layers.map(|(id, matrix)| (id, matrix.clone())).collect();
     all.sort_by(|(_, a), (_, b)| (&a.name, a.first).cmp(&(&b.name, b.first)));
     all
@@ -69,7 +70,9 @@ impl Base {
         }
         // The hub's cache names a snapshot's folder by its commit.
         let commit = HubId::parse(name).and(folder.file_name()).map(|commit| commit.to_string_lossy().into());
-        Ok(Self { hash, commit, scales: in_parallel(layers, |(_, matrix)| root_mean_square(matrix))? })
+        let depth = layers.iter().filter_map(|(_, matrix)| layer_of(matrix)).max().map_or(0, |last| last + 1);
+        let scales = in_parallel(layers, |(_, matrix)| Ok(root_mean_square(matrix)? * share(matrix, depth)))?;
+        Ok(Self { hash, commit, scales })
     }
 }
 

@@ -11,6 +11,7 @@ mod export;
 mod inspect;
 mod recipe;
 mod rollouts;
+mod shares;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -130,8 +131,8 @@ impl Tuner {
             device.check_weights_fit(&program).map_err(Error::from_device)?;
             base =
                 Base::identify(name, adapter.as_ref().unwrap_or(&path), checkpoint.as_ref(), &layers, settings.stored)?;
-            for ((id, matrix), &rms) in layers.iter().zip(&base.scales) {
-                program.tune(*id, rms, running(matrix.dtype));
+            for ((id, matrix), &scale) in layers.iter().zip(&base.scales) {
+                program.tune(*id, scale, running(matrix.dtype));
             }
         }
         let mut engine = device.engine(program, capacity).map_err(Error::from_device)?;

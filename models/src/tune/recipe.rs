@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 pub struct Recipe {
     /// Of the arithmetic and the schedule. See [`Self::VERSION`].
     pub version: u32,
-    /// The deviation of a member's perturbation, as a share of its matrix's root mean square.
+    /// The deviation of a member's perturbation, as a share of its matrix's [scale](super::Base::scales).
     pub noise: f64,
     /// The deviation of a weight's first move, in the same unit. It falls linearly to 0.
     pub learning_rate: f64,
@@ -26,10 +26,10 @@ impl Recipe {
     /// The defaults for so many steps of so many pairs.
     pub fn new(pairs: u32, steps: u64) -> Self {
         // A few pairs need more noise for any of them to differ.
-        let noise = if pairs < 256 { 0.05 } else { 0.04 };
+        let noise = if pairs < 256 { 0.09 } else { 0.075 };
         // Most of a move is noise, which adds up as the root of the steps and makes the model forget.
-        let learning_rate = (0.02 * (60.0 / steps.max(1) as f64).sqrt()).min(if pairs < 256 { 0.015 } else { 0.02 });
-        Self { version: Self::VERSION, noise, learning_rate, weight_decay: 2.0 }
+        let learning_rate = (0.042 * (60.0 / steps.max(1) as f64).sqrt()).min(if pairs < 256 { 0.03 } else { 0.042 });
+        Self { version: Self::VERSION, noise, learning_rate, weight_decay: 0.85 }
     }
 
     /// Refuses a version that this release lacks, and values that the arithmetic cannot hold.
@@ -38,7 +38,7 @@ impl Recipe {
         let problem = if version != Self::VERSION {
             format!("the run has tuning recipe {version}, which needs a newer brood")
         } else if !(noise > 0.0 && noise <= 4.0) {
-            format!("the noise is {noise} of a matrix's root mean square, but must be over 0 and at most 4")
+            format!("the noise is {noise} of a matrix's scale, but must be over 0 and at most 4")
         } else if !(0.0..=1.0).contains(&learning_rate) {
             format!("the learning rate is {learning_rate}, but must be from 0 to 1")
         } else if !(weight_decay >= 0.0 && weight_decay * learning_rate <= 1.0) {

@@ -82,7 +82,7 @@ fn written_out(name: &str, tuner: &mut Tuner, member: Member) -> tempfile::TempD
         let [a, b] = tuned.noise(member.seed, member.pair);
         let products = a.iter().flat_map(|&a| b.iter().map(move |&b| f32::from(a) * f32::from(b)));
         for (index, product) in (tuned.matrix.first..).zip(products) {
-            let weight = Dtype::F32.read(bytes, index) + member.noise * tuned.rms * product / 341.0;
+            let weight = Dtype::F32.read(bytes, index) + member.noise * tuned.scale * product / 341.0;
             Dtype::F32.write(bytes, index, weight);
         }
     }
@@ -154,7 +154,7 @@ pub fn updates_equal_the_scalar_ones(device: &Device) {
                         row.iter_mut().zip(&b).for_each(|(vote, &b)| *vote += i32::from(fitness * a) * i32::from(b));
                     }
                 }
-                let units = update.learning_rate * f64::from(tuned.rms) / f64::from(tuned.unit());
+                let units = update.learning_rate * f64::from(tuned.scale) / f64::from(tuned.unit());
                 let per_vote = (units / (341.0 * energy.max(1.0).sqrt()) * 2f64.powi(32)) as i64;
                 let keep = ((1.0 - update.decay) * 2f64.powi(32)) as i64;
                 for (index, (delta, votes)) in deltas.iter_mut().zip(votes).enumerate() {
@@ -304,12 +304,12 @@ fn an_export_with_no_steps_is_the_base() {
     }
 }
 
-/// Runs store only their fitness, so these bits may never change.
+/// Runs store only their scales and their fitness, so the bits that those give may never change.
 #[test]
 fn recipe_1_keeps_its_weights() {
     let mut tuner = open(&crate::cpu(), &fixture::path("llama"), None);
     let digests = updates().map(|update| tuner.apply(&update).unwrap().digest);
-    assert_eq!((digests[2], &tuner.weights_hash().unwrap()[..16]), (5_434_971_005_610_636_545, "93f666dc1b5a4eee"));
+    assert_eq!((digests[2], &tuner.weights_hash().unwrap()[..16]), (14_437_177_365_169_451_563, "f594e6e2974d0965"));
 }
 
 #[test]

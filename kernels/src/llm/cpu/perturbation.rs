@@ -12,7 +12,7 @@ use crate::llm::tuning::fill_noise;
 const PIECE: usize = 256;
 const JOB_ROWS: usize = 8;
 
-/// `out += amplitude · rms · (b·x) · a`, for each row that has noise.
+/// `out += amplitude · scale · (b·x) · a`, for each row that has noise.
 pub(super) fn perturb(cores: &Cores, tuned: &TunedMatrix, noise: &[RowNoise], x: &[f32], out: &mut [f32]) {
     let (inputs, outputs) = (tuned.matrix.columns, tuned.matrix.rows);
     let work = 16 * (x.len() + out.len());
@@ -38,7 +38,7 @@ fn perturb_row(tuned: &TunedMatrix, noise: RowNoise, x: &[f32], out: &mut [f32])
             }
         }
     }
-    let gain = noise.amplitude * sums.iter().sum::<f32>() * tuned.rms;
+    let gain = noise.amplitude * sums.iter().sum::<f32>() * tuned.scale;
     for (index, out) in out.chunks_mut(PIECE).enumerate() {
         fill_noise(noise.stream, tuned.a_key, index * PIECE, &mut values[..out.len().next_multiple_of(8)]);
         for (out, &a) in out.iter_mut().zip(&values) {

@@ -4,6 +4,7 @@
 //! model, and report their [`Facts`]. From those the coordinator settles the [`Settings`], which the same tasks adopt.
 
 mod backend;
+mod draws;
 mod prompts;
 mod rewards;
 mod rollouts;

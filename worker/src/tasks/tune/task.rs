@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brood_es::noise::split_mix;
 use brood_es::{Advantages, Applied, Fitness, StepSeed};
 use brood_models::tune::{Base, Rollout, Tuner};
 use brood_proto::Error;
@@ -12,6 +11,7 @@ use brood_proto::wire::{EvaluateResult, Sample, ScoreResult};
 use brood_reward::{Pool, Score, TrainerState};
 
 use super::backend::{Node, RunData};
+use super::draws::{Draw, Draws};
 use super::prompts::Prompts;
 use super::rollouts::{Batch, Pass, Scored, reward_failure};
 use super::settings::{Settings, Setup};
@@ -19,9 +19,6 @@ use super::trial::{self, Trial};
 use super::{apply_step, max_held_out, shown};
 use crate::monitor::{Monitor, Progress};
 use crate::tasks::{Position, Sampler, Shard, Snapshot, Speed, SplitUpdate, Task, TaskError, TaskResult, TaskSpec};
-
-/// Keeps a pair's prompt and its sampling apart from its noise, which comes from the same seed.
-const PROMPT_STREAM: u64 = u64::from_le_bytes(*b"prompts\0");
 
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
@@ -69,6 +66,8 @@ pub(super) struct TuneTask {
     tuner: Tuner,
     prompts: Arc<Prompts>,
     trial: Trial,
+    /// There are none before the first step.
+    draws: Option<Draws>,
     /// Whether any delta may be other than 0.
     is_tuned: bool,
     /// Which of the trial's prompts the next shard is to answer too.
@@ -94,7 +93,18 @@ impl TuneTask {
                 "the prompts start otherwise than when the run began; has the tokenizer or template changed?"
             );
         }
-        Ok(Self { node, run, tuner, prompts, trial, is_tuned: false, wanted_sample: None, sample: None, warned: None })
+        Ok(Self {
+            node,
+            run,
+            tuner,
+            prompts,
+            trial,
+            draws: None,
+            is_tuned: false,
+            wanted_sample: None,
+            sample: None,
+            warned: None,
+        })
     }
 
     /// Scores the trial's answers, so that a broken reward stops a new run before it has started.
@@ -178,6 +188,7 @@ impl Task for TuneTask {
     }
 
     fn restore(&mut self, _: Option<&[u8]>) -> TaskResult<u64> {
+        self.draws = None;
         if std::mem::take(&mut self.is_tuned) {
             self.tuner.reset()?;
         }
@@ -198,12 +209,13 @@ impl Task for TuneTask {
             kept_texts: 2 * shard.shown_pairs.saturating_sub(shard.pairs.start) as usize,
             trainer_state: self.trainer_state(settings, at),
         };
+        let draws = self.draws.get_or_insert_with(|| Draws::new(training.len()));
         for pair in shard.pairs.iter() {
-            let draw = split_mix(shard.seed.0 ^ PROMPT_STREAM, pair.into());
-            let prompt = &training[(draw % training.len() as u64) as usize];
+            let Draw { prompt, seed } = draws.draw(shard.seed, pair);
+            let prompt = &training[prompt];
             for is_second in [false, true] {
                 let member = Some(settings.recipe.member(shard.seed, pair, is_second));
-                batch.rollouts.push(Rollout { prompt: prompt.ids.clone(), member, seed: split_mix(draw, 1) });
+                batch.rollouts.push(Rollout { prompt: prompt.ids.clone(), member, seed });
                 batch.examples.push(&prompt.example);
             }
         }
@@ -233,9 +245,12 @@ impl Task for TuneTask {
         })
     }
 
-    fn update(&mut self, at: Position, _: StepSeed, fitness: &Fitness) -> TaskResult<Applied> {
+    fn update(&mut self, at: Position, seed: StepSeed, fitness: &Fitness) -> TaskResult<Applied> {
+        let settings = self.run.settings()?;
+        let training_prompts = self.prompts.all.len() - settings.held_out as usize;
+        self.draws.get_or_insert_with(|| Draws::new(training_prompts)).record(seed, fitness);
         self.is_tuned = true;
-        Ok(apply_step(&mut self.tuner, self.run.settings()?, at, fitness)?)
+        Ok(apply_step(&mut self.tuner, settings, at, fitness)?)
     }
 
     fn split_update(&mut self) -> Option<&mut dyn SplitUpdate> {

@@ -53,7 +53,7 @@ struct PackedRows {
 #[repr(C)]
 pub(crate) struct NoiseGroup {
     key: u64,
-    rms: f32,
+    scale: f32,
 }
 
 device_types!(PackedArgument = "PackedWeights", PackedRows, NoiseGroup);
@@ -240,7 +240,7 @@ impl<'a> Packer<'a> {
             let Some(tuned) = &self.plan.tuned[index] else { continue };
             for word in 0..tuned.matrix.rows.div_ceil(8) {
                 let key = tuned.a_key.wrapping_add((word as u64).wrapping_mul(GOLDEN));
-                groups[(interleave.offset + word * interleave.stride) / 8] = NoiseGroup { key, rms: tuned.rms };
+                groups[(interleave.offset + word * interleave.stride) / 8] = NoiseGroup { key, scale: tuned.scale };
             }
             b_key = Some(tuned.b_key);
             let base = self.upload_base(&tuned.matrix)?;

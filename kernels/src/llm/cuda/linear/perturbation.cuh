@@ -1,4 +1,4 @@
-// Adds each row's rank-1 perturbation, `rms · a · (amplitude · b·x)`, to a GEMM's accumulators.
+// Adds each row's rank-1 perturbation, `scale · a · (amplitude · b·x)`, to a GEMM's accumulators.
 //
 // No table of `a` is ever in global memory. A warp makes what a tile of 16 outputs needs in *rounds* of 32 rows: each
 // lane hashes one row's 16 values into shared memory, and `ldmatrix` transposes them into the accumulators' layout.
@@ -9,8 +9,8 @@
 
 // Eight neighbouring outputs of packed weights, which are one word of their matrix's `a`.
 struct NoiseGroup {
-    u64 key;    // that word is split_mix(stream + key, 0)
-    float rms;  // 0 if the matrix is not tuned
+    u64 key;      // that word is split_mix(stream + key, 0)
+    float scale;  // 0 if the matrix is not tuned
 };
 
 struct Perturbation {
@@ -37,16 +37,16 @@ class OutputNoise {
     NoiseFactor halves[2];
 
     // Int8 accumulators are yet to be multiplied by their outputs' scales, so the perturbation is divided by those.
-    DEVICE static float rms(const Perturbation& perturbation, const PackedWeights& weights, u32 group) {
+    DEVICE static float scale(const Perturbation& perturbation, const PackedWeights& weights, u32 group) {
         if (!perturbation.groups) return 0;
         const float steps = weights.scales ? quantisation_steps(weights.scales[8 * group + lane_row()]) : 1;
-        return perturbation.groups[group].rms * steps;
+        return perturbation.groups[group].scale * steps;
     }
 
 public:
     DEVICE OutputNoise(const Perturbation& perturbation, const PackedWeights& weights, u32 tile)
-        : halves{NoiseFactor(rms(perturbation, weights, 2 * tile)),
-                 NoiseFactor(rms(perturbation, weights, 2 * tile + 1))} {}
+        : halves{NoiseFactor(scale(perturbation, weights, 2 * tile)),
+                 NoiseFactor(scale(perturbation, weights, 2 * tile + 1))} {}
 
     // The rounds for these rows lie one after another from byte `rounds_at` on, and their projections from
     // `projections_at` on, both in shared memory.
