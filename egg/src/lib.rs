@@ -28,6 +28,6 @@ pub use request::{Context, Origin, Preset, Request};
 pub use role::{ByRole, Role};
 pub use settings::{Rule, Settings};
 pub use shape::{Layer, Matrix, Shape, Tensor, VOCABULARY, Vector};
-pub use shard::{Evaluation, Shard};
+pub use shard::{Evaluation, Shard, Windows};
 pub use state::{Model, State, StateError, round_master};
 pub use update::{Move, Update, add_votes};

@@ -125,14 +125,15 @@ impl<'a> Member<'a> {
     }
 }
 
-/// Runs both members of each of a shard's antithetic pairs on that pair's window of `text`.
+/// Runs both members of each of a shard's antithetic pairs on their windows of `text`.
 pub fn evaluate(model: &Model, shard: &Shard, text: &[u8]) -> Evaluation {
     let mut noise = vec![0; model.shape().noise_len()];
     Evaluation::from_losses(shard.pairs.iter().map(|pair| {
         shard.seed.fill(pair, 0, &mut noise);
-        [1, -1].map(|sign| {
+        let [plus, minus] = shard.windows(pair, text);
+        [(1, plus), (-1, minus)].map(|(sign, window)| {
             let perturbation = Perturbation { noise: &noise, sign, scales: shard.noise };
-            Member::new(model, Some(perturbation)).loss(shard.window(pair, text))
+            Member::new(model, Some(perturbation)).loss(window)
         })
     }))
 }

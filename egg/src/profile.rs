@@ -22,7 +22,7 @@ impl Settings {
             seed_stream: self.seed_stream(),
             schedule: self.schedule(),
             // An advantage is the difference of two members' losses, so it is no larger than one of them.
-            advantages: Advantages::Integers { limit: self.seq_len * MAX_BYTE_LOSS, shaping: self.rule.shaping() },
+            advantages: Advantages::Integers { limit: self.seq_len * MAX_BYTE_LOSS, shaping: self.shaping() },
             objective: Objective {
                 name: "loss",
                 unit: "bits per byte",

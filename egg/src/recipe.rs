@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::role::Role;
 use crate::shape::Shape;
+use crate::shard::Windows;
 
 /// A version of the first weights, noise, shaping, update and schedule. Any change to a run's bits is a new one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,7 +20,7 @@ pub enum Recipe {
     /// Each role has its own treatment, and the head starts from the text's byte frequencies.
     #[default]
     Two = 2,
-    /// As recipe 2, but each GRU starts with four times its input.
+    /// As recipe 2, but a pair's members read different windows, and each GRU starts with four times its input.
     Three = 3,
 }
 
@@ -60,6 +61,8 @@ impl Recipe {
             (_, Bf | Bh) => (0, 100, 100, 0),
             _ => (15, 100, 100, 100),
         };
+        // What noise does to a loss beyond first order cancels only on one window, so cohorts want less of it.
+        let noise = if matches!(self.windows(), Windows::ByCohort) { noise * 7 / 10 } else { noise };
         RoleSettings { init, noise, rate, decay }
     }
 
@@ -81,6 +84,13 @@ impl Recipe {
         let stable = exp2((log2(1 << 20) - log2(u64::from(population) * seq_len.min(64))) / 2) * stable_quarters / 4;
         let rate = (exp2(exponent) * 18 / 10).min(stable).min(5 << 15);
         Q16(((rate * u64::isqrt(slack)) >> 16) as u32)
+    }
+
+    pub(crate) const fn windows(self) -> Windows {
+        match self {
+            Self::One | Self::Two => Windows::ByPair,
+            Self::Three => Windows::ByCohort,
+        }
     }
 
     /// One role's noise scale, given the run's.

@@ -11,7 +11,7 @@ use crate::prior::Prior;
 use crate::recipe::{MIN_NOISE, Recipe};
 use crate::role::ByRole;
 use crate::shape::Shape;
-use crate::shard::Shard;
+use crate::shard::{Shard, Windows};
 use crate::state::State;
 
 /// How votes move the weights.
@@ -23,16 +23,6 @@ pub enum Rule {
     Accumulate,
     /// A weight moves by one when its votes pass a threshold, as in the EGGROLL paper.
     Threshold,
-}
-
-impl Rule {
-    /// How advantages become fitness under this rule.
-    pub fn shaping(self) -> Shaping {
-        match self {
-            Self::Accumulate => Shaping::MeanMagnitude,
-            Self::Threshold => Shaping::Sign,
-        }
-    }
 }
 
 impl FromStr for Rule {
@@ -126,10 +116,20 @@ impl Settings {
         split_mix(self.seed, 2) ^ self.origin.unwrap_or(0)
     }
 
+    /// How advantages become fitness.
+    pub fn shaping(&self) -> Shaping {
+        match (self.rule, self.recipe.windows()) {
+            (Rule::Threshold, _) => Shaping::Sign,
+            (Rule::Accumulate, Windows::ByPair) => Shaping::MeanMagnitude,
+            (Rule::Accumulate, Windows::ByCohort) => Shaping::WithinCohorts,
+        }
+    }
+
     /// The work of some pairs in a step.
     pub fn shard(&self, step: u64, pairs: PairRange) -> Shard {
         let noise = ByRole::new(|role| self.recipe.noise(role, self.noise_scale));
-        Shard { seed: self.step_seed(step), pairs, seq_len: self.seq_len as usize, noise }
+        let windows = self.recipe.windows();
+        Shard { seed: self.step_seed(step), pairs, seq_len: self.seq_len as usize, windows, noise }
     }
 
     /// Whether a new run needs its [`Self::prior`] set, from the text that it trains on.
@@ -151,6 +151,10 @@ impl Settings {
             return Err(SettingsError::new("the threshold rule belongs to recipe 1; leave out --recipe or --rule"));
         }
         check_population("population", self.population.into())?;
+        if self.recipe.windows() == Windows::ByCohort && self.pairs() < 2 {
+            let cause = format!("recipe {} compares pairs with one another", self.recipe);
+            return Err(SettingsError::new(format!("{cause}, so the population must be at least 4")));
+        }
         within("seq-len", self.seq_len.into(), 1, Self::MAX_SEQ_LEN)?;
         within("steps", self.steps, 1, Self::MAX_STEPS)?;
         within("rate", self.rate, Q16(u32::from(self.rule == Rule::Accumulate)), Q16(16 << 16))?;

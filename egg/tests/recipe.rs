@@ -17,8 +17,7 @@ fn train(settings: &Settings, text: &[u8]) -> State {
     let mut state = settings.first_state();
     for step in 0..settings.steps {
         let shard = settings.shard(step, PairRange::new(0, settings.pairs()));
-        let fitness =
-            Fitness::shape(settings.rule.shaping(), &member::evaluate(&state.model(), &shard, text).advantages);
+        let fitness = Fitness::shape(settings.shaping(), &member::evaluate(&state.model(), &shard, text).advantages);
         let mut votes = vec![0; settings.shape.parameters()];
         add_votes(settings.shape, shard.seed, 0, &fitness.values(), &mut votes);
         state.apply(settings.update(step, fitness.energy()), &votes);
@@ -64,7 +63,14 @@ fn recipe_3_keeps_its_bits_and_only_auto_takes_it_by_default() {
     assert_eq!((settings.recipe, resolved("{}").recipe), (Recipe::Three, Recipe::Two));
     assert!(settings.wants_prior());
     settings.prior = Some(Prior::of(text.as_bytes()));
-    assert_eq!(train(&settings, text.as_bytes()).digest(), 17_599_192_984_314_459_324);
+    assert_eq!(train(&settings, text.as_bytes()).digest(), 11_560_070_745_249_637_870);
+}
+
+#[test]
+fn recipe_3_refuses_a_single_pair() {
+    let resolve =
+        |population| request(&format!(r#"{{"recipe": 3, "population": {population}}}"#)).resolve(&Context::default());
+    assert!(resolve(2).unwrap_err().to_string().contains("at least 4") && resolve(4).is_ok());
 }
 
 #[test]

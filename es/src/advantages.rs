@@ -66,6 +66,12 @@ impl Advantages {
         let Self::Integers { shaping, .. } = self else {
             return Fitness::shape_floats(&Vec::from_iter(shards.iter().flat_map(|it| floats(it.bytes.as_ref()))));
         };
+        if shaping == Shaping::WithinCohorts {
+            // A cohort may lie across shards.
+            let mut all = Vec::new();
+            shards.iter().for_each(|shard| all.extend(integers(shard.bytes.as_ref())));
+            return Fitness::shape(shaping, &all);
+        }
         let pairs = shards.iter().map(|shard| integers(shard.bytes.as_ref()).len()).sum();
         let total = shards.iter().map(|shard| shard.magnitude).sum();
         let mut shaper = Shaper::new(shaping, pairs, total);
@@ -103,6 +109,11 @@ mod tests {
         let tenths = values.map(|value| f64::from(value) / 10.0);
         let cases = [
             (INTEGERS, Advantages::encode(values), Fitness::shape(Shaping::MeanMagnitude, &values)),
+            (
+                Advantages::Integers { limit: 40, shaping: Shaping::WithinCohorts },
+                Advantages::encode(values),
+                Fitness::shape(Shaping::WithinCohorts, &values),
+            ),
             (Advantages::Floats, Advantages::encode_floats(tenths), Fitness::shape_floats(&tenths.map(|it| it as f32))),
         ];
         for (kind, bytes, expected) in cases {

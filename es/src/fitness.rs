@@ -9,7 +9,13 @@ pub enum Shaping {
     Sign,
     /// 1.5 times the advantage over the step's mean absolute advantage, rounded into ±4.
     MeanMagnitude,
+    /// The same, of what each advantage has over its cohort's mean. It is for tasks that give a cohort's + members one
+    /// input and its − members another, since the mean is then how much easier the first input is.
+    WithinCohorts,
 }
+
+/// So many consecutive pairs make a cohort, and a step's last may have fewer.
+pub const COHORT_PAIRS: u32 = 32;
 
 /// The fitness of consecutive pairs, each within ±4, two to a byte with the first in the low half.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,6 +34,9 @@ impl Fitness {
 
     /// Shapes all of a step's advantages at once.
     pub fn shape(shaping: Shaping, advantages: &[i32]) -> Self {
+        if shaping == Shaping::WithinCohorts {
+            return Self::shape(Shaping::MeanMagnitude, &less_cohort_means(advantages));
+        }
         let total = Magnitudes::of(advantages.iter().copied()).total;
         let mut shaper = Shaper::new(shaping, advantages.len(), total);
         shaper.extend(advantages.iter().copied());
@@ -109,6 +118,16 @@ impl Fitness {
     }
 }
 
+#[multiversion(targets("x86_64+avx2"))]
+fn less_cohort_means(advantages: &[i32]) -> Vec<i32> {
+    let mut centred = Vec::with_capacity(advantages.len());
+    for cohort in advantages.chunks(COHORT_PAIRS as usize) {
+        let mean = cohort.iter().map(|&advantage| i64::from(advantage)).sum::<i64>() / cohort.len() as i64;
+        centred.extend(cohort.iter().map(|advantage| advantage.saturating_sub(mean as i32)));
+    }
+    centred
+}
+
 /// Shapes a step's advantages a shard at a time, with no copy of them all.
 #[derive(Debug)]
 pub(crate) struct Shaper {
@@ -127,7 +146,7 @@ impl Shaper {
             |odd: u64| (odd * total.max(1)).div_ceil(3 * pairs.max(1) as u64).try_into().unwrap_or(u32::MAX);
         let thresholds = match shaping {
             Shaping::Sign => [1, u32::MAX, u32::MAX, u32::MAX],
-            Shaping::MeanMagnitude => [1, 3, 5, 7].map(threshold_for),
+            Shaping::MeanMagnitude | Shaping::WithinCohorts => [1, 3, 5, 7].map(threshold_for),
         };
         Self {
             thresholds,
@@ -244,6 +263,15 @@ mod tests {
         for gap in [1.0, 0.1, 1e-44, f32::MAX] {
             assert_eq!(Fitness::shape_floats(&[gap, 0.0, -gap, -0.0, gap]).values(), [2, 0, -2, 0, 2]);
         }
+    }
+
+    #[test]
+    fn within_cohorts_what_a_cohort_has_in_common_counts_for_nothing() {
+        // Two whole cohorts, and one of two pairs. Each one's own part adds up to 0.
+        let own = Vec::from_iter((0..2 * COHORT_PAIRS as i32 + 2).map(|pair| (1 + pair / 2 % 7) * (1 - pair % 2 * 2)));
+        let common = |pair: usize| [400_000_000, -70, 9][pair / COHORT_PAIRS as usize];
+        let advantages = Vec::from_iter(own.iter().enumerate().map(|(pair, own)| own + common(pair)));
+        assert_eq!(Fitness::shape(Shaping::WithinCohorts, &advantages), Fitness::shape(Shaping::MeanMagnitude, &own));
     }
 
     #[test]

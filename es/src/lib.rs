@@ -17,7 +17,7 @@ mod settings;
 
 pub use advantages::{Advantages, CheckedAdvantages};
 pub use digest::{Applied, digest, digest_weight, votes_checksum};
-pub use fitness::{Fitness, Shaping};
+pub use fitness::{COHORT_PAIRS, Fitness, Shaping};
 pub use fixed::Q16;
 pub use noise::StepSeed;
 pub use objective::{Direction, Objective, Total};

@@ -19,12 +19,6 @@ inline float load_activation(const float* global) { return load_after_wait<float
 inline float4 load_activation4(const void* global) { return load_after_wait<float4>(global); }
 inline float4 load_constant4(const float* global) { return *reinterpret_cast<const float4*>(global); }
 
-template <class Value>
-Value* shared_pointer(u32 offset) {
-    assert(offset < emulator::shared_bytes);
-    return reinterpret_cast<Value*>(emulator::shared + offset);
-}
-
 inline void cp_async_zfill(u32 shared, const void* global, bool is_there) {
     static const uint4 ZEROS = {};
     cp_async(shared, is_there ? global : &ZEROS);

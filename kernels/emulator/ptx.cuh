@@ -34,6 +34,13 @@ inline u32 saturate_to_halves(int low, int high) { return saturated(low, 32767) 
 inline void hide(u64&) {}
 
 inline u32 shared_base() { return 0; }
+
+template <class Value>
+Value* shared_pointer(u32 offset) {
+    assert(offset < emulator::shared_bytes);
+    return reinterpret_cast<Value*>(emulator::shared + offset);
+}
+
 inline void prefetch(const void* global) { (void)*static_cast<const volatile u8*>(global); }
 
 // A copy spoils its target at once and lands as late as it may, so that a missing wait or barrier shows.
@@ -170,8 +177,9 @@ void wgmma_wait() {}
 inline u32 described(u64 matrix, int bit) { return u32(matrix >> bit) % 16384 * 16; }
 
 template <int SUMS>
-void wgmma_int8(int (&d)[SUMS], const u32 (&a)[4], u64 b) {
+void wgmma_int8(int (&d)[SUMS], const u32 (&a)[4], u64 b, bool adds) {
     const Operands& all = share({a[0], a[1], a[2], a[3]});
+    if (!adds) memset(d, 0, sizeof d);
     for (int eight = 0; eight < SUMS / 4; ++eight) {
         const u32 first = described(b, 0) + eight * described(b, 32) + 32 * (lane() % 4);
         const u8 *low = emulator::shared_at(first, 32), *high = emulator::shared_at(first + described(b, 16), 32);

@@ -91,7 +91,7 @@ mod tests {
             let fleet = FleetSize { workers: 1, granule: 8448, expected_seconds };
             cure(&request.resolve(&Context::default()).unwrap(), &fleet, false)
         };
-        assert!(cure(4, 15_000, 40.0).unwrap().starts_with("in this time a model of 1 × 128 learns more"));
+        assert!(cure(4, 15_000, 40.0).unwrap().starts_with("in this time a model of 1 × 96 learns more"));
         assert_eq!((cure(1, 30_000, 30.0), cure(4, 1000, 3.0)), (None, None));
     }
 

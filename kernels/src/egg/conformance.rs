@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use brood_egg::{ByRole, Context, Recipe, Request, Rule, Shape, Shard, State};
+use brood_egg::{ByRole, Context, Recipe, Request, Rule, Shape, Shard, State, Windows};
 use brood_es::noise::split_mix;
 use brood_es::{Fitness, PairRange, Q16, StepSeed};
 
@@ -22,14 +22,17 @@ pub(crate) fn random_state(shape: Shape, limit: u64) -> State {
     State::new(shape, (0..shape.parameters()).map(master).collect()).unwrap()
 }
 
-/// Evaluates pairs with mild and with saturating weights and noise.
+/// Evaluates pairs with mild and with saturating weights and noise, and with both kinds of windows.
 pub(crate) fn check_evaluation(open: Open<'_>, shape: Shape, pairs: u32, seq_len: usize) {
     let text = random_text(5000);
     let mut trainer = open(&State::initial(shape, 0));
-    for (state, noise) in [(State::initial(shape, 1), Q16::ONE), (random_state(shape, 127), Q16(8 << 16))] {
+    for (state, noise, windows) in [
+        (State::initial(shape, 1), Q16::ONE, Windows::ByPair),
+        (random_state(shape, 127), Q16(8 << 16), Windows::ByCohort),
+    ] {
         // No two roles have the same scale, so that a back end cannot take one's for another's.
         let (seed, scales) = (StepSeed(noise.0.into()), ByRole::new(|role| Q16(noise.0 / 32 * (32 - role as u32))));
-        let shard = Shard { seed, pairs: PairRange::new(3, 3 + pairs), seq_len, noise: scales };
+        let shard = Shard { seed, pairs: PairRange::new(3, 3 + pairs), seq_len, windows, noise: scales };
         trainer.restore(&state).unwrap();
         let expected = ScalarTrainer::new(&state).evaluate(&shard, &text).unwrap();
         assert!(expected.advantages.iter().any(|&advantage| advantage != 0));
@@ -44,6 +47,7 @@ pub(crate) fn check_training(open: Open<'_>, shape: Shape, population: u64) {
         (Recipe::One, Rule::Accumulate, random_state(shape, 127)),
         (Recipe::One, Rule::Threshold, State::initial(shape, 2)),
         (Recipe::Two, Rule::Accumulate, random_state(shape, 40)),
+        (Recipe::Three, Rule::Accumulate, random_state(shape, 40)),
     ] {
         let (population, seq_len, steps) = (Some(population), Some(3), Some(3));
         let request =
@@ -53,7 +57,7 @@ pub(crate) fn check_training(open: Open<'_>, shape: Shape, population: u64) {
             let steps = (0..settings.steps).map(|step| {
                 let shard = settings.shard(step, PairRange::new(0, settings.pairs()));
                 let evaluation = trainer.evaluate(&shard, &text).unwrap();
-                let fitness = Fitness::shape(rule.shaping(), &evaluation.advantages);
+                let fitness = Fitness::shape(settings.shaping(), &evaluation.advantages);
                 trainer.sum_votes(shard.seed, 1, &fitness.values()[1..]).unwrap();
                 let checksum = trainer.votes_checksum().unwrap();
                 (evaluation, checksum, trainer.apply(settings.update(step, fitness.energy())).unwrap())

@@ -107,7 +107,7 @@ impl<I: Isa> Batch<I> {
             || {
                 let mut scaled_a = I::V::splat(0);
                 for side in 0..2 {
-                    // In training both sides read the same windows.
+                    // Where both sides read the same windows, their rows are gathered once.
                     if side == 0 || !std::ptr::eq(windows[0], windows[1]) {
                         for (lane, window) in windows[side].iter().enumerate().take(I::V::LEN) {
                             let byte = usize::from(window.get(at).copied().unwrap_or(0));

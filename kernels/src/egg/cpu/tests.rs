@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use brood_egg::{Shape, Shard, State};
+use brood_egg::{Shape, Shard, State, Windows};
 use brood_es::noise::split_mix;
 use brood_es::{PairRange, Q16, StepSeed};
 
@@ -40,7 +40,7 @@ fn fitness(len: u64) -> Vec<i8> {
 
 fn assert_evaluates(state: &State, threads: usize, pairs: PairRange, seq_len: usize, noise: Q16) {
     let text = random_text(5000);
-    let shard = Shard { seed: StepSeed(11), pairs, seq_len, noise: noise.into() };
+    let shard = Shard { seed: StepSeed(11), pairs, seq_len, windows: Windows::ByPair, noise: noise.into() };
     assert_scalar_bits(state, threads, |trainer| trainer.evaluate(&shard, &text).unwrap());
 }
 
@@ -105,7 +105,13 @@ fn the_widest_model() {
 #[test]
 fn scores_of_several_batches_between_evaluations() {
     let text = random_text(34_000);
-    let shard = Shard { seed: StepSeed(1), pairs: PairRange::new(0, 3), seq_len: 2, noise: Q16::ONE.into() };
+    let shard = Shard {
+        seed: StepSeed(1),
+        pairs: PairRange::new(0, 3),
+        seq_len: 2,
+        windows: Windows::ByPair,
+        noise: Q16::ONE.into(),
+    };
     assert_scalar_bits(&uniform(32, 1, 30), 1, |trainer| {
         (trainer.evaluate(&shard, &text), trainer.score((*text).as_ref()), trainer.evaluate(&shard, &text))
     });

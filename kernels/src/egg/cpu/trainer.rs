@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use brood_egg::loss::{SCORE_WINDOW, score_windows};
-use brood_egg::{Evaluation, Shard, State, Update};
+use brood_egg::{Evaluation, Shard, State, Update, Windows};
 use brood_es::{Applied, PairRange, StepSeed};
 
 use super::batch::Batch;
@@ -97,8 +97,9 @@ impl<I: Isa> Trainer for CpuTrainer<I> {
                 },
             );
             batch.perturbation.load(weights.shape, master);
-            let windows: Vec<&[u8]> = pairs.iter().map(|pair| shard.window(pair, text)).collect();
-            let [plus, minus] = batch.losses(weights, [&windows; 2]);
+            let (plus, minus): (Vec<_>, Vec<_>) = pairs.iter().map(|pair| shard.windows(pair, text).into()).unzip();
+            let minus = if shard.windows == Windows::ByPair { &plus } else { &minus };
+            let [plus, minus] = batch.losses(weights, [&plus, minus]);
             for (lane, losses) in losses.iter_mut().enumerate() {
                 *losses = [plus[lane], minus[lane]];
             }

@@ -39,6 +39,11 @@ struct Int32x4 {
     int value[4];
 };
 
+// A Fragment at that width.
+struct GroupSums {
+    Int32x4 word[4];
+};
+
 // Builds an Int32x4 from value(byte).
 template <class Value>
 DEVICE Int32x4 each_byte(Value value) {
@@ -54,6 +59,9 @@ DEVICE Fragment each_word(Word word) {
 DEVICE int signed_byte(u32 word, int byte) { return i8(word >> 8 * byte); }
 
 DEVICE u32 only_byte(u32 word, int byte) { return word & 0xffu << 8 * byte; }
+
+// The low (half 0) or high (half 1) two bytes of each word, in turns: a₀ b₀ a₁ b₁.
+DEVICE u32 interleaved(u32 a, u32 b, int half) { return __byte_perm(a, b, half ? 0x7362 : 0x5140); }
 
 // sum + factor·(one byte of word), for a factor that fits 16 bits.
 DEVICE int add_scaled_byte(int sum, int factor, u32 word, int byte) {
@@ -124,7 +132,8 @@ DEVICE void add_dot(PerMember& sum, const Fragment& x, PairFragment b) {
 }
 
 // The L1 norm, in place: x = x·gains / mean|x|.
-DEVICE void l1_norm(Fragment (&x)[GROUPS], const Fragment (&gains)[GROUPS]) {
+template <class Gains>
+DEVICE void l1_norm(Fragment (&x)[GROUPS], const Gains& all_gains) {
     // For each member this is first Σ|x|, and then 1 / mean|x| in Q16.
     u32 scale[2] = {};
 #pragma unroll UNROLL
@@ -139,9 +148,10 @@ DEVICE void l1_norm(Fragment (&x)[GROUPS], const Fragment (&gains)[GROUPS]) {
     for (u32& sum : scale) sum = u32(HIDDEN << 16) / u32(max(quad_sum(sum), HIDDEN));
 #pragma unroll UNROLL
     for (int group = 0; group < GROUPS; ++group) {
+        const Fragment gains = all_gains[group];
         x[group] = each_word([&](int word) {
             return requantize<16>(each_byte([&](int byte) {
-                const int gained = dp4a(only_byte(x[group].word[word], byte), gains[group].word[word], 0);
+                const int gained = dp4a(only_byte(x[group].word[word], byte), gains.word[word], 0);
                 // |x|·scale is at most 2²³, so this is within 2³⁰.
                 return gained * int(scale[member_of(word)]) + 32768;
             }));

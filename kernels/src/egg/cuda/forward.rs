@@ -6,7 +6,7 @@ use brood_egg::loss::{EXP2, LOG2};
 use brood_egg::{Matrix, Shape, Shard, Vector};
 use cudarc::driver::{CudaSlice, CudaStream};
 
-use super::tiling::{self, BLOCK_PAIRS, Tiling, Tilings};
+use super::tiling::{self, GRANULE_PAIRS, Tiling, Tilings};
 use crate::error::Result;
 use crate::runtime::cuda::{Arguments, Build, Kernel, Limits, Ptr, Scratch, device_types, download, launch};
 
@@ -21,6 +21,7 @@ struct Batch {
     seed: u64,
     text_len: u32,
     first_pair: u32,
+    pairs: u32,
     seq_len: u32,
 }
 
@@ -68,6 +69,7 @@ fn gate_tensors(input: Matrix, state: Matrix, biases: Vector, shard: &Shard) -> 
 }
 
 pub(super) struct ForwardKernels {
+    tilings: Tilings,
     embed: Kernel<(Batch, MatrixOffsets)>,
     gru: Kernel<(Batch, VectorOffsets, GateTensors, GateTensors)>,
     mlp: Kernel<(Batch, VectorOffsets, MatrixOffsets, MatrixOffsets)>,
@@ -77,9 +79,10 @@ pub(super) struct ForwardKernels {
 impl ForwardKernels {
     pub(super) fn declare(build: &mut Build, tilings: &Tilings) -> Self {
         fn kernel<A: Arguments>(build: &mut Build, tiling: &Tiling, name: &'static str) -> Kernel<A> {
-            build.module(tiling.source, &tiling.constants()).kernel(name, 4 * BLOCK_PAIRS, tiling.shared_bytes)
+            build.module(tiling.source, &tiling.constants()).kernel(name, tiling.threads(), tiling.shared_bytes)
         }
         Self {
+            tilings: *tilings,
             embed: kernel(build, &tilings.embed, "embed"),
             gru: kernel(build, &tilings.gru, "gru"),
             mlp: kernel(build, &tilings.mlp, "mlp"),
@@ -88,12 +91,13 @@ impl ForwardKernels {
     }
 }
 
-/// A window for each pair of a shard.
-pub(super) struct Windows<'a> {
+/// A window for each member of a shard.
+pub(super) struct TextWindows<'a> {
     /// Holds the text in its first `text_len` bytes, of which there must be some.
     pub(super) text: &'a CudaSlice<u8>,
     pub(super) text_len: usize,
-    /// Where each window starts. Positions past the text's end add nothing to its loss.
+    /// Where each window starts, the + member's first. Positions past the text's end add nothing to a loss, and
+    /// so do members that have no start.
     pub(super) starts: Vec<u32>,
 }
 
@@ -145,13 +149,12 @@ impl Forward {
         &mut self,
         weights: &CudaSlice<i8>,
         shard: &Shard,
-        mut windows: Windows<'_>,
+        mut windows: TextWindows<'_>,
     ) -> Result<Vec<[u32; 2]>> {
         let stream = &self.stream;
         let shape = self.shape;
-        let blocks = shard.pairs.len().div_ceil(BLOCK_PAIRS);
-        let padded = blocks * BLOCK_PAIRS;
-        windows.starts.resize(padded, 0);
+        let padded = shard.pairs.len().next_multiple_of(GRANULE_PAIRS);
+        windows.starts.resize(2 * padded, windows.text_len as u32);
         let residual_bytes = padded * self.pair_bytes(shard.seq_len);
         let batch = Batch {
             residual: Ptr::to(self.residual.reserve(stream, residual_bytes)?),
@@ -161,6 +164,7 @@ impl Forward {
             seed: shard.seed.0,
             text_len: windows.text_len as u32,
             first_pair: shard.pairs.start,
+            pairs: padded as u32,
             seq_len: shard.seq_len as u32,
         };
         let losses = self.losses.reserve(stream, 2 * padded)?;
@@ -168,26 +172,28 @@ impl Forward {
         let mut losses = losses.slice_mut(..2 * padded);
         stream.memset_zeros(&mut losses)?;
 
-        // A kernel without a recurrent state also spreads the positions over blocks, until they fill the GPU.
-        let spread = |blocks_per_multiprocessor: usize| {
-            let wave = blocks_per_multiprocessor * self.limits.multiprocessors;
-            [blocks, (wave / blocks).clamp(1, shard.seq_len)]
-        };
+        let ForwardKernels { tilings, embed, gru, mlp, head } = &self.kernels;
+        let wave = self.limits.multiprocessors;
+        // Three blocks of the embedding fit on a multiprocessor.
+        let embed_grid = tilings.embed.spread_grid(padded, shard.seq_len, 3 * wave);
+        let gru_grid = [tilings.gru.blocks(padded, wave), 1];
+        let mlp_grid = tilings.mlp.spread_grid(padded, shard.seq_len, wave);
+        let head_grid = tilings.head.spread_grid(padded, shard.seq_len, wave);
         // SAFETY: every buffer was just sized for the padded pairs.
         unsafe {
-            launch!(stream, self.kernels.embed, spread(3), batch, matrix(shape.embedding(), shard))?;
+            launch!(stream, embed, embed_grid, batch, matrix(shape.embedding(), shard))?;
             for index in 0..shape.layers() {
                 let layer = shape.layer(index);
                 let gate = gate_tensors(layer.wf, layer.uf, layer.bf, shard);
                 let candidate = gate_tensors(layer.wh, layer.uh, layer.bh, shard);
-                launch!(stream, self.kernels.gru, [blocks, 1], batch, vector(layer.gru_norm, shard), gate, candidate)?;
+                launch!(stream, gru, gru_grid, batch, vector(layer.gru_norm, shard), gate, candidate)?;
                 let up = matrix(layer.up, shard);
                 let down = matrix(layer.down, shard);
-                launch!(stream, self.kernels.mlp, spread(1), batch, vector(layer.mlp_norm, shard), up, down)?;
+                launch!(stream, mlp, mlp_grid, batch, vector(layer.mlp_norm, shard), up, down)?;
             }
             let gains = vector(shape.head_norm(), shard);
-            let head = matrix(shape.head(), shard);
-            launch!(stream, self.kernels.head, spread(1), batch, gains, head, Ptr::to(&self.tables).cast(), totals)?;
+            let matrix = matrix(shape.head(), shard);
+            launch!(stream, head, head_grid, batch, gains, matrix, Ptr::to(&self.tables).cast(), totals)?;
         }
         Ok(download(stream, &losses)?.as_chunks().0[..shard.pairs.len()].to_vec())
     }

@@ -15,26 +15,28 @@ struct GateTensors {
     Vector biases;
 };
 
-// The noise of the gate or of the candidate, and its GEMM.
+// The noise and the biases of the gate or of the candidate, and its GEMM.
 struct Gate {
     NoiseVector<GROUPS> a, input_b, state_b;
+    const PerturbedVector biases;
+    const u32 scale;
 
-    DEVICE Gate(const Batch& batch, const GateTensors& tensors)
-        : a(batch, tensors.input.a), input_b(batch, tensors.input.b), state_b(batch, tensors.state.b) {}
+    DEVICE Gate(Stash& stash, const Batch& batch, const GateTensors& tensors)
+        : a(stash, batch, tensors.input.a),
+          input_b(stash, batch, tensors.input.b),
+          state_b(stash, batch, tensors.state.b),
+          biases(stash, batch, tensors.biases),
+          scale(tensors.input.scale) {}
 
     // Calls epilogue(group, fragment) with each group of saturate(((W·u + U·h) >> SHIFT) + biases).
     template <class Weights, class Epilogue>
-    DEVICE void run(u32 scale, Weights& weights, int offset, const Fragment (&u)[GROUPS], const Fragment (&h)[GROUPS],
-                    const Fragment (&biases)[GROUPS], Epilogue epilogue) {
+    DEVICE void run(Weights& weights, int offset, const Fragment (&u)[GROUPS], const Fragment (&h)[GROUPS],
+                    Epilogue epilogue) {
         const PerMember gain = linear_gain(scale, state_b.dot(h, input_b.dot(u)));
         const auto input = [&](int k_step) { return k_step < GROUPS ? u[k_step] : h[k_step - GROUPS]; };
-        const auto noise_and_bias = [&](int group) {
-            return [noise = rank1_term(gain, a[group]), bias = biases[group]](int word) {
-                return add_shifted<SHIFT>(noise(word), bias.word[word]);
-            };
-        };
-        const auto requantized = [&](int group, auto sums) { epilogue(group, requantize_group<SHIFT>(sums)); };
-        gemm<GROUPS, 2 * GROUPS>(weights, offset, input, noise_and_bias, requantized);
+        gemm<GROUPS, 2 * GROUPS>(weights, offset, input, [&](int group, const GroupSums& products) {
+            epilogue(group, requantize_plus<SHIFT>(products, gain, a[group], biases[group]));
+        });
     }
 };
 
@@ -43,39 +45,37 @@ DEVICE u32 gated(u32 f, u32 h) {
     return second_bytes(each_byte([&](int byte) { return dp4a_unsigned(only_byte(f, byte), h, 0); }));
 }
 
-// h + ((f·(n − h)) >> 8) for four channels. It is taken as ((256 − f)·h + f·n) >> 8, which is one dot product.
-DEVICE u32 interpolated(u32 f, u32 h, u32 n) {
-    return second_bytes(each_byte([&](int byte) {
+// h + f·(n − h) / 256 in Q8 for four channels. It is taken as (256 − f)·h + f·n, which is one dot product.
+DEVICE Int32x4 interpolated(u32 f, u32 h, u32 n) {
+    return each_byte([&](int byte) {
         // 65535·f + 256 has 256 − f in its low 16 bits, and f in its high 16.
         const u32 shares = dp2a_unsigned(0xffffu << 16 * (byte % 2), f, byte / 2, 256);
-        return dp2a(shares, __byte_perm(h, n, byte < 2 ? 0x5140 : 0x7362), byte % 2, 0);
-    }));
+        return dp2a(shares, interleaved(h, n, byte / 2), byte % 2, 0);
+    });
 }
 
 KERNEL(THREADS) gru(Batch batch, Vector norm_gains, GateTensors gate_tensors, GateTensors candidate_tensors) {
     WeightStream<2 * GATE_BYTES, IS_RESIDENT> weights(batch.weights + gate_tensors.input.at);
-    Gate gate(batch, gate_tensors), candidate(batch, candidate_tensors);
-    Fragment gains[GROUPS], gate_biases[GROUPS], candidate_biases[GROUPS];
-    load_perturbed(gains, batch, norm_gains);
-    load_perturbed(gate_biases, batch, gate_tensors.biases);
-    load_perturbed(candidate_biases, batch, candidate_tensors.biases);
+    Stash stash = {2 * GATE_BYTES};
+    Gate gate(stash, batch, gate_tensors), candidate(stash, batch, candidate_tensors);
+    const PerturbedVector gains(stash, batch, norm_gains);
 
     Fragment u[GROUPS], f[GROUPS], gated_h[GROUPS], h[GROUPS] = {};
-    for_each_position(batch, [&](u32, Residual residual) {
+    for_each_position(batch, [&](u32, Residual& residual) {
         residual.load(u);
         l1_norm(u, gains);
-        gate.run(gate_tensors.input.scale, weights, 0, u, h, gate_biases, [&](int group, Fragment signed_f) {
+        gate.run(weights, 0, u, h, [&](int group, Fragment signed_f) {
             f[group] = each_word([&](int word) { return signed_f.word[word] ^ 0x80808080; });
             gated_h[group] = each_word([&](int word) { return gated(f[group].word[word], h[group].word[word]); });
         });
-        const u32 scale = candidate_tensors.input.scale;
-        candidate.run(scale, weights, GATE_BYTES, u, gated_h, candidate_biases, [&](int group, Fragment n) {
+        candidate.run(weights, GATE_BYTES, u, gated_h, [&](int group, Fragment n) {
             const Fragment x = residual.reload(group);
             const Fragment share = f[group];
             const Fragment old = h[group];
-            h[group] =
-                each_word([&](int word) { return interpolated(share.word[word], old.word[word], n.word[word]); });
-            residual.store(group, each_word([&](int word) { return __vaddss4(x.word[word], h[group].word[word]); }));
+            const auto state = [&](int word) { return interpolated(share.word[word], old.word[word], n.word[word]); };
+            const auto added = [&](int word) { return add_shifted<8>(state(word), x.word[word]); };
+            h[group] = each_word([&](int word) { return second_bytes(state(word)); });
+            residual.store(group, requantize_group<8>(added));
         });
     });
 }

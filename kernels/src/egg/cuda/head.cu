@@ -19,16 +19,19 @@ DEVICE u32 log_sum(u32 sum, const Tables* tables) {
     return 4096 * whole + ((tables->log2[index] * (256 - between) + tables->log2[index + 1] * between + 2048) >> 12);
 }
 
-// One member's logit for `byte` if this thread owns it, and 0 otherwise. It selects among all the words, since an index
-// that is known only at run time would move the logits to local memory.
-DEVICE int own_logit(const Fragment (&logits)[LOGIT_GROUPS], int member, int byte) {
-    u32 word = 0;
+// One member's logit for `byte`. Every lane picks the word in the same place, by halving the candidates, since an index
+// that is known only at run time would move the logits to local memory. The quad then takes the owner's.
+DEVICE int logit_of(const Fragment (&logits)[LOGIT_GROUPS], int member, int byte) {
+    u32 words[LOGIT_GROUPS];
 #pragma unroll
-    for (int i = 0; i < 2 * LOGIT_GROUPS; ++i) {
-        const u32 candidate = logits[i / 2].word[2 * (i % 2) + member];
-        word = byte / 4 * 4 == first_channel(i / 2) + 4 * (i % 2) ? candidate : word;
+    for (int group = 0; group < LOGIT_GROUPS; ++group)
+        words[group] = byte & 4 ? logits[group].word[2 + member] : logits[group].word[member];
+#pragma unroll
+    for (int half = LOGIT_GROUPS / 2; half > 0; half /= 2) {
+#pragma unroll
+        for (int group = 0; group < half; ++group) words[group] = byte & 32 * half ? words[group + half] : words[group];
     }
-    return signed_byte(word, byte % 4);
+    return signed_byte(__shfl_sync(ALL_LANES, words[0], lane() / 4 * 4 + byte / 8 % 4), byte % 4);
 }
 
 // Adds to `losses`, [pairs][2 members].
@@ -36,17 +39,17 @@ KERNEL(THREADS) head(Batch batch, Vector norm_gains, Matrix matrix, const Tables
     // Each lane has its own copy of the table, so that no lookup meets a bank conflict.
     __shared__ u32 exp2[256 * 32];
     for (int i = threadIdx.x; i < 256 * 32; i += THREADS) exp2[i] = tables->exp2[i / 32];
-    __syncthreads();
 
     WeightStream<256 * HIDDEN, IS_RESIDENT> weights(batch.weights + matrix.at);
-    NoiseVector<LOGIT_GROUPS> a(batch, matrix.a);
-    NoiseVector<GROUPS> b(batch, matrix.b);
-    Fragment gains[GROUPS], u[GROUPS], logits[LOGIT_GROUPS];
-    load_perturbed(gains, batch, norm_gains);
+    Stash stash = {256 * HIDDEN};
+    NoiseVector<LOGIT_GROUPS> a(stash, batch, matrix.a);
+    NoiseVector<GROUPS> b(stash, batch, matrix.b);
+    const PerturbedVector gains(stash, batch, norm_gains);
 
+    Fragment u[GROUPS], logits[LOGIT_GROUPS];
     u32 loss[2] = {};
-    for_each_position(batch, [&](u32 position, Residual residual) {
-        const int next_byte = window_byte(batch, position + 1);
+    for_each_position(batch, [&](u32 position, Residual& residual) {
+        const int next_bytes[2] = {window_byte(batch, 0, position + 1), window_byte(batch, 1, position + 1)};
         residual.load(u);
         l1_norm(u, gains);
 
@@ -54,16 +57,16 @@ KERNEL(THREADS) head(Batch batch, Vector norm_gains, Matrix matrix, const Tables
         const PerMember gain = linear_gain(matrix.scale, b.dot(u));
         PerMember highest = {{-(128 << SHIFT), -(128 << SHIFT)}};
         const auto input = [&](int k_step) { return u[k_step]; };
-        const auto noise = [&](int group) { return rank1_term(gain, a[group]); };
-        const auto epilogue = [&](int group, auto sums) {
+        const auto epilogue = [&](int group, const GroupSums& products) {
+            const PairFragment own_a = a[group];
             logits[group] = each_word([&](int word) {
-                const Int32x4 values = sums(word);
+                const Int32x4 values = plus_noise(products, word, gain, own_a);
                 int& top = highest.member[member_of(word)];
                 top = max(max(max(max(top, values.value[0]), values.value[1]), values.value[2]), values.value[3]);
                 return requantize<SHIFT>(values);
             });
         };
-        gemm<LOGIT_GROUPS, GROUPS>(weights, 0, input, noise, epilogue);
+        gemm<LOGIT_GROUPS, GROUPS>(weights, 0, input, epilogue);
 
 #pragma unroll
         for (int member = 0; member < 2; ++member) {
@@ -78,9 +81,10 @@ KERNEL(THREADS) head(Batch batch, Vector norm_gains, Matrix matrix, const Tables
                 sum += *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(exp2) + offset);
             }
             const u32 cost =
-                log_sum(quad_sum(sum), tables) + 256 * (top - quad_sum(own_logit(logits, member, next_byte)));
-            loss[member] += is_in_text(batch, position + 1) ? cost : 0;
+                log_sum(quad_sum(sum), tables) + 256 * (top - logit_of(logits, member, next_bytes[member]));
+            loss[member] += is_in_text(batch, member, position + 1) ? cost : 0;
         }
     });
-    if (lane() % 4 < 2) atomicAdd(&losses[2 * own_pair() + lane() % 4], lane() % 4 ? loss[1] : loss[0]);
+    if (lane() % 4 < 2 && own_pair() < batch.pairs)
+        atomicAdd(&losses[2 * own_pair() + lane() % 4], lane() % 4 ? loss[1] : loss[0]);
 }

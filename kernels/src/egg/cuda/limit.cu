@@ -20,7 +20,7 @@ KERNEL(THREADS) mma_peak(int* result, const u8* operands, u32 rounds) {
     for (u32 round = 0; round < rounds; ++round) {
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < 4; ++i) wgmma_int8(sums, a, wgmma_descriptor(shared_base()));
+        for (int i = 0; i < 4; ++i) wgmma_int8(sums, a, wgmma_descriptor(shared_base()), true);
         wgmma_commit();
         wgmma_wait<0>();
     }

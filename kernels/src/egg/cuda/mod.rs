@@ -12,7 +12,7 @@ mod trainer;
 
 use brood_egg::State;
 
-use self::tiling::BLOCK_PAIRS;
+use self::tiling::GRANULE_PAIRS;
 use super::Trainer;
 use crate::error::Result;
 use crate::runtime::cuda::{Build, Gpu, Source, source};
@@ -23,6 +23,7 @@ const HEADERS: &[Source] = &[
     source!("gemm.cuh"),
     source!("noise.cuh"),
     source!("perturbation.cuh"),
+    source!("stash.cuh"),
     source!("tensor_core.cuh"),
     source!("weight_stream.cuh"),
 ];
@@ -33,7 +34,7 @@ fn new_build() -> Build {
 
 impl Gpu {
     pub(super) fn granule(&self) -> u32 {
-        (self.limits.multiprocessors * BLOCK_PAIRS) as u32
+        (self.limits.multiprocessors * GRANULE_PAIRS) as u32
     }
 
     pub(super) fn trainer(&self, state: &State) -> Result<Box<dyn Trainer>> {

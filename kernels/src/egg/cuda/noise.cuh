@@ -1,15 +1,6 @@
 // The counter-based noise of `brood_es::noise`. One 64-bit hash gives eight consecutive values of a pair's noise.
 #pragma once
-#include "types.cuh"
-
-constexpr u64 GOLDEN = 0x9e3779b97f4a7c15;
-
-DEVICE u64 split_mix(u64 seed, u64 counter) {
-    u64 z = seed + counter * GOLDEN;
-    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
-    z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
-    return z ^ (z >> 31);
-}
+#include "split_mix.cuh"
 
 // A seed for `split_mix` whose counter 0 gives the hash that holds value `index` of a pair's noise. Each further count
 // moves on by eight values.

@@ -10,7 +10,11 @@ constexpr int K_STEP_BYTES = TILE_GROUPS * 32 * 32;
 
 // A thread's accumulators for one N tile.
 struct Accumulators {
-    int value[16 * TILE_GROUPS];
+#if HAS_WGMMA
+    int value[16 * TILE_GROUPS];  // A tile's first `wgmma` overwrites them.
+#else
+    int value[16 * TILE_GROUPS] = {};
+#endif
 
     // The accumulator that becomes this byte of a group's Fragment. An `mma` gives a thread two neighbouring outputs in
     // each of its two rows, so the four bytes of a word come from two consecutive `mma`s.
@@ -18,19 +22,12 @@ struct Accumulators {
         return 16 * group + 8 * half_of(word) + 4 * (byte / 2) + 2 * member_of(word) + byte % 2;
     }
 
-    DEVICE Int32x4 get(int group, int word) const {
-        return each_byte([&](int byte) { return value[index(group, word, byte)]; });
-    }
-
-    // Sets a group from the Int32x4 that sums(word) gives for each word.
-    template <class Sums>
-    DEVICE void set(int group, Sums sums) {
+    DEVICE GroupSums group(int group) const {
+        GroupSums sums;
 #pragma unroll
-        for (int word = 0; word < 4; ++word) {
-            const Int32x4 values = sums(word);
-#pragma unroll
-            for (int byte = 0; byte < 4; ++byte) value[index(group, word, byte)] = values.value[byte];
-        }
+        for (int word = 0; word < 4; ++word)
+            sums.word[word] = each_byte([&](int byte) { return value[index(group, word, byte)]; });
+        return sums;
     }
 };
 
@@ -41,10 +38,11 @@ DEVICE void fence_accumulators(Accumulators& sums) {
     for (int& value : sums.value) fence_register(value);
 }
 
-// Starts sums += x·Wᵀ over consecutive K steps, whose weights start at the shared address `weights`.
+// Starts sums += x·Wᵀ over consecutive K steps, whose weights start at the shared address `weights`. A
+// tile's first call starts from zero.
 template <int K_STEPS>
-DEVICE void start_mma(Accumulators& sums, Fragment (&x)[K_STEPS], u32 weights) {
-    fence_accumulators(sums);
+DEVICE void start_mma(Accumulators& sums, Fragment (&x)[K_STEPS], u32 weights, bool is_first) {
+    if (!is_first) fence_accumulators(sums);
 #pragma unroll
     for (Fragment& fragment : x) {
 #pragma unroll
@@ -53,21 +51,21 @@ DEVICE void start_mma(Accumulators& sums, Fragment (&x)[K_STEPS], u32 weights) {
     wgmma_fence();
 #pragma unroll
     for (int k_step = 0; k_step < K_STEPS; ++k_step)
-        wgmma_int8(sums.value, x[k_step].word, wgmma_descriptor(weights) + k_step * K_STEP_BYTES / 16);
+        wgmma_int8(sums.value, x[k_step].word, wgmma_descriptor(weights) + k_step * K_STEP_BYTES / 16,
+                   !is_first || k_step > 0);
     wgmma_commit();
 }
 
-// Waits until `sums` are complete, while the PENDING later calls of `start_mma` may still run.
-template <int PENDING>
+// Waits until `sums` are complete.
 DEVICE void wait_mma(Accumulators& sums) {
-    wgmma_wait<PENDING>();
+    wgmma_wait<0>();
     fence_accumulators(sums);
 }
 
 #else
 
 template <int K_STEPS>
-DEVICE void start_mma(Accumulators& sums, Fragment (&x)[K_STEPS], u32 weights) {
+DEVICE void start_mma(Accumulators& sums, Fragment (&x)[K_STEPS], u32 weights, bool) {
 #pragma unroll
     for (int k_step = 0; k_step < K_STEPS; ++k_step) {
         // One `ldmatrix` loads the B operands of two `mma`s, which make sixteen outputs.
@@ -82,7 +80,6 @@ DEVICE void start_mma(Accumulators& sums, Fragment (&x)[K_STEPS], u32 weights) {
 }
 
 // An `mma` is synchronous, so there is nothing to wait for.
-template <int PENDING>
 DEVICE void wait_mma(Accumulators&) {}
 
 #endif

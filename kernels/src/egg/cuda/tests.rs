@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use brood_egg::{Shape, Shard, State};
+use brood_egg::{Shape, Shard, State, Windows};
 use brood_es::{PairRange, Q16, StepSeed};
 
 use super::*;
@@ -50,6 +50,16 @@ evaluation_tests! {
     evaluates_the_widest_model: 1 x 2048, 2 pairs of 2;
 }
 
+/// With few multiprocessors, a block has pairs for several of its warpgroups, though not always for all.
+#[test]
+fn evaluates_in_crowded_blocks() {
+    let Some(gpu) = gpu() else { return };
+    let gpu = Gpu { limits: Limits { multiprocessors: 2, ..gpu.limits }, ..gpu };
+    for (hidden, pairs) in [(96, 150), (128, 250)] {
+        conformance::check_evaluation(&|state| gpu.trainer(state).unwrap(), shape(1, hidden), pairs, 4);
+    }
+}
+
 #[test]
 fn trains_under_both_rules() {
     on_each_gpu(|open| conformance::check_training(open, shape(2, 96), 150));
@@ -84,7 +94,13 @@ fn a_new_thread_may_start_by_freeing_a_buffer() {
     };
     let mut trainer = gpu.trainer(&State::initial(shape(1, 32), 0)).unwrap();
     on_a_new_thread(&mut || assert!(trainer.score(b"longer than any text before it").unwrap() > 0));
-    let shard = Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE.into() };
+    let shard = Shard {
+        seed: StepSeed(1),
+        pairs: PairRange::new(0, 1),
+        seq_len: 2,
+        windows: Windows::ByPair,
+        noise: Q16::ONE.into(),
+    };
     for text in ["one text", "and another"].map(|text| Arc::new(text) as Text) {
         on_a_new_thread(&mut || assert!(trainer.evaluate(&shard, &text).unwrap().loss > 0));
     }
@@ -117,6 +133,16 @@ fn every_kernel_compiles_for_every_generation() {
         trainer::UpdateKernels::declare(&mut build);
         limit::declare(&mut build);
         build.assert_compiles(nvrtc, architecture);
+    }
+}
+
+#[test]
+fn every_stash_fits_hopper() {
+    let limits = Limits { has_wgmma: true, multiprocessors: 1, shared_bytes: 227 << 10, memory_bytes: 0 };
+    for hidden in (32..=128).step_by(32) {
+        let tiling::Tilings { gru, mlp, head, .. } = tiling::Tilings::new(hidden, &limits);
+        let most = gru.shared_bytes.max(mlp.shared_bytes).max(head.shared_bytes + tiling::HEAD_TABLE_BYTES);
+        assert!(most <= limits.shared_bytes, "{most} bytes at a width of {hidden}");
     }
 }
 

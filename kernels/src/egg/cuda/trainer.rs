@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use brood_egg::loss::SCORE_WINDOW;
-use brood_egg::{Evaluation, Move, Role, Shape, Shard, State, Update, member};
+use brood_egg::{Evaluation, Move, Role, Shape, Shard, State, Update, Windows, member};
 use brood_es::{Applied, PairRange, Q16, StepSeed};
 use cudarc::driver::{CudaSlice, CudaStream};
 
-use super::forward::{Forward, ForwardKernels, Windows};
+use super::forward::{Forward, ForwardKernels, TextWindows};
 use super::packing::{self, VoteTile};
 use super::tiling::Tilings;
 use crate::egg::{Text, Trainer};
@@ -145,8 +145,9 @@ impl GpuTrainer {
     /// The kernels come from whichever NVRTC the machine has, and compilers have faults: NVRTC 13.0 can give two live
     /// arrays the same local memory. One pair over two bytes passes through every instruction of the forward pass.
     fn check_against_scalar(&mut self, state: &State) -> Result<()> {
-        let shard = Shard { seed: StepSeed(1), pairs: PairRange::new(0, 1), seq_len: 2, noise: Q16::ONE.into() };
-        let text = b"egg";
+        let pairs = PairRange::new(0, 1);
+        let shard = Shard { seed: StepSeed(1), pairs, seq_len: 2, windows: Windows::ByCohort, noise: Q16::ONE.into() };
+        let text = b"a clutch of eggs";
         let evaluation = Evaluation::from_losses(self.micro_batch_losses(&shard, text)?);
         if evaluation != member::evaluate(&state.model(), &shard, text) {
             let fix = "set CUDA_HOME to another CUDA release, or use another GPU";
@@ -157,15 +158,19 @@ impl GpuTrainer {
 
     /// The losses of a micro-batch, which has no more pairs than the forward pass takes at once.
     fn micro_batch_losses(&mut self, part: &Shard, text: &[u8]) -> Result<Vec<[u32; 2]>> {
+        let starts = part.pairs.iter().flat_map(|pair| part.window_starts(pair, text.len()));
         let windows = match &self.resident {
             Some(resident) => {
-                let start = |pair| part.window_start(pair, text.len()) as u32;
-                Windows { text: &resident.device, text_len: text.len(), starts: part.pairs.iter().map(start).collect() }
+                let starts = starts.map(|start| start as u32).collect();
+                TextWindows { text: &resident.device, text_len: text.len(), starts }
             }
             None => {
-                let gathered = part.pairs.iter().map(|pair| part.window(pair, text)).collect::<Vec<_>>().concat();
-                let starts = (0..gathered.len() as u32).step_by(part.seq_len + 1).collect();
-                Windows { text: self.staged_text.upload(&self.stream, &gathered)?, text_len: gathered.len(), starts }
+                let (gathered, starts) = gather_windows(text, starts, part.seq_len + 1);
+                TextWindows {
+                    text: self.staged_text.upload(&self.stream, &gathered)?,
+                    text_len: gathered.len(),
+                    starts,
+                }
             }
         };
         self.forward.losses(&self.weights, part, windows)
@@ -199,6 +204,22 @@ impl GpuTrainer {
     fn elementwise_grid(&self) -> [usize; 2] {
         [self.shape.parameters().div_ceil(UPDATE_THREADS).min(4 * self.multiprocessors), 1]
     }
+}
+
+/// Copies windows of `len` bytes out of a text, and tells where each now starts. Members that share a window are at
+/// most one other window apart, and share its copy.
+fn gather_windows(text: &[u8], starts: impl Iterator<Item = usize>, len: usize) -> (Vec<u8>, Vec<u32>) {
+    let mut copied: Vec<usize> = Vec::new();
+    let new_starts = starts.map(|start| {
+        let recent = (copied.len().saturating_sub(2)..copied.len()).find(|&index| copied[index] == start);
+        let index = recent.unwrap_or_else(|| {
+            copied.push(start);
+            copied.len() - 1
+        });
+        (index * len) as u32
+    });
+    let new_starts = new_starts.collect();
+    (Vec::from_iter(copied.into_iter().map(|start| &text[start..][..len])).concat(), new_starts)
 }
 
 impl Drop for GpuTrainer {
@@ -289,17 +310,23 @@ impl Trainer for GpuTrainer {
 
     fn score(&mut self, text: &[u8]) -> Result<u64> {
         let _range = ProfilerRange::new("EGG score");
-        let stride = self.forward.micro_batch_pairs(SCORE_WINDOW) * SCORE_WINDOW;
+        let stride = 2 * self.forward.micro_batch_pairs(SCORE_WINDOW) * SCORE_WINDOW;
         let mut total = 0;
         for start in (0..text.len().saturating_sub(1)).step_by(stride) {
             let part = &text[start..text.len().min(start + stride + 1)];
             let starts: Vec<u32> = (0..part.len() as u32 - 1).step_by(SCORE_WINDOW).collect();
-            let pairs = PairRange::new(0, starts.len() as u32);
-            let unperturbed =
-                Shard { seed: StepSeed(0), pairs, seq_len: SCORE_WINDOW.min(part.len() - 1), noise: Q16(0).into() };
-            let windows = Windows { text: self.staged_text.upload(&self.stream, part)?, text_len: part.len(), starts };
+            // Without noise, each member of a pair can take a window of its own.
+            let unperturbed = Shard {
+                seed: StepSeed(0),
+                pairs: PairRange::new(0, starts.len().div_ceil(2) as u32),
+                seq_len: SCORE_WINDOW.min(part.len() - 1),
+                windows: Windows::ByPair,
+                noise: Q16(0).into(),
+            };
+            let text = self.staged_text.upload(&self.stream, part)?;
+            let windows = TextWindows { text, text_len: part.len(), starts };
             let losses = self.forward.losses(&self.weights, &unperturbed, windows)?;
-            total += losses.iter().map(|&[loss, _]| u64::from(loss)).sum::<u64>();
+            total += losses.into_flattened().into_iter().map(u64::from).sum::<u64>();
         }
         Ok(total)
     }

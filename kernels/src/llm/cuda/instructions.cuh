@@ -48,13 +48,6 @@ DEVICE float4 load_constant4(const float* global) {
 
 // ---- Shared memory.
 
-// A place in the block's dynamic shared memory. Instructions take it as `shared_base() + offset`.
-template <class Value>
-DEVICE Value* shared_pointer(u32 offset) {
-    extern __shared__ __align__(128) u8 dynamic_shared[];
-    return reinterpret_cast<Value*>(dynamic_shared + offset);
-}
-
 // As cp_async, but unless `is_there` it reads nothing and writes zeros.
 DEVICE void cp_async_zfill(u32 shared, const void* global, bool is_there) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(is_there ? 16 : 0)

@@ -39,7 +39,7 @@ macro_rules! source {
 }
 pub(crate) use source;
 
-const RUNTIME_HEADERS: [Source; 2] = [source!("ptx.cuh"), source!("types.cuh")];
+const RUNTIME_HEADERS: [Source; 3] = [source!("ptx.cuh"), source!("split_mix.cuh"), source!("types.cuh")];
 
 /// Some kernels to compile together: declare them all, and then [`load`](Gpu::load) the build.
 pub(crate) struct Build {
