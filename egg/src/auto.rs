@@ -8,7 +8,7 @@ use crate::shape::Shape;
 
 /// Pairs of a budget, in multiply-adds, and the width that is best from there on. One layer is best at every budget
 /// that has been tried.
-const WIDTHS: [(f64, u64); 5] = [(0.0, 32), (1e14, 64), (5e15, 96), (4e16, 128), (4e18, 256)];
+const WIDTHS: [(f64, u64); 5] = [(0.0, 32), (1e14, 64), (3e15, 96), (2e16, 128), (4e18, 256)];
 
 /// A model may have one weight for so many bytes of its corpus, lest it learn them by heart.
 const BYTES_PER_WEIGHT: u64 = 8;
@@ -19,8 +19,8 @@ const GPU_TOKEN_OVERHEAD: f64 = 125e3;
 
 const CPU_WINDOW: u64 = 32;
 const GPU_WINDOW: u64 = 128;
-/// By default every GPU sums every pair's votes, which takes it as long as five tokens. With this much window for each
-/// GPU, that stays under a third of the forward pass.
+/// By default every GPU sums every pair's votes, which takes it as long as six tokens. With this much window for each
+/// GPU, that is about a third of the forward pass.
 const WINDOW_PER_GPU: u64 = 8;
 const MAX_WINDOW: u64 = 1024;
 
@@ -115,9 +115,9 @@ mod tests {
         let laptop = Fleet::measured(Shape::new(64, 1).unwrap(), 2e6, &[]);
         let width = |fleet: Fleet, seconds, bytes| fleet.shape(Budget::Seconds(seconds), bytes).hidden();
         assert_eq!([60.0, 3600.0].map(|seconds| width(laptop, seconds, BOOKS)), [32, 64]);
-        assert_eq!([5.0, 60.0, 300.0, 9000.0].map(|seconds| width(h100s(1), seconds, BOOKS)), [64, 96, 128, 256]);
+        assert_eq!([5.0, 20.0, 60.0, 9000.0].map(|seconds| width(h100s(1), seconds, BOOKS)), [64, 96, 128, 256]);
         assert_eq!([10, 700_000, 3_000_000].map(|bytes| width(h100s(32), 3600.0, bytes)), [32, 64, 128]);
-        assert_eq!(laptop.shape(Budget::Tokens(100_000_000_000), BOOKS).hidden(), 96);
+        assert_eq!(laptop.shape(Budget::Tokens(100_000_000_000), BOOKS).hidden(), 128);
     }
 
     #[test]

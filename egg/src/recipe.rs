@@ -66,7 +66,8 @@ impl Recipe {
         RoleSettings { init, noise, rate, decay }
     }
 
-    /// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves.
+    /// 1.8·(steps/1000)^−0.3·(population/16384)^0.18: longer runs and noisier votes want smaller moves. Recipe 3 has
+    /// 1.4 and 0.08 in place of 1.8 and 0.18.
     ///
     /// The part of a move that is not noise grows with rate·√(tokens in a step), and training diverges when that is
     /// large. So the rate stops at S·√(2²⁰/tokens), where S is 2.25 under recipe 1 and 12 under later ones, and at 2.5. A
@@ -80,9 +81,14 @@ impl Recipe {
             Self::One => (9, 1 << 32),
             Self::Two | Self::Three => (48, (1 << (2 * (shape.head().shift() - 4) + 32)) / shape.hidden() as u64),
         };
-        let exponent = (18 * (log2(population.into()) - log2(16_384)) - 30 * (log2(steps) - log2(1000))) / 100;
+        let (tenths, population_percent) = match self {
+            Self::One | Self::Two => (18, 18),
+            Self::Three => (14, 8),
+        };
+        let exponent =
+            (population_percent * (log2(population.into()) - log2(16_384)) - 30 * (log2(steps) - log2(1000))) / 100;
         let stable = exp2((log2(1 << 20) - log2(u64::from(population) * seq_len.min(64))) / 2) * stable_quarters / 4;
-        let rate = (exp2(exponent) * 18 / 10).min(stable).min(5 << 15);
+        let rate = (exp2(exponent) * tenths / 10).min(stable).min(5 << 15);
         Q16(((rate * u64::isqrt(slack)) >> 16) as u32)
     }
 

@@ -112,12 +112,15 @@ fn presets_fill_what_was_not_asked_for() {
 
 #[test]
 fn the_default_rate_follows_its_formula() {
-    let runs = [(1000, 16_384), (1000, 1024), (10_000, 65_536), (256, 1 << 20), (50_000_000, 2), (1, 1 << 26), (1, 2)];
+    let runs =
+        [(1000, 16_384_u32), (1000, 1024), (10_000, 65_536), (256, 1 << 20), (50_000_000, 2), (1, 1 << 26), (1, 2)];
     for (steps, population) in runs {
-        for (recipe, stable) in [(1, 2.25), (2, 12.0)] {
+        for (recipe, stable, factor, power) in [(1, 2.25, 1.8, 0.18), (2, 12.0, 1.8, 0.18), (3, 12.0, 1.4, 0.08)] {
+            let population = if recipe == 3 { population.max(4) } else { population };
             let run = format!(r#"{{"recipe": {recipe}, "hidden": 64, "steps": {steps}, "population": {population}}}"#);
             let (rate, share) = (f64::from(resolved(&run).rate), f64::from(population) / 16_384.0);
-            let expected = (1.8 * (f64::from(steps) / 1000.0).powf(-0.3) * share.powf(0.18)).min(stable / share.sqrt());
+            let expected =
+                (factor * (f64::from(steps) / 1000.0).powf(-0.3) * share.powf(power)).min(stable / share.sqrt());
             assert!((rate - expected.min(2.5)).abs() < 3e-4, "{rate} for {expected}");
         }
     }

@@ -2,7 +2,7 @@
 //! `stored/` or these numbers. A new format or recipe adds a folder.
 //!
 //! Each run was stopped half way, and then lost the files that it can do without. So `recipe-1` can go on only from its
-//! snapshot of step 5, and `recipe-2` only from its first weights, which its `run.json` gives.
+//! snapshot of step 5, and the others only from their first weights, which their `run.json` gives.
 
 use std::fs;
 use std::path::Path;
@@ -46,11 +46,21 @@ fn a_run_of_recipe_2_resumes_from_its_prior_and_its_journal() {
 }
 
 #[test]
+fn a_run_of_auto_resumes_under_recipe_3_on_any_workers() {
+    resumes(
+        "recipe-3",
+        "--preset auto --workers 3",
+        "69f1c50ccf702a8512534d3dd5178f9d1e330a79841b8147acf57df56c6fcad8",
+    );
+}
+
+#[test]
 fn models_score_and_generate_as_they_did() {
-    for (run, file, weights_hash, bits_per_byte, token, last_logprob) in [
-        ("recipe-1", "model.safetensors", "255cb100b1be320d", 5.984_424, b'e', -2.734_233),
-        ("recipe-1", "", "8af3b617b3ef6e7d", 4.943_734, b'e', -1.689_760),
-        ("recipe-2", "", "cff01079a5716864", 3.689_009, b' ', -2.136_431),
+    for (run, file, weights_hash, bits_per_byte, tokens, last_logprob) in [
+        ("recipe-1", "model.safetensors", "255cb100b1be320d", 5.984_424, b"eeeeeeee", -2.734_233),
+        ("recipe-1", "", "8af3b617b3ef6e7d", 4.943_734, b"eeeeeeee", -1.689_760),
+        ("recipe-2", "", "cff01079a5716864", 3.689_009, b"        ", -2.136_431),
+        ("recipe-3", "", "4e4387f5055a7152", 3.457_690, b"  e e e ", -1.943_545),
     ] {
         let sandbox = sandbox_with(run);
         let score = sandbox.run(&format!("eval --model {run}/{file} --data text.txt --json")).json();
@@ -58,7 +68,7 @@ fn models_score_and_generate_as_they_did() {
         assert!((score["bits_per_byte"].as_f64().unwrap() - bits_per_byte).abs() < 1e-6, "{run}/{file}: {score}");
         let sampling = "--temperature 0 --max-tokens 8";
         let text = sandbox.run(&format!("generate --model {run}/{file} --prompt the {sampling} --json")).json();
-        assert_eq!(text["token_ids"], json!(vec![token; 8]));
+        assert_eq!(text["token_ids"], json!(tokens));
         assert!((text["logprobs"][7].as_f64().unwrap() - last_logprob).abs() < 1e-4, "{run}/{file}: {text}");
     }
 }
