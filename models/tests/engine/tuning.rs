@@ -9,7 +9,7 @@ use brood_es::StepSeed;
 use brood_es::noise::split_mix;
 use brood_kernels::Device;
 use brood_models::engine::{Dtype, Feed, Output, Want};
-use brood_models::tune::{Answer, Base, Member, Rollout, Tuner, TunerSettings, Update};
+use brood_models::tune::{Answer, Base, Member, Rollout, TunedMatrix, Tuner, TunerSettings, Update};
 use brood_models::{Options, Sampling};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
@@ -304,12 +304,34 @@ fn an_export_with_no_steps_is_the_base() {
     }
 }
 
-/// Runs store only their scales and their fitness, so the bits that those give may never change.
+/// The digest and the start of the weights' hash after the usual updates.
+fn tuned_bits(mut tuner: Tuner) -> (u64, String) {
+    let digests = updates().map(|update| tuner.apply(&update).unwrap().digest);
+    (digests[2], tuner.weights_hash().unwrap()[..16].to_owned())
+}
+
+/// Runs store only their scales and their fitness, so these bits may never change. Each scale here is a whole root mean
+/// square.
 #[test]
 fn recipe_1_keeps_its_weights() {
-    let mut tuner = open(&crate::cpu(), &fixture::path("llama"), None);
-    let digests = updates().map(|update| tuner.apply(&update).unwrap().digest);
-    assert_eq!((digests[2], &tuner.weights_hash().unwrap()[..16]), (14_437_177_365_169_451_563, "f594e6e2974d0965"));
+    let folder = fixture::path("llama");
+    let (mut fresh, all) = (open(&crate::cpu(), &folder, None), tensors(&folder));
+    let root_mean_square = |tuned: &TunedMatrix| {
+        let (dtype, len) = (tuned.matrix.values.dtype(), tuned.matrix.rows * tuned.matrix.columns);
+        let square = |index| f64::from(dtype.read(&all[&tuned.matrix.name].2, index)).powi(2);
+        (tuned.matrix.name.clone(), ((0..len).map(square).sum::<f64>() / len as f64).sqrt() as f32)
+    };
+    let scales: BTreeMap<String, f32> = fresh.engine().tuned_matrices().map(root_mean_square).collect();
+    let stored = Base { scales: scales.into_values().collect(), ..fresh.base().clone() };
+    let settings = TunerSettings { stored: Some(&stored), ..TunerSettings::default() };
+    let tuner = Tuner::open(&folder, &options(&crate::cpu(), None), settings, &mut |_| ()).unwrap();
+    assert_eq!(tuned_bits(tuner), (5_434_971_005_610_636_545, "93f666dc1b5a4eee".into()));
+}
+
+#[test]
+fn a_new_run_gets_the_same_scales_on_every_machine() {
+    let tuner = open(&crate::cpu(), &fixture::path("llama"), None);
+    assert_eq!(tuned_bits(tuner), (14_437_177_365_169_451_563, "f594e6e2974d0965".into()));
 }
 
 #[test]
