@@ -86,7 +86,8 @@ fn a_run_of_the_first_release_resumes_over_json_that_it_took_as_text() {
 
 #[test]
 fn a_prepared_corpus_that_changes_stops_the_run_and_leaves_no_wrong_step() {
-    let train = format!("train {} --steps 100 --json", QUICK.replace("text.txt", "a.corpus"));
+    // The run must last long enough to be frozen before its end, also on a busy machine.
+    let train = format!("train {} --steps 1000 --json", QUICK.replace("text.txt", "a.corpus"));
     let mut expected = None;
     for cause in ["was overwritten", "was cut short"] {
         let sandbox = Sandbox::new();
