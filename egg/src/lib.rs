@@ -13,6 +13,7 @@ mod profile;
 mod recipe;
 mod request;
 mod role;
+mod sample;
 mod settings;
 mod shape;
 mod shard;

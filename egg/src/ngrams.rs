@@ -1,5 +1,6 @@
 //! What counting bytes achieves on a text, for a user to judge a model's loss by.
 
+use crate::sample::even_runs;
 use crate::shape::VOCABULARY;
 
 /// A sample of a long text is evenly spread runs of so many bytes.
@@ -50,7 +51,7 @@ impl Table {
 
 /// Every three bytes in a row, in a sample of at most about `most` bytes.
 fn triples(text: &[u8], most: usize) -> impl Iterator<Item = [usize; 3]> {
-    let runs = text.chunks(RUN).step_by(text.len().div_ceil(most).max(1));
+    let runs = even_runs(text, RUN, most);
     runs.flat_map(|run| run.windows(3)).map(|three| [three[0], three[1], three[2]].map(usize::from))
 }
 

@@ -6,13 +6,14 @@
 use brood_es::fixed::log2;
 use serde::{Deserialize, Serialize};
 
+use crate::sample::even_runs;
 use crate::shape::{Shape, VOCABULARY};
 
 /// The channels that stand in for biases, and the embedding's value in them.
 const CHANNELS: usize = 4;
 const LEVEL: i32 = 127;
 
-/// A sample is this many evenly spread runs of [`RUN`] bytes, so that a huge corpus costs no more than a small one.
+/// A sample is this many evenly spread runs of [`RUN`] bytes.
 const RUNS: usize = 512;
 const RUN: usize = 512;
 
@@ -28,8 +29,7 @@ impl Prior {
     /// Counts all of a short text, and a sample of a long one.
     pub fn of(text: &[u8]) -> Self {
         let mut counts = [0_u64; VOCABULARY];
-        let runs = text.chunks(RUN).step_by(text.len().div_ceil(RUNS * RUN).max(1));
-        runs.flatten().for_each(|&byte| counts[usize::from(byte)] += 1);
+        even_runs(text, RUN, RUNS * RUN).flatten().for_each(|&byte| counts[usize::from(byte)] += 1);
         let total = counts.iter().sum();
         let cost = |count| ((log2(total) - log2(count)) >> 13).min(MAX_COST.into()) as u8;
         Self(Box::new(counts.map(|count| if count == 0 { MAX_COST } else { cost(count) })))

@@ -60,9 +60,6 @@ DEVICE int signed_byte(u32 word, int byte) { return i8(word >> 8 * byte); }
 
 DEVICE u32 only_byte(u32 word, int byte) { return word & 0xffu << 8 * byte; }
 
-// The low (half 0) or high (half 1) two bytes of each word, in turns: a₀ b₀ a₁ b₁.
-DEVICE u32 interleaved(u32 a, u32 b, int half) { return __byte_perm(a, b, half ? 0x7362 : 0x5140); }
-
 // sum + factor·(one byte of word), for a factor that fits 16 bits.
 DEVICE int add_scaled_byte(int sum, int factor, u32 word, int byte) {
     return dp2a(byte % 2 ? u32(factor) << 16 : u32(factor) & 0xffff, word, byte / 2, sum);

@@ -97,7 +97,7 @@ pub(super) struct TextWindows<'a> {
     pub(super) text: &'a CudaSlice<u8>,
     pub(super) text_len: usize,
     /// Where each window starts, the + member's first. Positions past the text's end add nothing to a loss, and
-    /// so do members that have no start.
+    /// a member without a start has none.
     pub(super) starts: Vec<u32>,
 }
 

@@ -17,8 +17,7 @@ struct VoteTile {
 DEVICE void transpose(u32* channels, const u32 (&pairs)[4]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const u32 selector = half ? 0x7362 : 0x5140;
-        const u32 low = __byte_perm(pairs[0], pairs[1], selector), high = __byte_perm(pairs[2], pairs[3], selector);
+        const u32 low = interleaved(pairs[0], pairs[1], half), high = interleaved(pairs[2], pairs[3], half);
         channels[2 * half] = __byte_perm(low, high, 0x5410);
         channels[2 * half + 1] = __byte_perm(low, high, 0x7632);
     }

@@ -16,6 +16,9 @@ DEVICE int lane() { return threadIdx.x % 32; }
 
 DEVICE int warp() { return threadIdx.x / 32; }
 
+// The low (half 0) or high (half 1) two bytes of each word, in turns: a₀ b₀ a₁ b₁.
+DEVICE u32 interleaved(u32 a, u32 b, int half) { return __byte_perm(a, b, half ? 0x7362 : 0x5140); }
+
 // Describes to wgmma a run of unswizzled 128-byte matrices, [eights of outputs][2 sides of inputs]. In units of 16
 // bytes, it holds their shared address, the step to the other side, and the step to the next eight.
 DEVICE u64 wgmma_descriptor(u32 shared) { return u64(shared / 16 % 16384) | u64(128 / 16) << 16 | u64(256 / 16) << 32; }

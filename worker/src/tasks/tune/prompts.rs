@@ -8,7 +8,7 @@ use brood_models::internal::{ChatOptions, JsonObject, Reader};
 use brood_models::tune::{Rollout, common_prefix};
 use brood_models::{Message, Prompt};
 
-use super::settings::Generation;
+use super::settings::{Generation, Settings};
 
 /// Starting a thread is worth it for this many prompts.
 const MIN_PROMPTS_PER_THREAD: usize = 64;
@@ -84,6 +84,11 @@ impl Prompts {
             prompts.all = keyed.into_iter().map(|(_, prompt)| prompt).collect();
         }
         Ok(prompts)
+    }
+
+    /// Those that a run trains on.
+    pub(super) fn training(&self, settings: &Settings) -> &[TokenizedPrompt] {
+        &self.all[settings.held_out as usize..]
     }
 
     /// With the common prefix.

@@ -125,7 +125,7 @@ impl TuneTask {
 
     fn trainer_state(&self, settings: &Settings, at: Position) -> TrainerState {
         let drawn = at.step as f64 * f64::from(settings.pairs());
-        let epoch = drawn / (self.prompts.all.len() - settings.held_out as usize) as f64;
+        let epoch = drawn / self.prompts.training(settings).len() as f64;
         TrainerState { global_step: at.step, max_steps: at.steps, epoch }
     }
 
@@ -199,7 +199,7 @@ impl Task for TuneTask {
         let sample = self.take_wanted_sample(2 * shard.pairs.len());
         let settings = self.run.settings()?;
         let prompts = self.prompts.clone();
-        let training = &prompts.all[settings.held_out as usize..];
+        let training = prompts.training(settings);
         let generation = &settings.setup.generation;
         let mut batch = Batch {
             rollouts: Vec::from_iter(sample.map(|index| prompts.all[index].unperturbed())),
@@ -247,8 +247,8 @@ impl Task for TuneTask {
 
     fn update(&mut self, at: Position, seed: StepSeed, fitness: &Fitness) -> TaskResult<Applied> {
         let settings = self.run.settings()?;
-        let training_prompts = self.prompts.all.len() - settings.held_out as usize;
-        self.draws.get_or_insert_with(|| Draws::new(training_prompts)).record(seed, fitness);
+        let training = self.prompts.training(settings);
+        self.draws.get_or_insert_with(|| Draws::new(training.len())).record(seed, fitness);
         self.is_tuned = true;
         Ok(apply_step(&mut self.tuner, settings, at, fitness)?)
     }

@@ -25,11 +25,10 @@ constexpr u32 ROUND_ROWS = 32, ROUND_BYTES = ROUND_ROWS * TILE_OUTPUTS;
 // groups. Half h of a row's 16 bytes has the values of outputs h and h + 8, which one thread's accumulators hold.
 DEVICE void write_noise_round(u64 stream, u64 low_key, u64 high_key, u32 at) {
     const u64 low = split_mix(stream + low_key, 0), high = split_mix(stream + high_key, 0);
-    const auto interleave = [&](u32 shift, u32 bytes) {
-        return __byte_perm(u32(low >> shift), u32(high >> shift), bytes) & NOISE_MASK;
+    const auto word = [&](u32 shift, int half) {
+        return interleaved(u32(low >> shift), u32(high >> shift), half) & NOISE_MASK;
     };
-    *shared_pointer<uint4>(at + 16 * lane()) = {interleave(0, 0x5140), interleave(0, 0x7362), interleave(32, 0x5140),
-                                                interleave(32, 0x7362)};
+    *shared_pointer<uint4>(at + 16 * lane()) = {word(0, 0), word(0, 1), word(32, 0), word(32, 1)};
 }
 
 // The size of the perturbation of a thread's two outputs in one tile.
