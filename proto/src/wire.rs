@@ -10,7 +10,7 @@ use prost::Message;
 pub use prost::bytes::Bytes;
 
 /// A coordinator and its workers must have the same.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 
 /// The most workers in a fleet.
 pub const MAX_WORKERS: usize = 16_384;
@@ -31,8 +31,9 @@ pub const MAX_MEANS: usize = 64;
 #[allow(missing_docs)]
 pub const MAX_MEAN_KEY_BYTES: usize = 256;
 
-/// The largest message that a coordinator reads.
-pub const MAX_REPORT_BYTES: usize = 4 * MAX_SHARD_PAIRS as usize + (512 << 10);
+/// The largest message that a coordinator reads. A shard's advantages take up to 2 MiB, and the facts of a tuned model
+/// with 70B weights 5.4 MiB.
+pub const MAX_REPORT_BYTES: usize = 8 << 20;
 
 /// The largest message that a worker reads. The largest population's fitness takes 16 MiB, and an audit of votes can
 /// share a message with an update.

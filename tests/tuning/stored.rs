@@ -2,7 +2,8 @@
 //! files in `stored/` or these hashes. A new format or recipe adds a folder.
 //!
 //! `steps` was stopped after 5 of its 12 steps. `minutes` ran in int8 to the end of a time budget, so each entry of its
-//! journal has the steps that its learning rate went by. Both have lost the files that they can do without.
+//! journal has the steps that its learning rate went by. Only `directed` has directions. All have lost the files that
+//! they can do without.
 
 use std::fs;
 use std::path::Path;
@@ -15,6 +16,7 @@ const FLAGS: &str = "--model base --data train.jsonl --valid valid.jsonl --max-t
 
 const AFTER_5_STEPS: &str = "11f259a3a5cf4349c58d911ca6f5934aba939b3ff018244882c83c840bb51db1";
 const AFTER_THE_MINUTES: &str = "d54e3833157c3f4d72a0868a81f4b1be2bfc43c3820e970bfba54bdf514cdf6a";
+const WITH_DIRECTIONS: &str = "3c107ca749054a463c8cc34a0787b7b31c133eb4547827f68c09e3419884a6a3";
 
 fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
@@ -40,6 +42,7 @@ fn journals_replay_to_the_weights_that_they_did() {
     let sandbox = stored();
     assert_eq!(sandbox.export("--model steps --base base --out a"), AFTER_5_STEPS);
     assert_eq!(sandbox.export("--model minutes --base base --out b"), AFTER_THE_MINUTES);
+    assert_eq!(sandbox.export("--model directed --base base --out c"), WITH_DIRECTIONS);
 }
 
 /// Its later steps are not pinned, since rollouts may differ between processors.

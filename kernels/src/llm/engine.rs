@@ -8,7 +8,8 @@ use brood_es::Applied;
 use super::kv::{KvPool, Limit, Prefix, SequenceKv};
 use super::pass::{Backend, Chunk, LogitsRow, Pass, Row, RowNoise};
 use super::plan::Plan;
-use super::{Capacity, Feed, MatrixId, Member, Output, SamplingParams, Traffic, TunedMatrix, Update, Want};
+use super::tuning::{MAX_DIRECTION, Member, TunedInput, TunedMatrix, Update};
+use super::{Capacity, Feed, MatrixId, Output, SamplingParams, Traffic, Want};
 use crate::error::{Error, OptionName, Result};
 use crate::runtime::ProfilerRange;
 
@@ -139,6 +140,44 @@ impl Engine {
     /// The matrices that [`Self::update`] changes.
     pub fn tuned_matrices(&self) -> impl Iterator<Item = &TunedMatrix> {
         self.plan.tuned_matrices()
+    }
+
+    /// What those multiply.
+    pub fn tuned_inputs(&self) -> &[TunedInput] {
+        &self.plan.tuned_inputs
+    }
+
+    /// Sets the directions of the first tuned inputs, and those of any others to zeros.
+    pub fn set_directions(&mut self, directions: &[Vec<i8>]) -> Result<()> {
+        let mut all = vec![0; self.plan.directions_len()];
+        for (input, direction) in self.plan.tuned_inputs.iter().zip(directions) {
+            assert!(direction.iter().all(|value| (-MAX_DIRECTION..=MAX_DIRECTION).contains(value)));
+            all[input.padded()][..input.width].copy_from_slice(direction);
+        }
+        self.backend.set_directions(all)
+    }
+
+    /// Reads `ids` into a slot, and gives `on_row` each tuned input's row for each of them, after that id's index.
+    pub fn read_inputs(
+        &mut self,
+        slot: usize,
+        ids: &[u32],
+        on_row: &mut dyn FnMut(usize, &TunedInput, &[f32]),
+    ) -> Result<()> {
+        let feeds = [Feed { slot, ids, want: Want::Nothing }];
+        self.check(&feeds[0]).map_err(Error::Usage)?;
+        self.prepare_blocks(&feeds)?;
+        let mut queue = VecDeque::from([Unread { feed: 0, read: 0 }]);
+        while let Some(&Unread { read, .. }) = queue.front() {
+            let (pass, _) = self.next_pass(&feeds, &mut queue);
+            let mut is_shown = vec![false; self.plan.tuned_inputs.len()];
+            self.backend.show_inputs(&pass, &mut |input, rows| {
+                if !std::mem::replace(&mut is_shown[input.index], true) {
+                    (read..).zip(rows.chunks(input.width)).for_each(|(index, row)| on_row(index, input, row));
+                }
+            })?;
+        }
+        Ok(())
     }
 
     /// The number of updates so far.

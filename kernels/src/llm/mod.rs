@@ -35,7 +35,7 @@ pub use program::{MAX_DELTA_KEY, MAX_HEAD, MAX_WIDTH, Program};
 pub use request::{Feed, Output, SamplingParams, Want};
 pub use sampler::{kl_divergence, logprob};
 pub use traffic::Traffic;
-pub use tuning::{DeltaStep, MAX_PAIRS, Member, TunedMatrix, Update, tuned_weight};
+pub use tuning::{DeltaStep, MAX_DIRECTION, MAX_PAIRS, Member, TunedInput, TunedMatrix, Update, tuned_weight};
 
 use crate::error::Result;
 use crate::runtime::cpu::memory;

@@ -3,7 +3,7 @@
 use brood_es::Applied;
 
 use super::kv::BlockInit;
-use super::{MatrixId, SamplingParams, Update};
+use super::{MatrixId, SamplingParams, TunedInput, Update};
 use crate::error::Result;
 
 /// One token.
@@ -78,6 +78,9 @@ pub(crate) struct Pass {
     pub(crate) noise: Vec<RowNoise>,
 }
 
+/// Is given the rows of a tuned matrix's input.
+pub(crate) type OnInput<'a> = dyn FnMut(&TunedInput, &[f32]) + 'a;
+
 /// A plan on a device.
 pub(crate) trait Backend: Send {
     /// Fills blocks of the KV pool, before any later pass.
@@ -89,6 +92,12 @@ pub(crate) trait Backend: Send {
 
     /// One row of the logits of the last pass, which must have had at most `head_rows` of them.
     fn logits(&mut self, row: usize) -> Result<Vec<f32>>;
+
+    /// As [`Self::run`] without the head. It shows each tuned input at least once.
+    fn show_inputs(&mut self, pass: &Pass, on_input: &mut OnInput<'_>) -> Result<()>;
+
+    /// Takes [those of all tuned inputs](TunedInput::padded). They start as zeros.
+    fn set_directions(&mut self, directions: Vec<i8>) -> Result<()>;
 
     /// Moves the deltas of every tuned matrix, and rewrites its running weights.
     fn update(&mut self, update: &Update) -> Result<Applied>;

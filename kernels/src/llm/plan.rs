@@ -2,7 +2,7 @@
 
 use super::kv::{KvLayout, KvPool, Ring, Slab};
 use super::op::{KvCache, Memory, Op, Value};
-use super::tuning::TunedMatrix;
+use super::tuning::{TunedInput, TunedMatrix};
 use super::{Dtype, Matrix, Program};
 use crate::error::{Error, OptionName, Result};
 
@@ -98,6 +98,7 @@ pub(crate) struct Plan {
     pub(crate) kv: KvLayout,
     /// For each of the program's matrices.
     pub(crate) tuned: Vec<Option<TunedMatrix>>,
+    pub(crate) tuned_inputs: Vec<TunedInput>,
 }
 
 impl Plan {
@@ -113,9 +114,9 @@ impl Plan {
             sizes.chunk = shortest.max(MIN_CHUNK);
         }
         let kv = KvLayout::new(&program.memories, &capacity, sizes.block_tokens, sizes.chunk);
-        let tuned = TunedMatrix::all(&program);
-        let is_batch_invariant = capacity.is_batch_invariant || tuned.iter().any(Option::is_some);
-        Ok(Self { program, capacity: Capacity { is_batch_invariant, ..capacity }, sizes, kv, tuned })
+        let (tuned, tuned_inputs) = TunedMatrix::all(&program);
+        let is_batch_invariant = capacity.is_batch_invariant || !tuned_inputs.is_empty();
+        Ok(Self { program, capacity: Capacity { is_batch_invariant, ..capacity }, sizes, kv, tuned, tuned_inputs })
     }
 
     pub(crate) fn logits(&self) -> Value {
@@ -142,6 +143,11 @@ impl Plan {
 
     pub(crate) fn tuned_matrices(&self) -> impl Iterator<Item = &TunedMatrix> {
         self.tuned.iter().flatten()
+    }
+
+    /// The values in the directions of all tuned inputs, with their padding.
+    pub(crate) fn directions_len(&self) -> usize {
+        self.tuned_inputs.last().map_or(0, |last| last.padded().end)
     }
 
     /// A pool in what the weights and `working` more bytes leave. It refuses a model that could not start one sequence.

@@ -1,14 +1,15 @@
 //! The arithmetic of fine-tuning by evolution strategies, which every back end must follow.
 //!
-//! A *member* reads each tuned matrix `W` as `W ± σ·a·bᵀ`, where `a` and `b` are vectors of odd integers within ±31
-//! that depend only on the step's seed, the pair, and the matrix's name. So a population is one batch through the
-//! model's own GEMMs: `y = W·x ± σ·a·(b·x)`.
+//! A *member* reads each tuned matrix `W` as `W ± σ·a·bᵀ`. So a population is one batch through the model's own GEMMs:
+//! `y = W·x ± σ·a·(b·x)`. `a` is *noise*: odd integers within ±31 that depend only on the step's seed, the pair, and the
+//! matrix's name. `b` is such noise plus the *direction* of the matrix's input, which is the same for a whole run.
 //!
 //! A step's *votes* for a matrix are `Σ fitness·a·bᵀ` over its pairs. They move a 16-bit *delta* for each weight, and
 //! the weight is its base value plus a power of two times that delta. All of this is integer arithmetic or single IEEE
 //! operations, so every device ends with the same bits.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use brood_es::StepSeed;
 use brood_es::noise::{GOLDEN, VARIANCE, split_mix};
@@ -23,7 +24,11 @@ const UNIT_BITS: u32 = 13;
 /// The fractional bits of [`DeltaStep`]'s factors.
 const STEP_BITS: u32 = 32;
 /// The most pairs in a step. Their votes then fit 32 bits.
-pub const MAX_PAIRS: u32 = 1 << 19;
+pub const MAX_PAIRS: u32 = 1 << 17;
+/// A direction's values are within plus and minus this, so that with their noise they fit 8 bits.
+pub const MAX_DIRECTION: i8 = 96;
+/// Each direction is padded with zeros to a multiple of this, so that a back end may read whole tiles of it.
+pub(super) const DIRECTION_ALIGNMENT: usize = 256;
 
 /// One of the two members of an antithetic pair.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,8 +37,8 @@ pub struct Member {
     pub seed: StepSeed,
     /// The number of its pair.
     pub pair: u32,
-    /// The deviation of a weight's perturbation, as a share of its matrix's scale. It is negative for the
-    /// pair's second member.
+    /// The deviation of a weight's perturbation where the direction is 0, as a share of its matrix's scale. It is
+    /// negative for the pair's second member.
     pub noise: f32,
 }
 
@@ -59,6 +64,15 @@ pub(super) fn fill_noise(stream: u64, key: u64, start: usize, values: &mut [i8])
     StepSeed(stream.wrapping_add(key)).fill(0, start, values);
 }
 
+/// The same for a `b`. `directions` are [those of all inputs](TunedInput::padded).
+#[inline(always)]
+pub(super) fn fill_b(stream: u64, input: &TunedInput, directions: &[i8], start: usize, values: &mut [i8]) {
+    fill_noise(stream, input.key, start, values);
+    for (value, direction) in values.iter_mut().zip(&directions[input.padded()][start..]) {
+        *value += direction;
+    }
+}
+
 /// One step's change to the deltas.
 #[derive(Clone, Debug)]
 pub struct Update {
@@ -66,7 +80,7 @@ pub struct Update {
     pub seed: StepSeed,
     /// The pairs whose fitness is not 0, each with that fitness, which is within ±4.
     pub voters: Vec<(u32, i8)>,
-    /// The deviation of a weight's move, as a share of its matrix's scale. It is from 0 to 1.
+    /// The deviation of a weight's move, in the same sense as [`Member::noise`]. It is from 0 to 1.
     pub learning_rate: f64,
     /// The share of each delta that is taken away. It is from 0 to 1.
     pub decay: f64,
@@ -89,6 +103,25 @@ impl DeltaStep {
     }
 }
 
+/// A value that tuned matrices multiply. They share a `b`, so that one `b·x` serves them all.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TunedInput {
+    /// Its place among a program's tuned inputs. They are in the order of their keys, which outlasts any change of wiring.
+    pub index: usize,
+    /// The numbers in one of its rows.
+    pub width: usize,
+    /// Of the noise in its `b`.
+    pub(super) key: u64,
+    direction_start: usize,
+}
+
+impl TunedInput {
+    /// Where its direction and that one's padding lie, when those of all inputs follow one another.
+    pub(super) fn padded(&self) -> Range<usize> {
+        self.direction_start..self.direction_start + self.width.next_multiple_of(DIRECTION_ALIGNMENT)
+    }
+}
+
 /// A matrix that is tuned.
 #[derive(Clone)]
 pub struct TunedMatrix {
@@ -98,40 +131,46 @@ pub struct TunedMatrix {
     pub matrix: Matrix,
     /// The unit of its noise and its learning rate, which follows the size of those.
     pub scale: f32,
+    /// What it multiplies.
+    pub input: TunedInput,
     pub(super) a_key: u64,
-    /// Matrices that multiply the same input share `b`, so that one `b·x` serves them all.
-    pub(super) b_key: u64,
 }
 
 impl TunedMatrix {
-    /// An entry for each of a program's matrices. A key comes from a name, and so outlasts any change of wiring.
-    pub(super) fn all(program: &Program) -> Vec<Option<Self>> {
-        let mut tuned: Vec<Option<Self>> = vec![None; program.matrices.len()];
-        let mut readers = HashMap::<usize, Vec<usize>>::new();
+    /// An entry for each of a program's matrices, and the inputs of those that are tuned. A key comes from a name, and
+    /// so outlasts any change of wiring.
+    pub(super) fn all(program: &Program) -> (Vec<Option<Self>>, Vec<TunedInput>) {
+        let mut readers = HashMap::<usize, Vec<Self>>::new();
         for node in &program.nodes {
             let Op::Linear { x, matrix: id, .. } = node.op else { continue };
             let Some(&scale) = program.tuned.get(&id.0) else { continue };
-            assert!(tuned[id.0].is_none() && !node.in_head, "one linear layer of the body uses a tuned matrix");
+            assert!(!node.in_head, "the head is not tuned");
             let matrix = program.matrices[id.0].clone();
             let hash = blake3::hash(format!("{}@{}", matrix.name, matrix.first).as_bytes());
             let a_key = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
-            tuned[id.0] = Some(Self { id, matrix, scale, a_key, b_key: 0 });
-            readers.entry(x.index).or_default().push(id.0);
+            readers.entry(x.index).or_default().push(Self { id, matrix, scale, input: TunedInput::default(), a_key });
         }
-        for ids in readers.values() {
-            let least_key = ids.iter().filter_map(|&id| Some(tuned[id].as_ref()?.a_key)).min().unwrap_or(0);
-            for &id in ids {
-                if let Some(matrix) = &mut tuned[id] {
-                    matrix.b_key = split_mix(least_key, 1);
-                }
+        let b_key = |readers: &[Self]| split_mix(readers.iter().map(|reader| reader.a_key).min().unwrap_or(0), 1);
+        let mut groups = Vec::from_iter(readers.into_values());
+        groups.sort_by_key(|readers| b_key(readers));
+
+        let mut tuned = vec![None; program.matrices.len()];
+        let mut inputs: Vec<TunedInput> = Vec::new();
+        for (index, readers) in groups.into_iter().enumerate() {
+            let direction_start = inputs.last().map_or(0, |last| last.padded().end);
+            let input = TunedInput { index, width: readers[0].matrix.columns, key: b_key(&readers), direction_start };
+            inputs.push(input);
+            for reader in readers {
+                let entry = &mut tuned[reader.id.0];
+                assert!(entry.replace(Self { input, ..reader }).is_none(), "one linear layer uses a tuned matrix");
             }
         }
-        tuned
+        (tuned, inputs)
     }
 
-    /// A pair's `a`, with a value for each row, and its `b`, with one for each column.
+    /// A pair's `a`, with a value for each row, and the noise in its `b`, with one for each column.
     pub fn noise(&self, seed: StepSeed, pair: u32) -> [Vec<i8>; 2] {
-        [(self.a_key, self.matrix.rows), (self.b_key, self.matrix.columns)].map(|(key, len)| {
+        [(self.a_key, self.matrix.rows), (self.input.key, self.matrix.columns)].map(|(key, len)| {
             let mut values = vec![0; len.next_multiple_of(8)];
             fill_noise(Member::stream(seed, pair), key, 0, &mut values);
             values.truncate(len);

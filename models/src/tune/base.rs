@@ -1,4 +1,4 @@
-//! What identifies a base checkpoint, and the scale of each matrix that is tuned.
+//! What identifies a base checkpoint, and how a run perturbs each of its matrices.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use brood_kernels::llm::{Matrix, MatrixId, Program};
 use serde::{Deserialize, Serialize};
 
+use super::directions::Directions;
 use super::export::{hash_of_all, hash_of_tensor};
 use super::shares::{layer_of, share};
 use crate::engine::checkpoint::Checkpoint;
@@ -25,6 +26,9 @@ pub struct Base {
     /// The unit of each tuned matrix's noise and learning rate, in the order of their names: its root mean square times
     /// its share.
     pub scales: Vec<f32>,
+    /// There are none until they have been [fitted](super::Tuner::fit_directions).
+    #[serde(default)]
+    pub directions: Directions,
 }
 
 /// A hub id at the commit that a run started with. Any other name stays as it is.
@@ -72,7 +76,7 @@ impl Base {
         let commit = HubId::parse(name).and(folder.file_name()).map(|commit| commit.to_string_lossy().into());
         let depth = layers.iter().filter_map(|(_, matrix)| layer_of(matrix)).max().map_or(0, |last| last + 1);
         let scales = in_parallel(layers, |(_, matrix)| Ok(root_mean_square(matrix)? * share(matrix, depth)))?;
-        Ok(Self { hash, commit, scales })
+        Ok(Self { hash, commit, scales, directions: Directions::default() })
     }
 }
 
@@ -103,7 +107,7 @@ fn root_mean_square(matrix: &Matrix) -> Result<f32> {
 }
 
 /// Maps on all cores, and keeps the order.
-fn in_parallel<T: Sync, U: Send>(items: &[T], map: impl Fn(&T) -> Result<U> + Sync) -> Result<Vec<U>> {
+pub(super) fn in_parallel<T: Sync, U: Send>(items: &[T], map: impl Fn(&T) -> Result<U> + Sync) -> Result<Vec<U>> {
     let next = AtomicUsize::new(0);
     let work = || {
         let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

@@ -2,14 +2,17 @@
 //!
 //! A [`Tuner`] holds the base checkpoint and a delta for each weight of its layers. It generates the rollouts of any
 //! members in one batch, applies a step's [`Update`], and exports the result. `kernels/src/llm/tuning.rs` has the
-//! arithmetic. Its weights are a function of the base, the [`Recipe`] and each step's fitness, on any device.
+//! arithmetic. Its weights are a function of the [`Base`], the [`Recipe`] and each step's fitness, on any device.
 
+mod activations;
 mod base;
 mod bench;
+mod directions;
 mod divergence;
 mod export;
 mod inspect;
 mod recipe;
+mod ridge;
 mod rollouts;
 mod shares;
 
@@ -22,6 +25,7 @@ pub use brood_kernels::llm::{MAX_PAIRS, Member, Traffic, TunedMatrix, Update};
 
 pub use self::base::{Base, hash_of_checkpoint};
 pub use self::bench::{StepTiming, StepWorkload};
+pub use self::directions::Directions;
 use self::divergence::Probe;
 pub use self::inspect::{Inspection, inspect};
 pub use self::recipe::{Recipe, default_population};
@@ -136,6 +140,7 @@ impl Tuner {
             }
         }
         let mut engine = device.engine(program, capacity).map_err(Error::from_device)?;
+        base.directions.load(&mut engine)?;
         let probe = if settings.measures_divergence {
             Probe::new(&mut engine, &vocabulary, settings.live_slots)?
         } else {

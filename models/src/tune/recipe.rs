@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 pub struct Recipe {
     /// Of the arithmetic and the schedule. See [`Self::VERSION`].
     pub version: u32,
-    /// The deviation of a member's perturbation, as a share of its matrix's [scale](super::Base::scales).
+    /// The deviation of a member's perturbation, as a share of its matrix's [scale](super::Base::scales). That leaves
+    /// out the [direction](super::Directions), with which its effect on the task is four times as large.
     pub noise: f64,
     /// The deviation of a weight's first move, in the same unit. It falls linearly to 0.
     pub learning_rate: f64,
@@ -26,10 +27,10 @@ impl Recipe {
     /// The defaults for so many steps of so many pairs.
     pub fn new(pairs: u32, steps: u64) -> Self {
         // A few pairs need more noise for any of them to differ.
-        let noise = if pairs < 256 { 0.09 } else { 0.075 };
-        // Most of a move is noise, which adds up as the root of the steps and makes the model forget.
-        let learning_rate = (0.042 * (60.0 / steps.max(1) as f64).sqrt()).min(if pairs < 256 { 0.03 } else { 0.042 });
-        Self { version: Self::VERSION, noise, learning_rate, weight_decay: 0.85 }
+        let noise = if pairs < 256 { 0.0225 } else { 0.02 };
+        // Most of a move is noise, which adds up as the root of the steps.
+        let learning_rate = (0.015 * (60.0 / steps.max(1) as f64).sqrt()).min(if pairs < 256 { 0.01 } else { 0.015 });
+        Self { version: Self::VERSION, noise, learning_rate, weight_decay: 2.0 }
     }
 
     /// Refuses a version that this release lacks, and values that the arithmetic cannot hold.

@@ -75,6 +75,7 @@ on_each_device!(
     scheduling::a_common_start_is_read_once,
     tuning::a_member_is_its_checkpoint_written_out,
     tuning::updates_equal_the_scalar_ones,
+    tuning::inputs_and_directions_agree,
     tuning::no_bit_depends_on_the_batch,
     tuning::rollouts_share_their_prefix_and_run_in_waves
 );

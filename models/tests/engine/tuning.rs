@@ -9,7 +9,7 @@ use brood_es::StepSeed;
 use brood_es::noise::split_mix;
 use brood_kernels::Device;
 use brood_models::engine::{Dtype, Feed, Output, Want};
-use brood_models::tune::{Answer, Base, Member, Rollout, TunedMatrix, Tuner, TunerSettings, Update};
+use brood_models::tune::{Answer, Base, Directions, Member, Rollout, TunedMatrix, Tuner, TunerSettings, Update};
 use brood_models::{Options, Sampling};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
@@ -29,6 +29,22 @@ fn options(device: &Device, dtype: Option<Dtype>) -> Options {
 
 fn open(device: &Device, folder: &Path, dtype: Option<Dtype>) -> Tuner {
     Tuner::open(folder, &options(device, dtype), TunerSettings::default(), &mut |_| ()).unwrap()
+}
+
+/// With directions of every value that there may be.
+fn open_directed(device: &Device, folder: &Path, dtype: Option<Dtype>) -> Tuner {
+    let mut tuner = open(device, folder, dtype);
+    let value = |input: usize, column: usize| ((split_mix(input as u64, column as u64) % 193) as i16 - 96) as i8;
+    let inputs = tuner.engine().tuned_inputs().iter();
+    let directions = inputs.map(|input| (0..input.width).map(|column| value(input.index, column)).collect()).collect();
+    tuner.set_directions(Directions(directions)).unwrap();
+    tuner
+}
+
+/// A pair's `a` and `b`.
+fn perturbation(tuned: &TunedMatrix, directions: &Directions, seed: StepSeed, pair: u32) -> [Vec<i8>; 2] {
+    let [a, noise] = tuned.noise(seed, pair);
+    [a, noise.iter().zip(&directions.0[tuned.input.index]).map(|(noise, direction)| noise + direction).collect()]
 }
 
 fn tensors(folder: &Path) -> Tensors {
@@ -72,6 +88,7 @@ fn logprobs(tuner: &mut Tuner, members: &[Option<Member>], text: &[u32]) -> Vec<
 /// A copy of a fixture in which each tuned matrix is `W + σ·a·bᵀ`, in `f32`.
 fn written_out(name: &str, tuner: &mut Tuner, member: Member) -> tempfile::TempDir {
     let mut all = tensors(&fixture::path(name));
+    let directions = tuner.base().directions.clone();
     for tuned in tuner.engine().tuned_matrices() {
         let (dtype, _, bytes) = all.get_mut(&tuned.matrix.name).unwrap();
         if *dtype != safetensors::Dtype::F32 {
@@ -79,7 +96,7 @@ fn written_out(name: &str, tuner: &mut Tuner, member: Member) -> tempfile::TempD
             *bytes = (0..bytes.len() / 2).flat_map(|index| stored.read(bytes, index).to_le_bytes()).collect();
             *dtype = safetensors::Dtype::F32;
         }
-        let [a, b] = tuned.noise(member.seed, member.pair);
+        let [a, b] = perturbation(tuned, &directions, member.seed, member.pair);
         let products = a.iter().flat_map(|&a| b.iter().map(move |&b| f32::from(a) * f32::from(b)));
         for (index, product) in (tuned.matrix.first..).zip(products) {
             let weight = Dtype::F32.read(bytes, index) + member.noise * tuned.scale * product / 341.0;
@@ -96,8 +113,9 @@ fn written_out(name: &str, tuner: &mut Tuner, member: Member) -> tempfile::TempD
 
 /// The reference always runs on the CPU, as an ordinary checkpoint.
 fn check_members(device: &Device, name: &str, dtype: Dtype, tolerance: f32) {
-    let (text, members) = (ids(1, 14), [Some(member(3, 0.1)), None, Some(member(3, -0.1)), Some(member(70_000, 0.1))]);
-    let mut tuner = open(device, &fixture::path(name), Some(dtype));
+    let (text, members) =
+        (ids(1, 14), [Some(member(3, 0.03)), None, Some(member(3, -0.03)), Some(member(70_000, 0.03))]);
+    let mut tuner = open_directed(device, &fixture::path(name), Some(dtype));
     let found = logprobs(&mut tuner, &members, &text);
     for (member, own) in members.into_iter().zip(&found) {
         let folder = written_out(name, &mut tuner, member.unwrap_or(self::member(0, 0.0)));
@@ -140,7 +158,7 @@ fn updates() -> [Update; 3] {
 /// The update as the manual states it, one weight at a time.
 pub fn updates_equal_the_scalar_ones(device: &Device) {
     for (name, dtype) in [("llama_odd", None), ("openelm", None), ("llama_odd", Some(Dtype::Int8))] {
-        let mut tuner = open(device, &fixture::path(name), dtype);
+        let mut tuner = open_directed(device, &fixture::path(name), dtype);
         let matrices: Vec<_> = tuner.engine().tuned_matrices().cloned().collect();
         let mut all: Vec<_> = matrices.iter().map(|own| vec![0i16; own.matrix.rows * own.matrix.columns]).collect();
         for update in updates() {
@@ -149,7 +167,7 @@ pub fn updates_equal_the_scalar_ones(device: &Device) {
             for (tuned, deltas) in matrices.iter().zip(&mut all) {
                 let mut votes = vec![0i32; deltas.len()];
                 for &(pair, fitness) in &update.voters {
-                    let [a, b] = tuned.noise(update.seed, pair);
+                    let [a, b] = perturbation(tuned, &tuner.base().directions, update.seed, pair);
                     for (row, &a) in votes.chunks_mut(b.len()).zip(&a) {
                         row.iter_mut().zip(&b).for_each(|(vote, &b)| *vote += i32::from(fitness * a) * i32::from(b));
                     }
@@ -208,7 +226,7 @@ pub fn no_bit_depends_on_the_batch(device: &Device) {
     let names = if is_slow { &["qwen3_5"][..] } else { &fixture::ALL };
     let dtypes = if is_slow { &[Dtype::Bf16][..] } else { &[Dtype::Bf16, Dtype::F16, Dtype::F32, Dtype::Int8] };
     for (name, &dtype) in names.iter().flat_map(|name| dtypes.iter().map(move |dtype| (name, dtype))) {
-        let mut tuner = open(device, &fixture::path(name), Some(dtype));
+        let mut tuner = open_directed(device, &fixture::path(name), Some(dtype));
         let texts = [70, 3, 37].map(|len| ids(len as u64, len));
         let members = [Some(member(1, 0.05)), None, Some(member(1, -0.05))];
         let alone: Vec<_> = (0..3).map(|at| logprobs(&mut tuner, &members[at..=at], &texts[at]).remove(0)).collect();
@@ -290,6 +308,84 @@ pub fn rollouts_share_their_prefix_and_run_in_waves(device: &Device) {
         }
         assert_eq!(engine.position(0), 27);
     }
+}
+
+/// Each tuned input's rows, for a text that is read in two parts.
+fn inputs(tuner: &mut Tuner, text: &[u32]) -> Vec<Vec<f32>> {
+    let engine = tuner.engine();
+    let mut all = vec![Vec::new(); engine.tuned_inputs().len()];
+    for (start, part) in [(0, &text[..1]), (1, &text[1..])] {
+        let read = engine.read_inputs(0, part, &mut |index, input, row| {
+            assert_eq!(all[input.index].len(), (start + index) * input.width);
+            all[input.index].extend(row);
+        });
+        read.unwrap();
+    }
+    engine.clear(0);
+    all
+}
+
+#[test]
+fn the_first_layer_reads_the_normed_embeddings() {
+    let (folder, text) = (fixture::path("llama"), ids(3, 70));
+    let (mut tuner, all) = (open(&crate::cpu(), &folder, Some(Dtype::F32)), tensors(&folder));
+    let is_first = |tuned: &&TunedMatrix| tuned.matrix.name.contains("layers.0.self_attn.q_proj");
+    let first = tuner.engine().tuned_matrices().find(is_first).unwrap().clone();
+    let (width, dtype) = (first.input.width, first.matrix.values.dtype());
+    let row = |name: &str, row: usize| Vec::from_iter((0..width).map(|at| dtype.read(&all[name].2, row * width + at)));
+    let gains = row("model.layers.0.input_layernorm.weight", 0);
+    let normed = |&id: &u32| {
+        let embedding = row("model.embed_tokens.weight", id as usize);
+        let size = (embedding.iter().map(|number| number * number).sum::<f32>() / width as f32).sqrt();
+        Vec::from_iter(embedding.iter().zip(&gains).map(|(number, gain)| number * gain / size))
+    };
+    let expected = Vec::from_iter(text.iter().flat_map(normed));
+    assert!(distance(&inputs(&mut tuner, &text)[first.input.index], &expected) < 0.01);
+}
+
+/// The reference runs in `f32`, on one thread of the CPU.
+pub fn inputs_and_directions_agree(device: &Device) {
+    let names = if is_emulated(device) { &["llama_odd"][..] } else { &fixture::ALL };
+    for (name, (dtype, tolerance)) in
+        names.iter().flat_map(|name| [(Dtype::F32, 0.001), (Dtype::F16, 0.05)].map(|format| (name, format)))
+    {
+        let (folder, mut one_thread) = (fixture::path(name), options(&crate::cpu(), Some(Dtype::F32)));
+        one_thread.threads = Some(std::num::NonZero::<usize>::MIN);
+        let reference = Tuner::open(&folder, &one_thread, TunerSettings::default(), &mut |_| ()).unwrap();
+        let mut tuners = [open(device, &folder, Some(dtype)), reference];
+        let [found, expected] = tuners.each_mut().map(|tuner| inputs(tuner, &ids(4, 19)));
+        for (found, expected) in found.iter().zip(&expected) {
+            let size = distance(expected, &vec![0.0; expected.len()]);
+            assert!(found.len() == expected.len() && size > 0.0, "{name} in {dtype}");
+            assert!(distance(found, expected) <= tolerance * size, "{name} in {dtype}");
+        }
+
+        let prompt = |seed| Rollout { prompt: [ids(5, 3), ids(seed, 9)].concat().into(), member: None, seed: 0 };
+        let mut sampling = Sampling::default();
+        sampling.max_tokens = 1;
+        let [found, expected] = tuners.each_mut().map(|tuner| {
+            tuner.fit_directions(&[prompt(6), prompt(7)], &sampling, 3).unwrap();
+            assert_eq!(tuner.engine().pool_usage().used, 0);
+            Vec::from_iter(tuner.base().directions.0.iter().flatten().map(|&value| f32::from(value)))
+        });
+        assert!(
+            distance(&found, &expected) <= 1.0 + 200.0 * tolerance && found.iter().any(|&value| value > 20.0),
+            "{name} in {dtype}"
+        );
+    }
+}
+
+#[test]
+fn damaged_directions_are_refused() {
+    let mut tuner = open_directed(&crate::cpu(), &fixture::path("llama"), None);
+    let whole = tuner.base().directions.clone();
+    let damages: [fn(&mut Vec<Vec<i8>>); 3] = [|all| _ = all.pop(), |all| all[1].push(0), |all| all[1][0] = -97];
+    for damage in damages {
+        let mut directions = whole.clone();
+        damage(&mut directions.0);
+        assert!(tuner.set_directions(directions).unwrap_err().to_string().contains("directions are damaged"));
+    }
+    assert_eq!(tuner.base().directions, whole);
 }
 
 #[test]

@@ -30,7 +30,7 @@ use super::buffers::BufferPlanner;
 use crate::error::Result;
 use crate::llm::kv::{BlockInit, Slab};
 use crate::llm::op::{Node, Op, Value};
-use crate::llm::pass::{Backend, LogitsRow, Pass, Sampled};
+use crate::llm::pass::{Backend, LogitsRow, OnInput, Pass, Sampled};
 use crate::llm::plan::{DeviceMemory, PassSizes, Plan};
 use crate::llm::{Capacity, Engine, MatrixId, Program, Update, logprob};
 use crate::runtime::cpu::{Cpu, SpinPool, ThreadPool, memory};
@@ -64,6 +64,8 @@ struct CpuBackend {
     plan: Arc<Plan>,
     cores: Cores,
     weights: Weights,
+    /// Of all tuned inputs.
+    directions: Vec<i8>,
     buffers: Vec<Vec<f32>>,
     /// The buffer of each value.
     homes: Vec<usize>,
@@ -89,6 +91,7 @@ impl Cpu {
         let (body, carried) = split(&plan.program.nodes);
         let backend = CpuBackend {
             weights: Weights::load(&ThreadPool::new(self.threads)?, &plan)?,
+            directions: vec![0; plan.directions_len()],
             buffers: buffer_bytes.iter().map(|bytes| vec![0.0; bytes / size_of::<f32>()]).collect(),
             homes,
             cores: Cores { pool: SpinPool::new(self.threads)?, simd },
@@ -161,10 +164,29 @@ impl Backend for CpuBackend {
         Ok(self.buffers[self.homes[logits.index]][row * logits.width..][..logits.width].to_vec())
     }
 
+    fn show_inputs(&mut self, pass: &Pass, on_input: &mut OnInput<'_>) -> Result<()> {
+        let plan = self.plan.clone();
+        let tokens = Tokens::new(&plan, pass);
+        for node in plan.program.nodes.iter().filter(|node| !node.in_head) {
+            self.compute_all(std::slice::from_ref(node), &tokens);
+            if let Op::Linear { x, matrix, .. } = node.op
+                && let Some(tuned) = &plan.tuned[matrix.0]
+            {
+                on_input(&tuned.input, &self.buffers[self.homes[x.index]][..pass.rows.len() * x.width]);
+            }
+        }
+        Ok(())
+    }
+
+    fn set_directions(&mut self, directions: Vec<i8>) -> Result<()> {
+        self.directions = directions;
+        Ok(())
+    }
+
     fn update(&mut self, update: &Update) -> Result<Applied> {
         let mut applied = Applied::default();
         for tuned in self.plan.tuned_matrices() {
-            applied += self.weights.update(&self.cores, tuned, update);
+            applied += self.weights.update(&self.cores, tuned, &self.directions, update);
         }
         Ok(applied)
     }

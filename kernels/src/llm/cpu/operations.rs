@@ -69,7 +69,7 @@ impl CpuBackend {
     }
 
     fn compute(&mut self, node: &Node, tokens: &Tokens<'_>, out: &mut [f32]) {
-        let Self { plan, cores, weights, buffers, homes, .. } = self;
+        let Self { plan, cores, weights, directions, buffers, homes, .. } = self;
         let (vectors, width) = (&plan.program.vectors, node.out.width);
         let part = |x: Value, rows: Range<usize>| &buffers[homes[x.index]][rows.start * x.width..rows.end * x.width];
         let all = |x: Value| part(x, 0..tokens.pass.rows.len());
@@ -84,7 +84,7 @@ impl CpuBackend {
                 Linear { x: all(x), weights: weights.panels(matrix), scales: weights.scales(matrix), bias }
                     .run(cores, out);
                 if let Some(tuned) = &plan.tuned[matrix.0] {
-                    perturb(cores, tuned, &tokens.pass.noise, all(x), out);
+                    perturb(cores, tuned, directions, &tokens.pass.noise, all(x), out);
                 }
             }
             Op::Norm { x, gain, epsilon } => {

@@ -15,7 +15,7 @@ use super::lanes::{LANES, Simd};
 use super::weights::{allocate, pack};
 use crate::error::Result;
 use crate::llm::matrix::quantisation_steps;
-use crate::llm::tuning::{DeltaStep, fill_noise};
+use crate::llm::tuning::{DeltaStep, fill_b, fill_noise};
 use crate::llm::{Dtype, Matrix, Member, TunedMatrix, Update, tuned_weight};
 use crate::runtime::cpu::ThreadPool;
 
@@ -62,6 +62,7 @@ impl TunedPanels {
         &mut self,
         cores: &Cores,
         tuned: &TunedMatrix,
+        directions: &[i8],
         update: &Update,
         weights: &mut [u8],
         scales: &[f32],
@@ -74,7 +75,7 @@ impl TunedPanels {
         let total = Mutex::new(Applied::default());
         for first in (0..matrix.columns).step_by(COLUMNS) {
             let columns = first..matrix.columns.min(first + COLUMNS);
-            let b = transposed_b(tuned, &voters, columns.clone());
+            let b = transposed_b(tuned, directions, &voters, columns.clone());
             let column_factors: Vec<_> = columns.clone().map(TunedMatrix::column_digest_factor).collect();
             let part = |bytes: usize| columns.start * LANES * bytes..columns.end * LANES * bytes;
             let panels = self.base.chunks(panel_len * base_bytes).zip(self.deltas.chunks_mut(panel_len));
@@ -97,11 +98,11 @@ impl TunedPanels {
 }
 
 /// `[columns][voters]`.
-fn transposed_b(tuned: &TunedMatrix, voters: &[(u64, i8)], columns: Range<usize>) -> Vec<f32> {
+fn transposed_b(tuned: &TunedMatrix, directions: &[i8], voters: &[(u64, i8)], columns: Range<usize>) -> Vec<f32> {
     let mut all = vec![0.0; columns.len() * voters.len()];
     let mut b = [0; COLUMNS];
     for (voter, &(stream, _)) in voters.iter().enumerate() {
-        fill_noise(stream, tuned.b_key, columns.start, &mut b);
+        fill_b(stream, &tuned.input, directions, columns.start, &mut b);
         for (own, &b) in all[voter..].iter_mut().step_by(voters.len()).zip(&b) {
             *own = b.into();
         }

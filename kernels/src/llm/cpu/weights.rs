@@ -64,11 +64,11 @@ impl Weights {
         Ok(Self { memory, entries })
     }
 
-    pub(super) fn update(&mut self, cores: &Cores, tuned: &TunedMatrix, update: &Update) -> Applied {
+    pub(super) fn update(&mut self, cores: &Cores, tuned: &TunedMatrix, directions: &[i8], update: &Update) -> Applied {
         let Entry { panels: Some(panels), scales, tuned: Some(state), .. } = &mut self.entries[tuned.id.0] else {
             unreachable!("a tuned matrix is packed, and has deltas")
         };
-        state.update(cores, tuned, update, &mut self.memory[panels.clone()], scales)
+        state.update(cores, tuned, directions, update, &mut self.memory[panels.clone()], scales)
     }
 
     pub(super) fn deltas(&self, id: MatrixId) -> Vec<i16> {

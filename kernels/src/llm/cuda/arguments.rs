@@ -42,6 +42,13 @@ pub(super) struct Norm {
 }
 
 #[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct InputNoise {
+    pub(super) key: u64,
+    pub(super) direction: Ptr<i8>,
+}
+
+#[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct DtypeCode(u32);
 
@@ -78,5 +85,5 @@ impl From<Function> for Activation {
     }
 }
 
-device_types!(PassTables = "Pass", OutputRows, DtypeCode = "Dtype", FunctionCode = "Function");
+device_types!(PassTables = "Pass", OutputRows, InputNoise, DtypeCode = "Dtype", FunctionCode = "Function");
 device_types!(Row, Chunk, LogitsRow, RowNoise, Sampled, Ring, Placement);

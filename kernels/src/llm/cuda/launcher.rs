@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use super::arguments::{self, InputRows, OutputRows, PassTables};
+use super::buffers::Location;
 use super::fusion::{Columns, FusedOp, Norm};
 use super::kernels::Kernels;
 use super::linear::gemv;
@@ -10,11 +11,11 @@ use super::spread::Spread;
 use super::{GpuBackend, THREADS};
 use crate::error::Result;
 use crate::llm::op::VectorId;
-use crate::llm::pass::Pass;
+use crate::llm::pass::{OnInput, Pass};
 use crate::llm::plan::Plan;
 use crate::llm::{Dtype, Value};
 use crate::runtime::ProfilerRange;
-use crate::runtime::cuda::{Arguments, Grid, Kernel, Launch, Limits, Ptr};
+use crate::runtime::cuda::{Arguments, Grid, Kernel, Launch, Limits, Ptr, download};
 
 /// All of a pass that its launches depend on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -98,23 +99,28 @@ impl<'a> Launcher<'a> {
 
     pub(super) fn launch_pass(mut self) -> Result<()> {
         let _range = ProfilerRange::new(if self.shape.is_decode() { "decode" } else { "prefill" });
-        self.receive_pass()?;
-        self.fill_rope_tables()?;
-        self.may_start_early.set(false);
-        self.launch_ops(false)?;
+        self.launch_body(None)?;
         // The logits of thousands of rows would take gigabytes, so the head and the sampler take some at a time.
         let (logits_rows, table) = (self.shape.logits_rows, self.tables.logits_rows);
         for first in (0..logits_rows).step_by(self.plan.sizes.head_rows) {
             self.shape.logits_rows = self.plan.sizes.head_rows.min(logits_rows - first);
             self.tables.logits_rows = table.offset(first);
-            self.launch_ops(true)?;
+            self.launch_ops(true, None)?;
             self.sample(first)?;
         }
         Ok(())
     }
 
+    /// Launches a pass without its head. For `on_input` it fetches each tuned input, before that is overwritten.
+    pub(super) fn launch_body(&self, on_input: Option<&mut OnInput<'_>>) -> Result<()> {
+        self.receive_pass()?;
+        self.fill_rope_tables()?;
+        self.may_start_early.set(false);
+        self.launch_ops(false, on_input)
+    }
+
     /// Launches the operations of the body, or those of the head.
-    fn launch_ops(&self, of_head: bool) -> Result<()> {
+    fn launch_ops(&self, of_head: bool, mut on_input: Option<&mut OnInput<'_>>) -> Result<()> {
         // Into how many partial sums the latest GEMM was split.
         let mut k_splits = 1;
         for (op, weights) in
@@ -124,13 +130,35 @@ impl<'a> Launcher<'a> {
             let weights = || weights.as_ref().expect("every matrix was packed");
             match op {
                 FusedOp::Embed { scale, out, .. } => self.embed(weights(), *scale, *out)?,
-                FusedOp::Linear(linear) => k_splits = self.linear(linear, weights(), k_splits)?,
+                FusedOp::Linear(linear) => {
+                    k_splits = self.linear(linear, weights(), k_splits)?;
+                    if let (Some(on_input), Some((_, input))) = (&mut on_input, &weights().noise) {
+                        on_input(input, &self.download_operand(linear.operand)?);
+                    }
+                }
                 FusedOp::Attention(attention) => self.attention(attention)?,
                 FusedOp::DeltaNet(net) => self.delta_net(net)?,
                 FusedOp::Unfused(node) => self.unfused(node)?,
             }
         }
         Ok(())
+    }
+
+    /// The rows of an operand of the body, which must be tiled as `operands.cuh` describes.
+    fn download_operand(&self, operand: Value) -> Result<Vec<f32>> {
+        let Location { buffer, row_bytes, operand_dtype, .. } = self.backend.locations[operand.index];
+        let (rows, dtype) = (self.shape.rows, operand_dtype.expect("a linear layer reads it"));
+        let words = row_bytes / size_of::<f32>();
+        let tiled = self.backend.buffers[buffer].slice(words..(1 + rows.next_multiple_of(8)) * words);
+        let tiled = download(&self.backend.stream, &tiled)?;
+        let sixteens: &[[u8; 16]] = bytemuck::cast_slice(&tiled);
+        let mut numbers = vec![0.0; rows * operand.width];
+        for (row, numbers) in numbers.chunks_mut(operand.width).enumerate() {
+            let own = sixteens[row / 8 * 8 * row_bytes / 16 + row % 8..].iter().step_by(8);
+            let bytes: Vec<u8> = own.take(row_bytes / 16).flatten().copied().collect();
+            dtype.read_all(&bytes, numbers);
+        }
+        Ok(numbers)
     }
 
     /// The rows that an operation of the body or of the head works on.

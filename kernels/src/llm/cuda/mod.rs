@@ -43,7 +43,7 @@ use self::memory::{allocate, upload, zeros};
 use self::staging::Staging;
 use self::update::Updater;
 use super::kv::BlockInit;
-use super::pass::{Backend, Pass, Sampled};
+use super::pass::{Backend, OnInput, Pass, Sampled};
 use super::plan::{DeviceMemory, PassSizes, Plan};
 use super::{Capacity, Engine, MatrixId, Program, Update};
 use crate::error::Result;
@@ -117,7 +117,7 @@ impl Gpu {
         let threads = ThreadPool::new(cores())?;
         let mut packer = Packer::new(&plan, &stream, &threads, &kernels.packing)?;
         let weights = ops.iter().map(|op| packer.weights(op)).collect::<Result<_>>()?;
-        let updater = Updater::new(&stream, packer.into_tuned())?;
+        let updater = Updater::new(&stream, &plan, packer.into_tuned())?;
         let (program, rows) = (&plan.program, plan.sizes.rows);
         let backend = GpuBackend {
             vectors: program.vectors.iter().map(|vector| upload(&stream, vector)).collect::<Result<_>>()?,
@@ -171,6 +171,17 @@ fn scratch_len(plan: &Plan, ops: &[FusedOp], limits: &Limits) -> usize {
     ops.iter().map(of_op).fold(sampler::scratch_len(plan), usize::max)
 }
 
+impl GpuBackend {
+    fn stage(&mut self, pass: &Pass) -> Result<PassShape> {
+        let shape = PassShape::of(pass, self.plan.capacity.context);
+        if self.staging.reserve_block_tables(shape.table_entries)? {
+            self.graphs = GraphCache::default();
+        }
+        self.staging.stage(pass);
+        Ok(shape)
+    }
+}
+
 impl Drop for GpuBackend {
     fn drop(&mut self) {
         bind(&self.stream);
@@ -183,11 +194,7 @@ impl Backend for GpuBackend {
     }
 
     fn run(&mut self, pass: &Pass) -> Result<Vec<Sampled>> {
-        let shape = PassShape::of(pass, self.plan.capacity.context);
-        if self.staging.reserve_block_tables(shape.table_entries)? {
-            self.graphs = GraphCache::default();
-        }
-        self.staging.stage(pass);
+        let shape = self.stage(pass)?;
         let mut graphs = std::mem::take(&mut self.graphs);
         let launch = || Launcher::new(self, shape).launch_pass();
         let is_graph = shape.is_decode() && shape.rows <= MAX_GRAPH_ROWS && !shape.has_noise;
@@ -196,6 +203,17 @@ impl Backend for GpuBackend {
         self.stream.synchronize()?;
         launched?;
         Ok(self.staging.sampled(shape.logits_rows))
+    }
+
+    fn show_inputs(&mut self, pass: &Pass, on_input: &mut OnInput<'_>) -> Result<()> {
+        let shape = self.stage(pass)?;
+        let launched = Launcher::new(self, shape).launch_body(Some(on_input));
+        self.stream.synchronize()?;
+        launched
+    }
+
+    fn set_directions(&mut self, directions: Vec<i8>) -> Result<()> {
+        self.updater.set_directions(&directions)
     }
 
     fn update(&mut self, update: &Update) -> Result<Applied> {

@@ -19,11 +19,24 @@ public:
     }
 };
 
-// Adds b·x over four neighbouring columns to `sum`, given the 32 random bits of those columns.
-DEVICE float add_projection(float sum, u32 bits, float4 x) {
-    const NoiseFactor one(1);
+// What a `b` is made from.
+struct InputNoise {
+    u64 key;
+    const u32* direction;  // signed bytes, with zeros up to a multiple of 256
+
+    // Four values of `b` as bytes, each plus 128, from 32 random bits and a word of the direction. No byte carries into
+    // the next.
+    DEVICE static u32 biased(u32 bits, u32 direction) {
+        return (direction ^ 0x80808080) - NOISE_BIAS * 0x01010101 + (bits & NOISE_MASK);
+    }
+};
+
+// Adds b·x over four neighbouring columns to `sum`, given their `InputNoise::biased` values. As a float, 0x4b000000 is
+// 2²³, and its lowest bit is worth 1.
+DEVICE float add_projection(float sum, u32 biased, float4 x) {
     const float numbers[4] = {x.x, x.y, x.z, x.w};
 #pragma unroll
-    for (u32 i = 0; i < 4; ++i) sum = fmaf(numbers[i], one.times(bits & NOISE_MASK, i), sum);
+    for (u32 i = 0; i < 4; ++i)
+        sum = fmaf(numbers[i], __uint_as_float(__byte_perm(biased, 0x4b000000, 0x7440 + i)) - (0x1p23f + 128), sum);
     return sum;
 }

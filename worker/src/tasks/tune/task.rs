@@ -12,7 +12,7 @@ use brood_reward::{Pool, Score, TrainerState};
 
 use super::backend::{Node, RunData};
 use super::draws::{Draw, Draws};
-use super::prompts::Prompts;
+use super::prompts::{Prompts, TokenizedPrompt};
 use super::rollouts::{Batch, Pass, Scored, reward_failure};
 use super::settings::{Settings, Setup};
 use super::trial::{self, Trial};
@@ -87,6 +87,10 @@ impl TuneTask {
         };
         let prompts = node.prompts(&run.data, &run.setup, &tuner.reader()).map_err(blame)?;
         let held_out = run.data.valid.as_ref().map_or(max_held_out(prompts.all.len()), |valid| valid.examples().len());
+        if run.settled.is_none() {
+            let training = Vec::from_iter(prompts.all[held_out..].iter().map(TokenizedPrompt::unperturbed));
+            tuner.fit_directions(&training, &run.setup.generation.sampling(0.0), prompts.prefix_tokens)?;
+        }
         let trial = Trial::run(&mut tuner, &prompts, held_out.min(trial::MAX_PROMPTS), &run.setup.generation)?;
         if run.settings().is_ok_and(|settings| settings.prefix_tokens != prompts.prefix_tokens) {
             tracing::warn!(
@@ -179,9 +183,16 @@ impl Task for TuneTask {
         let but_for_rewards =
             Setup { rewards: run.setup.rewards.clone(), policy: run.setup.policy.clone(), ..self.run.setup.clone() };
         let own = self.tuner.base();
-        let has_base = run.base().is_none_or(|base| base.hash == own.hash && base.scales == own.scales);
+        let has_base = match run.base() {
+            Some(base) => base.hash == own.hash && base.scales == own.scales,
+            // The facts that it would report must be of a new run too.
+            None => self.run.settled.is_none(),
+        };
         if but_for_rewards != run.setup || !Arc::ptr_eq(&run.data, &self.run.data) || !has_base {
             return Ok(false);
+        }
+        if let Some(base) = run.base() {
+            self.tuner.set_directions(base.directions.clone())?;
         }
         self.run = run;
         Ok(true)

@@ -27,7 +27,7 @@ const CPU_OVERHEAD_PAIRS: f64 = 1.5;
 /// What a worker tells the coordinator, which opens no model, so that it can settle a new run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Facts {
-    /// The checkpoint's hash and scales.
+    /// The checkpoint's hash, its scales, and the directions that this worker has fitted.
     pub base: Base,
     /// The tokens that all prompts start with.
     pub prefix_tokens: usize,

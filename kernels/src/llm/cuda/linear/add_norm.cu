@@ -21,7 +21,7 @@ SHARING_KERNEL(THREADS, BLOCKS) add_norm_split_k(AddNorm add_norm, OutputRows op
 
 // In tuning it also gives each row's projection, as `project_noise.cu` does for other operands.
 SHARING_KERNEL(THREADS, BLOCKS)
-add_norm_project(AddNorm add_norm, OutputRows operand, float* projections, Pass pass, u64 b_key) {
+add_norm_project(AddNorm add_norm, OutputRows operand, float* projections, Pass pass, InputNoise b) {
     __shared__ float warp_sums[THREADS / 32];
     pdl_launch_dependents();
     const AddNormRow add_norm_row(add_norm);
@@ -29,8 +29,9 @@ add_norm_project(AddNorm add_norm, OutputRows operand, float* projections, Pass 
     pdl_wait();
     float sum = 0;
     add_norm_row.run<false>(blockIdx.x, operand, true, [&](u32 column, float4 vector) {
-        const u64 b = split_mix(noise.stream + b_key, column / 8);
-        sum = add_projection(sum, u32(b >> (column % 8 * 8)), vector);
+        if (column >= operand.width) return;
+        const u64 bits = split_mix(noise.stream + b.key, column / 8);
+        sum = add_projection(sum, InputNoise::biased(u32(bits >> (column % 8 * 8)), b.direction[column / 4]), vector);
     });
     sum = warp_sum(sum);
     if (lane() == 0) warp_sums[warp()] = sum;

@@ -9,7 +9,7 @@ use self::gemm::Tiling;
 use self::packing::{LinearWeights, NoiseGroup, PackedArgument, PackedWeights, UNIT_FRAGMENTS, operand_dtype};
 use self::wgmma::WgmmaKernels;
 use super::THREADS;
-use super::arguments::{Activation, InputRows, Norm, OutputRows, PassTables};
+use super::arguments::{Activation, InputNoise, InputRows, Norm, OutputRows, PassTables};
 use super::fusion::{AddNorm, Linear};
 use super::kernels::Needs;
 use super::launcher::Launcher;
@@ -80,8 +80,8 @@ pub(super) struct AddNormKernels {
     large_batch: AddNormKernel,
     /// A row has a whole block, which ends soonest. The second also adds up the partial sums of split-K.
     small_batch: Option<[AddNormKernel; 2]>,
-    /// As `large_batch`, and then the projections, the pass, and the key of `b`.
-    projecting: Kernel<(AddNormArgument, OutputRows, Ptr<f32>, PassTables, u64)>,
+    /// As `large_batch`, and then the projections, the pass, and `b`.
+    projecting: Kernel<(AddNormArgument, OutputRows, Ptr<f32>, PassTables, InputNoise)>,
 }
 
 impl AddNormKernels {
@@ -106,8 +106,8 @@ impl AddNormKernels {
     }
 }
 
-/// The projections, the operand, the pass, its rows, and the key of `b`.
-pub(super) struct ProjectNoiseKernel(Kernel<(Ptr<f32>, OutputRows, PassTables, u32, u64)>);
+/// The projections, the operand, the pass, its rows, and `b`.
+pub(super) struct ProjectNoiseKernel(Kernel<(Ptr<f32>, OutputRows, PassTables, u32, InputNoise)>);
 
 impl ProjectNoiseKernel {
     pub(super) fn declare(build: &mut Build) -> Self {
@@ -164,8 +164,8 @@ impl Launcher<'_> {
             return Ok(1);
         }
         match (&weights.noise, add_norm) {
-            (Some((groups, b_key)), _) if self.shape.has_noise => {
-                let projections = self.project_noise(add_norm, operand, *b_key)?;
+            (Some((groups, input)), _) if self.shape.has_noise => {
+                let projections = self.project_noise(add_norm, operand, self.backend.updater.input_noise(input))?;
                 gemm.perturbation = Perturbation { groups: Ptr::to(groups), rows: self.tables.noise, projections };
             }
             (_, Some(add_norm)) => {
@@ -225,16 +225,16 @@ impl Launcher<'_> {
     }
 
     /// Works out `b·x` for each row of a tuned matrix's operand, while making that if it has an add-and-norm.
-    fn project_noise(&self, add_norm: Option<AddNormArgument>, operand: OutputRows, b_key: u64) -> Result<Ptr<f32>> {
+    fn project_noise(&self, add_norm: Option<AddNormArgument>, operand: OutputRows, b: InputNoise) -> Result<Ptr<f32>> {
         let (rows, projections, tables) = (self.shape.rows, self.scratch(0), self.tables);
         if let Some(add_norm) = add_norm {
             let kernel = &self.kernels.add_norm.projecting;
             // SAFETY: see `Launcher`. The scratch has a number for each row.
-            unsafe { launch!(self, kernel, [rows, 1], add_norm, operand, projections, tables, b_key) }?;
+            unsafe { launch!(self, kernel, [rows, 1], add_norm, operand, projections, tables, b) }?;
         } else {
             let ProjectNoiseKernel(kernel) = self.kernels.project_noise.as_ref().expect("a tuned model has it");
             // SAFETY: as above.
-            unsafe { launch!(self, kernel, [rows.div_ceil(8), 1], projections, operand, tables, rows as u32, b_key) }?;
+            unsafe { launch!(self, kernel, [rows.div_ceil(8), 1], projections, operand, tables, rows as u32, b) }?;
         }
         Ok(projections)
     }

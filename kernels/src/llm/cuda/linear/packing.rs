@@ -14,7 +14,7 @@ use crate::llm::cuda::memory::{allocate, upload, zeros};
 use crate::llm::cuda::update::TunedWeights;
 use crate::llm::cuda::{THREADS, WARPS};
 use crate::llm::plan::Plan;
-use crate::llm::{Dtype, Matrix, MatrixId, Value};
+use crate::llm::{Dtype, Matrix, MatrixId, TunedInput, Value};
 use crate::runtime::cpu::ThreadPool;
 use crate::runtime::cuda::{Build, Kernel, Ptr, device_types, launch, source};
 
@@ -174,8 +174,8 @@ impl PackedWeights {
 pub(crate) struct LinearWeights {
     pub(crate) packed: Arc<PackedWeights>,
     pub(crate) bias: Option<CudaSlice<f32>>,
-    /// If any of its matrices is tuned: the groups of its outputs, and the key of the `b` that they share.
-    pub(crate) noise: Option<(CudaSlice<NoiseGroup>, u64)>,
+    /// If any of its matrices is tuned: the groups of its outputs, and the input that they share.
+    pub(crate) noise: Option<(CudaSlice<NoiseGroup>, TunedInput)>,
 }
 
 pub(crate) struct Packer<'a> {
@@ -232,22 +232,22 @@ impl<'a> Packer<'a> {
     }
 
     /// Gives each tuned matrix of a layout its base and its deltas, and returns [`LinearWeights::noise`].
-    fn prepare_tuning(&mut self, layout: &Layout) -> Result<Option<(CudaSlice<NoiseGroup>, u64)>> {
+    fn prepare_tuning(&mut self, layout: &Layout) -> Result<Option<(CudaSlice<NoiseGroup>, TunedInput)>> {
         let (interleaves, outputs) = layout.interleave(self.plan);
         let mut groups = vec![NoiseGroup::default(); outputs / 8];
-        let mut b_key = None;
+        let mut input = None;
         for (&index, interleave) in layout.matrices.iter().zip(interleaves) {
             let Some(tuned) = &self.plan.tuned[index] else { continue };
             for word in 0..tuned.matrix.rows.div_ceil(8) {
                 let key = tuned.a_key.wrapping_add((word as u64).wrapping_mul(GOLDEN));
                 groups[(interleave.offset + word * interleave.stride) / 8] = NoiseGroup { key, scale: tuned.scale };
             }
-            b_key = Some(tuned.b_key);
+            input = Some(tuned.input);
             let base = self.upload_base(&tuned.matrix)?;
             let deltas = zeros(self.stream, tuned.matrix.rows * tuned.matrix.columns)?;
             self.tuned.insert(index, TunedWeights { base, deltas, packed: self.done[layout].clone(), interleave });
         }
-        b_key.map(|key| Ok((upload(self.stream, &groups)?, key))).transpose()
+        input.map(|input| Ok((upload(self.stream, &groups)?, input))).transpose()
     }
 
     /// A matrix as it is stored.

@@ -6,7 +6,7 @@
 
 // A block has one eight of the tiled `operand`. A thread has one of its rows, and 8 numbers at a time, so a warp reads
 // neighbouring core matrices.
-SHARING_KERNEL(THREADS, 4) project_noise(float* projections, OutputRows operand, Pass pass, u32 rows, u64 b_key) {
+SHARING_KERNEL(THREADS, 4) project_noise(float* projections, OutputRows operand, Pass pass, u32 rows, InputNoise b) {
     __shared__ float warp_sums[THREADS / 32][8];
     pdl_launch_dependents();
     const u32 row = 8 * blockIdx.x + threadIdx.x % 8;
@@ -26,9 +26,10 @@ SHARING_KERNEL(THREADS, 4) project_noise(float* projections, OutputRows operand,
             for (int i = 7; i >= 0; --i)
                 x[i] = widen_half(operand.dtype, __float_as_uint(x[i / 2]) >> 16 * (i % 2) & 0xffff);
         }
-        const u64 b = split_mix(noise.stream + b_key, word);
-        sum = add_projection(sum, u32(b), {x[0], x[1], x[2], x[3]});
-        sum = add_projection(sum, u32(b >> 32), {x[4], x[5], x[6], x[7]});
+        const u64 bits = split_mix(noise.stream + b.key, word);
+        const uint2 direction = reinterpret_cast<const uint2*>(b.direction)[word];
+        sum = add_projection(sum, InputNoise::biased(u32(bits), direction.x), {x[0], x[1], x[2], x[3]});
+        sum = add_projection(sum, InputNoise::biased(u32(bits >> 32), direction.y), {x[4], x[5], x[6], x[7]});
     }
     sum += __shfl_xor_sync(ALL_LANES, sum, 8);
     sum += __shfl_xor_sync(ALL_LANES, sum, 16);

@@ -1,4 +1,4 @@
-//! The base values and the deltas of the tuned matrices, and the one kernel that updates them all.
+//! The base values, the deltas and the directions of the tuned matrices, and the one kernel that updates them all.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,12 +7,12 @@ use brood_es::Applied;
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::THREADS;
-use super::arguments::DtypeCode;
+use super::arguments::{DtypeCode, InputNoise};
 use super::linear::packing::{Interleave, PackedArgument, PackedWeights};
-use super::memory::zeros;
+use super::memory::{upload, zeros};
 use crate::error::Result;
 use crate::llm::plan::Plan;
-use crate::llm::{DeltaStep, MatrixId, Member, Update};
+use crate::llm::{DeltaStep, MatrixId, Member, TunedInput, Update};
 use crate::runtime::cuda::{Build, Kernel, Ptr, Scratch, device_types, download, launch, source};
 
 /// The side of a block's tile of a matrix.
@@ -35,7 +35,7 @@ struct MatrixArgument {
     packed: PackedArgument,
     step: DeltaStep,
     a_key: u64,
-    b_key: u64,
+    b: InputNoise,
     base_dtype: DtypeCode,
     dtype: DtypeCode,
     rows: u32,
@@ -72,6 +72,8 @@ pub(super) struct TunedWeights {
 pub(super) struct Updater {
     /// By the index of the matrix.
     weights: HashMap<usize, TunedWeights>,
+    /// Of all tuned inputs.
+    directions: CudaSlice<i8>,
     matrices: Scratch<MatrixArgument>,
     voters: Scratch<Voter>,
     totals: CudaSlice<u64>,
@@ -79,9 +81,24 @@ pub(super) struct Updater {
 }
 
 impl Updater {
-    pub(super) fn new(stream: &Arc<CudaStream>, weights: HashMap<usize, TunedWeights>) -> Result<Self> {
-        let totals = zeros(stream, 3 * TOTALS)?;
-        Ok(Self { weights, matrices: Scratch::default(), voters: Scratch::default(), totals, stream: stream.clone() })
+    pub(super) fn new(stream: &Arc<CudaStream>, plan: &Plan, weights: HashMap<usize, TunedWeights>) -> Result<Self> {
+        Ok(Self {
+            weights,
+            directions: zeros(stream, plan.directions_len())?,
+            matrices: Scratch::default(),
+            voters: Scratch::default(),
+            totals: zeros(stream, 3 * TOTALS)?,
+            stream: stream.clone(),
+        })
+    }
+
+    pub(super) fn set_directions(&mut self, directions: &[i8]) -> Result<()> {
+        self.directions = upload(&self.stream, directions)?;
+        Ok(())
+    }
+
+    pub(super) fn input_noise(&self, input: &TunedInput) -> InputNoise {
+        InputNoise { key: input.key, direction: Ptr::to(&self.directions).offset(input.padded().start) }
     }
 
     pub(super) fn deltas(&self, matrix: MatrixId) -> Result<Vec<i16>> {
@@ -99,7 +116,7 @@ impl Updater {
                 packed: own.packed.argument(),
                 step: tuned.step(update),
                 a_key: tuned.a_key,
-                b_key: tuned.b_key,
+                b: self.input_noise(&tuned.input),
                 base_dtype: matrix.values.dtype().into(),
                 dtype: own.packed.dtype.into(),
                 rows: matrix.rows as u32,

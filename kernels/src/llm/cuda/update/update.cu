@@ -26,7 +26,8 @@ struct TunedMatrix {
     short* deltas;   // [rows][columns]
     PackedWeights packed;
     DeltaStep step;
-    u64 a_key, b_key;
+    u64 a_key;
+    InputNoise b;
     Dtype base_dtype, dtype;
     u32 rows, columns;
     u32 offset, stride;  // of every `stride` packed outputs, 8 are this matrix's, from `offset` on
@@ -44,17 +45,21 @@ DEVICE u32 weighted_noise(u32 bits, int fitness) {
     return (biased * size + (128 - NOISE_BIAS * size) * 0x01010101) ^ 0x80808080;
 }
 
+// The eight of a tile's rows or columns whose noise this thread makes.
+DEVICE u32 own_word() { return threadIdx.x / 16; }
+
 // Fills [TILE][STAGE_PAIRS] from byte `at` on. A thread hashes one word for each of four pairs, and transposes them.
-DEVICE void write_operand(u32 at, const Voter* voters, u64 key, u32 first, bool is_weighted) {
-    const u32 word = threadIdx.x / 16, four_pairs = threadIdx.x % 16;
+// `to_bytes` is given each half of a word, after its voter and before its number.
+template <class ToBytes>
+DEVICE void write_operand(u32 at, const Voter* voters, u64 key, u32 first, ToBytes to_bytes) {
+    const u32 word = own_word(), four_pairs = threadIdx.x % 16;
     u32 values[2][4];
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
         const Voter voter = voters[4 * four_pairs + i];
         const u64 bits = split_mix(voter.stream + key, first / 8 + word);
 #pragma unroll
-        for (u32 half = 0; half < 2; ++half)
-            values[half][i] = weighted_noise(u32(bits >> 32 * half), is_weighted ? int(voter.fitness) : 1);
+        for (u32 half = 0; half < 2; ++half) values[half][i] = to_bytes(voter, u32(bits >> 32 * half), half);
     }
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
@@ -122,10 +127,16 @@ update_weights(Applied* totals, const TunedMatrix* matrices, u32 matrix_count, c
     const u32 first_row = index / tiles_across * TILE, first_column = index % tiles_across * TILE;
     const u32 warp_row = warp() / 4 * WARP_ROWS, warp_column = warp() % 4 * WARP_COLUMNS;
 
+    const uint2 direction = reinterpret_cast<const uint2*>(matrix.b.direction)[first_column / 8 + own_word()];
+    const auto weighted_a = [](Voter voter, u32 bits, u32) { return weighted_noise(bits, int(voter.fitness)); };
+    const auto signed_b = [&](Voter, u32 bits, u32 half) {
+        return InputNoise::biased(bits, half ? direction.y : direction.x) ^ 0x80808080;
+    };
+
     Votes votes = {};
     for (u32 first = 0; first < voter_count; first += STAGE_PAIRS) {
-        write_operand(0, voters + first, matrix.a_key, first_row, true);
-        write_operand(B_AT, voters + first, matrix.b_key, first_column, false);
+        write_operand(0, voters + first, matrix.a_key, first_row, weighted_a);
+        write_operand(B_AT, voters + first, matrix.b.key, first_column, signed_b);
         __syncthreads();
 #pragma unroll
         for (u32 pair = 0; pair < STAGE_PAIRS; pair += 32) {
