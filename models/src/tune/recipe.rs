@@ -29,7 +29,7 @@ impl Recipe {
         // A few pairs need more noise for any of them to differ.
         let noise = if pairs < 256 { 0.0225 } else { 0.02 };
         // Most of a move is noise, which adds up as the root of the steps.
-        let learning_rate = (0.015 * (60.0 / steps.max(1) as f64).sqrt()).min(if pairs < 256 { 0.01 } else { 0.015 });
+        let learning_rate = 0.015 * (60.0 / steps.max(60) as f64).sqrt();
         Self { version: Self::VERSION, noise, learning_rate, weight_decay: 2.0 }
     }
 
