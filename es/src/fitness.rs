@@ -34,9 +34,10 @@ impl Fitness {
 
     /// Shapes all of a step's advantages at once.
     pub fn shape(shaping: Shaping, advantages: &[i32]) -> Self {
-        if shaping == Shaping::WithinCohorts {
-            return Self::shape(Shaping::MeanMagnitude, &less_cohort_means(advantages));
-        }
+        let advantages = match shaping {
+            Shaping::Sign | Shaping::MeanMagnitude => advantages,
+            Shaping::WithinCohorts => &less_cohort_means(advantages),
+        };
         let total = Magnitudes::of(advantages.iter().copied()).total;
         let mut shaper = Shaper::new(shaping, advantages.len(), total);
         shaper.extend(advantages.iter().copied());
@@ -139,7 +140,8 @@ pub(crate) struct Shaper {
 }
 
 impl Shaper {
-    /// For a step of so many `pairs`, whose absolute advantages add up to `total`.
+    /// For a step of so many `pairs`, whose absolute advantages add up to `total`. Any cohort's mean must have been taken
+    /// off them.
     pub fn new(shaping: Shaping, pairs: usize, total: u64) -> Self {
         // |fitness| ≥ k exactly when 3·pairs·|advantage| ≥ (2k − 1)·total, which needs no division per pair.
         let threshold_for =
