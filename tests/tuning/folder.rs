@@ -2,8 +2,10 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
+
 use crate::harness::wait_until;
-use crate::task::{TASK, sandbox};
+use crate::task::{STEPS, TASK, sandbox};
 
 const LOW: &str = "--reward rewards.py:low";
 
@@ -24,6 +26,29 @@ fn a_damaged_export_is_rebuilt_and_a_missing_journal_reported() {
     tune().exits(0).says("the journal in run is missing or damaged after step 0");
     let status = sandbox.run("status --server run --json").json();
     assert_eq!(status["objective"]["valid"], sandbox.summary("run")["valid_reward"]);
+}
+
+#[test]
+fn a_changed_run_json_is_refused_and_costs_no_step() {
+    let sandbox = sandbox();
+    sandbox.stop_at(5);
+    let (whole, journal) = (sandbox.read("run/run.json"), fs::read(sandbox.path("run/journal-00000000")).unwrap());
+    let resume = || sandbox.run(&format!("tune {TASK} {LOW} --steps {STEPS} --out run"));
+    let edits = [
+        ("/base/directions", json!([])),
+        ("/base/scales/0", json!(0.5)),
+        ("/settings/seed", json!(7)),
+        ("/settings/recipe/learning_rate", json!(0.1)),
+    ];
+    for (place, value) in edits {
+        let mut edited: Value = serde_json::from_str(&whole).unwrap();
+        *edited.pointer_mut(place).unwrap() = value;
+        sandbox.write("run/run.json", edited.to_string());
+        resume().exits(2).says("run.json has been edited or damaged");
+    }
+    assert!(fs::read(sandbox.path("run/journal-00000000")).unwrap() == journal);
+    sandbox.write("run/run.json", whole);
+    resume().exits(0).says("resuming after step 5");
 }
 
 #[test]

@@ -110,6 +110,13 @@ fn a_dry_run_gives_the_plan_and_writes_nothing() {
     assert!(plan["trial_rewards"][0] == 1.0 && !sandbox.path("run").exists());
 }
 
+#[test]
+fn the_default_decay_gives_way_to_a_large_rate() {
+    let sandbox = sandbox();
+    sandbox.tune("run", "--steps 1 --rate 1");
+    assert_eq!(sandbox.summary("run")["settings"]["recipe"]["weight_decay"], 1.0);
+}
+
 mod cuda {
     use brood_kernels::{Device, DeviceChoice, DeviceOptions};
 

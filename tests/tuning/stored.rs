@@ -2,8 +2,8 @@
 //! files in `stored/` or these hashes. A new format or recipe adds a folder.
 //!
 //! `steps` was stopped after 5 of its 12 steps. `minutes` ran in int8 to the end of a time budget, so each entry of its
-//! journal has the steps that its learning rate went by. Only `directed` has directions. All have lost the files that
-//! they can do without.
+//! journal has the steps that its learning rate went by. Only `directed` has directions and a checksum. All have
+//! lost the files that they can do without.
 
 use std::fs;
 use std::path::Path;
@@ -16,7 +16,7 @@ const FLAGS: &str = "--model base --data train.jsonl --valid valid.jsonl --max-t
 
 const AFTER_5_STEPS: &str = "11f259a3a5cf4349c58d911ca6f5934aba939b3ff018244882c83c840bb51db1";
 const AFTER_THE_MINUTES: &str = "d54e3833157c3f4d72a0868a81f4b1be2bfc43c3820e970bfba54bdf514cdf6a";
-const WITH_DIRECTIONS: &str = "3c107ca749054a463c8cc34a0787b7b31c133eb4547827f68c09e3419884a6a3";
+const WITH_DIRECTIONS: &str = "30579796de0c45cab4ad85346755f713386f7577b0595ba01d0ab626ded295c6";
 
 fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();

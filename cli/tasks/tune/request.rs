@@ -89,7 +89,9 @@ impl Request {
         let mut recipe = Recipe::new(population / 2, steps);
         recipe.learning_rate = self.rate.map_or(recipe.learning_rate, f64::from);
         recipe.noise *= self.noise_scale.map_or(1.0, f64::from);
-        recipe.weight_decay = self.weight_decay.map_or(recipe.weight_decay, f64::from);
+        // A step can take away no more than all of a delta.
+        let usual_decay = recipe.weight_decay.min(1.0 / recipe.learning_rate);
+        recipe.weight_decay = self.weight_decay.map_or(usual_decay, f64::from);
         recipe.check().map_err(|error| SettingsError::new(error.to_string()))?;
         Ok(recipe)
     }

@@ -28,6 +28,8 @@ pub struct StoredRun {
     /// Those that were in use before, oldest first.
     pub earlier_rewards: Vec<EarlierReward>,
     pub base: Base,
+    /// See [`Self::checksum`]. A run may have none.
+    checksum: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,7 +53,21 @@ impl StoredRun {
         }
         let stored: Self = manifest.details()?;
         stored.settings.check().map_err(|error| usage(format!("{}: {error}", manifest.path().display())))?;
+        if stored.checksum.is_some() && stored.checksum != Some(stored.checksum()?) {
+            let problem = "has been edited or damaged, so the journal would give other weights";
+            return Err(usage(format!("{} {problem}; restore it", manifest.path().display())));
+        }
         Ok(stored)
+    }
+
+    /// Of all that turns the journal into weights. Without it, a resume would take a changed file for a faulty worker,
+    /// and take the steps anew. Stored runs depend on the form of this list.
+    fn checksum(&self) -> Result<u64, Error> {
+        let Settings { population, steps, seed, recipe, .. } = &self.settings;
+        let Base { hash, scales, directions, .. } = &self.base;
+        let rule = [recipe.noise, recipe.learning_rate, recipe.weight_decay].map(f64::to_bits);
+        let scales = Vec::from_iter(scales.iter().map(|scale| scale.to_bits()));
+        id_of(&(population, steps, seed, recipe.version, rule, hash, scales, directions))
     }
 
     pub fn describe(&self) -> RunDescription {
@@ -109,14 +125,16 @@ impl Inputs {
         let hash = fleet.iter().rev().map(|facts| &facts.base.hash).max_by_key(|hash| holders(hash)).cloned();
         fleet.retain(|facts| Some(&facts.base.hash) == hash.as_ref());
         let settings = self.request.resolve(self.setup.clone(), self.sizes, self.options.workers, &fleet);
-        let stored = StoredRun {
+        let mut stored = StoredRun {
             settings: settings.map_err(usage)?,
             request: self.request.clone(),
             data_hash: self.data_hash,
             valid_hash: self.valid_hash,
             earlier_rewards: Vec::new(),
             base: fleet.swap_remove(0).base,
+            checksum: None,
         };
+        stored.checksum = Some(stored.checksum()?);
         Ok(self.spec(stored.manifest(id_of(&stored)?), &stored))
     }
 
