@@ -4,14 +4,14 @@ use brood_kernels::llm::Engine;
 
 use crate::engine::Decoder;
 use crate::error::{Error, Result};
-use crate::text::{Prompt, Vocabulary};
+use crate::text::{Message, Prompt, Vocabulary};
 
-/// The most rows that are kept of the task's tokens, and of the start that all its prompts share.
+/// The most rows that are kept of all the task's tokens, and of each other text.
 const TASK_ROWS: usize = 256;
-const PREFIX_ROWS: usize = 32;
+const TEXT_ROWS: usize = 48;
 
 /// Text of many kinds, on which tuning should change nothing. None is in the text that measures forgetting.
-const OTHER_TEXTS: [&str; 12] = [
+const OTHER_TEXTS: [&str; 11] = [
     "She had not meant to stay so long, but the rain kept on, and her aunt would not hear of her walking home in it.",
     "\"Where did you put the keys?\" he asked. \"I thought you had them,\" said Anna, and they both looked at the door.",
     "The empire reached its greatest extent in the second century, after which its borders proved too costly to defend.",
@@ -19,15 +19,34 @@ const OTHER_TEXTS: [&str; 12] = [
     "Shares fell sharply on Monday after the central bank warned that interest rates would stay high into next year.",
     "def read_names(path):\n    with open(path) as file:\n        return [line.strip() for line in file if line]",
     "Let f be continuous on [a, b]. Then the integral of f exists, and its derivative with respect to b equals f(b).",
-    "Can you suggest a few things to do on a weekend away? Of course! Here are some ideas:\n\n1. **Go for a hike**",
     "To reset your password, open the settings page, choose Security, and follow the link that we send to you by email.",
     "honestly I loved the first half, but the ending felt rushed and I'm not sure I'd watch it again",
     "Nous sommes partis tôt le matin. Das Wetter war schön. Llegamos al pueblo antes del mediodía. 我们在那里住了三天。",
     "The tenant shall keep the premises in good repair, and may not assign this lease without the owner's written consent.",
 ];
 
+/// Questions and answers. Without them a direction would respond to any chat about twice as much.
+const OTHER_CHATS: [[&str; 2]; 4] = [
+    [
+        "What is the tallest mountain in Africa?",
+        "The tallest mountain in Africa is Kilimanjaro, in Tanzania, which rises to 5,895 metres.",
+    ],
+    [
+        "Can you suggest a few things to do on a weekend away?",
+        "Of course! Here are some ideas:\n\n1. **Go for a hike**: Find a trail nearby.",
+    ],
+    [
+        "Write a story about a lighthouse keeper.",
+        "Every evening, old Tomas climbed the hundred steps and lit the lamp, though no ship had passed in years.",
+    ],
+    [
+        "My tests pass locally but fail in CI. Why?",
+        "This often comes from a difference between the two environments, such as a missing variable.",
+    ],
+];
+
 /// Rows of one input, each scaled to a length of 1, since a few tokens have rows thousands of times as long as the
-/// rest. They are kept in 16 bits, which for a model of 7B weights is a gigabyte in all.
+/// rest. They are kept in 16 bits, which for a model of 7B weights is about 1.3 GB in all.
 #[derive(Clone)]
 pub(super) struct InputRows {
     width: usize,
@@ -116,7 +135,7 @@ struct SlotReader<'a> {
 impl SlotReader<'_> {
     /// Members read the common prefix without noise, so no vote could correct a change to it. It counts as other text.
     fn read_task(&mut self, activations: &mut Activations, sequences: &[Vec<u32>], prefix_tokens: usize) -> Result<()> {
-        self.read(&sequences[0][..prefix_tokens], PREFIX_ROWS, &mut activations.elsewhere)?;
+        self.read(&sequences[0][..prefix_tokens], TEXT_ROWS, &mut activations.elsewhere)?;
         let prefix = self.engine.prefix(self.slot);
         for ids in sequences {
             match &prefix {
@@ -130,13 +149,17 @@ impl SlotReader<'_> {
 
     fn read_other_texts(&mut self, rows: &mut [InputRows], vocabulary: &Vocabulary) -> Result<()> {
         let limits = self.engine.limits();
-        for text in OTHER_TEXTS {
-            // A tokenizer that was made for one narrow task may have no way to spell it.
-            let mut ids = vocabulary.encode(&Prompt::Text(text.into())).unwrap_or_default();
+        let texts = OTHER_TEXTS.map(|text| Prompt::Text(text.into()));
+        let chats = OTHER_CHATS.map(|[question, answer]| {
+            Prompt::Chat(vec![Message::new("user", question), Message::new("assistant", answer)])
+        });
+        for prompt in texts.iter().chain(&chats) {
+            // A model may have no chat template, or a tokenizer that cannot spell every text.
+            let mut ids = vocabulary.encode(prompt).unwrap_or_default();
             ids.retain(|&id| (id as usize) < limits.vocabulary);
             ids.truncate(limits.context.min(limits.pool_tokens));
             self.engine.clear(self.slot);
-            self.read(&ids, ids.len(), rows)?;
+            self.read(&ids, TEXT_ROWS, rows)?;
         }
         Ok(())
     }

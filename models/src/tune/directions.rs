@@ -23,7 +23,7 @@ use crate::generate::Sampling;
 const POWER_OVER_NOISE: f32 = 15.0;
 
 /// The fit reads so many prompts, and so much of the base's answer to each.
-const PROMPTS: usize = 8;
+const PROMPTS: usize = 16;
 const MAX_ANSWER_TOKENS: usize = 64;
 
 /// One for each tuned input in the engine's order, or none at all. Each is stored as its signed bytes in base64.
