@@ -147,11 +147,15 @@ impl Engine {
         &self.plan.tuned_inputs
     }
 
-    /// Sets the directions of the first tuned inputs, and those of any others to zeros.
+    /// Takes a direction for each tuned input, or none for all zeros. It refuses any that do not fit their inputs.
     pub fn set_directions(&mut self, directions: &[Vec<i8>]) -> Result<()> {
+        let inputs = &self.plan.tuned_inputs;
+        let has_shape = directions.is_empty() || directions.iter().map(Vec::len).eq(inputs.iter().map(|it| it.width));
+        if !has_shape || !directions.iter().flatten().all(|value| (-MAX_DIRECTION..=MAX_DIRECTION).contains(value)) {
+            return Err(Error::Usage("the run's stored directions are damaged".into()));
+        }
         let mut all = vec![0; self.plan.directions_len()];
-        for (input, direction) in self.plan.tuned_inputs.iter().zip(directions) {
-            assert!(direction.iter().all(|value| (-MAX_DIRECTION..=MAX_DIRECTION).contains(value)));
+        for (input, direction) in inputs.iter().zip(directions) {
             all[input.padded()][..input.width].copy_from_slice(direction);
         }
         self.backend.set_directions(all)

@@ -21,6 +21,13 @@ pub struct Limits {
     pub shares_prefixes: bool,
 }
 
+impl Limits {
+    /// The most tokens that fit both the context and the KV pool.
+    pub(crate) fn fitting_tokens(self) -> usize {
+        self.context.min(self.pool_tokens)
+    }
+}
+
 /// A model on a device, with a slot for each sequence that it is reading.
 ///
 /// The methods with a default are those of [`Engine`], which explains them. A model without a KV pool needs none.

@@ -209,7 +209,7 @@ pub(crate) fn check_ids(what: &str, ids: &[u32], Limits { vocabulary, .. }: Limi
 }
 
 pub(super) fn max_prompt_len(limits: Limits) -> usize {
-    if limits.sinks.is_some() { limits.pool_tokens } else { limits.context.min(limits.pool_tokens) }
+    if limits.sinks.is_some() { limits.pool_tokens } else { limits.fitting_tokens() }
 }
 
 /// For a prompt of more than [`max_prompt_len`] tokens, of which there are `len` if they were all counted.

@@ -157,7 +157,7 @@ impl SlotReader<'_> {
             // A model may have no chat template, or a tokenizer that cannot spell every text.
             let mut ids = vocabulary.encode(prompt).unwrap_or_default();
             ids.retain(|&id| (id as usize) < limits.vocabulary);
-            ids.truncate(limits.context.min(limits.pool_tokens));
+            ids.truncate(limits.fitting_tokens());
             self.engine.clear(self.slot);
             self.read(&ids, TEXT_ROWS, rows)?;
         }

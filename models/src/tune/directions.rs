@@ -5,16 +5,14 @@
 //! with the input is about constant on the task's tokens, and near 0 on other text. The noise that remains keeps the
 //! update's rank full.
 
-use std::ops::ControlFlow;
-
-use base64::prelude::{BASE64_STANDARD, Engine as _};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use brood_es::noise::VARIANCE;
-use brood_kernels::llm::{Engine, MAX_DIRECTION};
+use brood_kernels::llm::MAX_DIRECTION;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::activations::{Activations, InputRows};
 use super::base::in_parallel;
-use super::{Rollout, Tuner, ridge};
+use super::{Answer, Rollout, Tuner, ridge};
 use crate::error::{Error, Result};
 use crate::generate::Sampling;
 
@@ -46,18 +44,6 @@ impl<'de> Deserialize<'de> for Directions {
     }
 }
 
-impl Directions {
-    /// Gives them to an engine, unless they are not of its inputs.
-    pub(super) fn load(&self, engine: &mut Engine) -> Result<()> {
-        let widths = engine.tuned_inputs().iter().map(|input| input.width);
-        let has_shape = self.0.is_empty() || self.0.iter().map(Vec::len).eq(widths);
-        if !has_shape || !self.0.iter().flatten().all(|value| (-MAX_DIRECTION..=MAX_DIRECTION).contains(value)) {
-            return Err(Error::Input("the run's stored directions are damaged".into()));
-        }
-        engine.set_directions(&self.0).map_err(Error::from_device)
-    }
-}
-
 impl Tuner {
     /// Fits the directions to some of a run's training `prompts`, and to the model's answers to those.
     /// They become part of [`Self::base`]. The other arguments are those of [`Self::generate`].
@@ -68,14 +54,11 @@ impl Tuner {
         let count = prompts.len().min(PROMPTS);
         let rollouts = Vec::from_iter((0..count).map(|index| prompts[index * prompts.len() / count].clone()));
         let sampling = Sampling { max_tokens: sampling.max_tokens.min(MAX_ANSWER_TOKENS), ..sampling.clone() };
-        let mut sequences = Vec::from_iter(rollouts.iter().map(|rollout| rollout.prompt.to_vec()));
-        let _ = self.generate(&rollouts, &sampling, prefix_tokens, &mut |answers, _, _| {
-            for answer in answers {
-                // A rollout never reads its last token.
-                sequences[answer.index].extend(&answer.token_ids[..answer.token_ids.len().saturating_sub(1)]);
-            }
-            ControlFlow::Continue(())
-        })?;
+        let answers = self.answers(&rollouts, &sampling, prefix_tokens)?;
+        // A rollout never reads its last token.
+        let sequences = Vec::from_iter(rollouts.iter().zip(&answers).map(|(rollout, Answer { token_ids, .. })| {
+            [&rollout.prompt, &token_ids[..token_ids.len().saturating_sub(1)]].concat()
+        }));
         let activations =
             Activations::read(&mut self.engine, &self.vocabulary, self.live_slots, &sequences, prefix_tokens)?;
         let inputs = Vec::from_iter(activations.on_task.iter().zip(&activations.elsewhere));
@@ -85,7 +68,7 @@ impl Tuner {
 
     /// Takes the directions that a run has settled on, which another worker may have fitted.
     pub fn set_directions(&mut self, directions: Directions) -> Result<()> {
-        directions.load(&mut self.engine)?;
+        self.engine.set_directions(&directions.0).map_err(Error::from_device)?;
         self.base.directions = directions;
         Ok(())
     }

@@ -41,7 +41,7 @@ impl Probe {
         }
         let limits = engine.limits();
         let mut ids = vocabulary.encode(&Prompt::Text(TEXT.into()))?;
-        ids.truncate(limits.context.min(limits.pool_tokens).min(256));
+        ids.truncate(limits.fitting_tokens().min(256));
         Ok(Some(Self { base_logits: all_logits(engine, slot, &ids)?, ids }))
     }
 

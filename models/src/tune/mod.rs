@@ -140,7 +140,7 @@ impl Tuner {
             }
         }
         let mut engine = device.engine(program, capacity).map_err(Error::from_device)?;
-        base.directions.load(&mut engine)?;
+        engine.set_directions(&base.directions.0).map_err(Error::from_device)?;
         let probe = if settings.measures_divergence {
             Probe::new(&mut engine, &vocabulary, settings.live_slots)?
         } else {

@@ -96,6 +96,17 @@ impl Tuner {
         result
     }
 
+    /// All that [`Self::generate`] gives, in the order of the rollouts.
+    pub fn answers(&mut self, rollouts: &[Rollout], sampling: &Sampling, prefix_tokens: usize) -> Result<Vec<Answer>> {
+        let mut answers = Vec::new();
+        let _ = self.generate(rollouts, sampling, prefix_tokens, &mut |finished, _, _| {
+            answers.extend(finished);
+            ControlFlow::Continue(())
+        })?;
+        answers.sort_by_key(|answer| answer.index);
+        Ok(answers)
+    }
+
     fn read_prefix(&mut self, rollouts: &[Rollout], tokens: usize) -> Result<Option<Prefix>> {
         if tokens == 0 {
             return Ok(None);

@@ -1,6 +1,5 @@
 //! A few answers of the base, before any step. They give the device's speed, and are later shown beside the tuned ones.
 
-use std::ops::ControlFlow;
 use std::time::Instant;
 
 use brood_es::StepSeed;
@@ -67,12 +66,7 @@ struct Timed {
 impl Timed {
     fn run(tuner: &mut Tuner, rollouts: &[Rollout], sampling: &Sampling, prefix_tokens: usize) -> TaskResult<Self> {
         let began = Instant::now();
-        let mut answers = Vec::new();
-        let _ = tuner.generate(rollouts, sampling, prefix_tokens, &mut |finished, _, _| {
-            answers.extend(finished);
-            ControlFlow::Continue(())
-        })?;
-        answers.sort_by_key(|answer| answer.index);
+        let answers = tuner.answers(rollouts, sampling, prefix_tokens)?;
         Ok(Self { answers, seconds: began.elapsed().as_secs_f64().max(1e-9) })
     }
 
